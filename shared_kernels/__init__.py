@@ -1,0 +1,1 @@
+"""Kernels that take memory and give memory. Private to qlayers, and free of any framework."""
