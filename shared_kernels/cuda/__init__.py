@@ -1,0 +1,1 @@
+"""The `cuda` back end: CUDA C++ in csrc/, compiled by NVRTC on first use."""

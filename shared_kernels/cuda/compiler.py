@@ -1,0 +1,86 @@
+"""Compiles the sources in csrc/ with NVRTC. Needs no GPU and no toolkit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from shared_kernels.formats import WHOLE, Format
+from shared_kernels.gpu.cache import cached
+
+CUDA_TYPES = {
+    "float32": "Float32",
+    "bfloat16": "BFloat16",
+    "float16": "Float16",
+    "int8": "Int8",
+    "int4": "Int4",
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A source file with its compile-time constants, and any headers generated for it."""
+
+    source: str
+    constants: Mapping[str, object]
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def binary(self, capability: int) -> bytes:
+        files = {**_sources(), **self.headers}
+        options = self._options(capability)
+        key = repr((_nvrtc().nvrtcVersion()[1:], self.source, options, files))
+        return cached(key, lambda: _compile(self.source, files, options))
+
+    def _options(self, capability: int) -> list[str]:
+        defines = (f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in self.constants.items())
+        # wgmma exists only in the "a" variant of sm_90.
+        target = "sm_90a" if capability == 90 else f"sm_{capability}"
+        return [f"-arch={target}", "-std=c++17", "-default-device", *defines]
+
+
+def format_constants(format: Format) -> dict[str, object]:
+    rows, columns = (0 if side == WHOLE else side for side in format.block)
+    return {
+        "Element": CUDA_TYPES[format.element.name],
+        "Scale": CUDA_TYPES[format.scale_dtype],
+        "BLOCK_ROWS": rows,
+        "BLOCK_COLUMNS": columns,
+        "ZERO_POINT": format.zero_point,
+    }
+
+
+@cache
+def _sources() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("csrc").glob("*.cu*"))}
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:
+        raise RuntimeError(
+            f"the cuda back end needs cuda-bindings and NVRTC ({error}); "
+            "install qlayers with its `cuda` extra, or `cuda12` for a CUDA 12 driver"
+        ) from error
+    return nvrtc
+
+
+def _compile(source: str, files: dict[str, str], options: list[str]) -> bytes:
+    nvrtc = _nvrtc()
+    texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
+    _, program = nvrtc.nvrtcCreateProgram(files[source].encode(), source.encode(), len(files), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC could not compile {source} with {' '.join(options)}:\n{log[:-1].decode()}")
+        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, binary)
+        return bytes(binary)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,85 @@
+// Hopper's asynchronous machinery: barriers in shared memory, TMA, wgmma and clusters.
+#pragma once
+#include "gemm.cuh"
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+struct Barrier {
+  u64 state;
+
+  void init(int arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)); }
+  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  void wait(int phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(shared_address(this)), "r"(phase) : "memory");
+  }
+};
+
+inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+}
+
+// A place in a ring of STAGES buffers.
+struct Cursor {
+  int stage = 0, phase = 0;
+  void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+};
+
+inline void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+}
+
+// What lies outside the tensor arrives as zeros.
+inline void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
+}
+inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// Describes to wgmma rows of 128 bytes, swizzled as TMA wrote them. It counts in 16 bytes.
+inline u64 describe_swizzled(const void* rows) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * 128 / 16) << 32;
+  return SWIZZLE_128 | EIGHT_ROWS | (shared_address(rows) & 0x3FFFF) / 16;
+}
+
+inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving uses of these registers across a wgmma fence or wait.
+template <int COUNT> void pin(float (&values)[COUNT]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+template <int COUNT> void pin(u32 (&values)[COUNT]) {
+#pragma unroll
+  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+template <int COUNT> void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+template <int THREADS> void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// For when nothing written needs to be seen, which spares waiting for stores in flight.
+inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+inline float4 load_from_block(const float4* local, int rank) {
+  float4 v;
+  asm volatile(
+      "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [remote]; }"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(shared_address(local)), "r"(rank));
+  return v;
+}

@@ -1,0 +1,84 @@
+// Number types. NVRTC has no toolkit headers, so conversions are written in PTX.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr float two_to(int power) {
+  float value = 1;
+  for (; power > 0; power--) value *= 2;
+  for (; power < 0; power++) value /= 2;
+  return value;
+}
+
+// A "pair" is two 16-bit numbers in one register.
+constexpr u32 both_halves(u32 half) { return half * 0x10001; }
+inline u32 spread_half(u32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
+
+struct Float32 {
+  using Bits = u32;
+  static constexpr Bits SMALLEST_NORMAL = 0x00800000, NOT_A_NUMBER = 0x7FC00000;
+  static float decode(Bits bits) { return __uint_as_float(bits); }
+  static Bits encode(float value) { return __float_as_uint(value); }
+};
+
+#define PAIR_ARITHMETIC(TYPE)                                                          \
+  static u32 pair(float low, float high) {                                             \
+    u32 d;                                                                             \
+    asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));          \
+    return d;                                                                          \
+  }                                                                                    \
+  static u32 fma(u32 a, u32 b, u32 c) {                                                \
+    u32 d;                                                                             \
+    asm("fma.rn." TYPE "x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));       \
+    return d;                                                                          \
+  }                                                                                    \
+  /* sm_80 has no bf16 multiply. Adding -0 changes nothing. */                         \
+  static u32 mul(u32 a, u32 b) { return fma(a, b, both_halves(0x8000)); }              \
+  static Bits encode(float value) { return pair(value, 0); }
+
+struct BFloat16 {
+  using Bits = u16;
+  static constexpr Bits SMALLEST_NORMAL = 0x0080, NOT_A_NUMBER = 0x7FC0;
+  static constexpr int MANTISSA = 7, BIAS = 127;
+  static float decode(Bits bits) { return __uint_as_float(u32(bits) << 16); }
+  PAIR_ARITHMETIC("bf16")
+};
+
+struct Float16 {
+  using Bits = u16;
+  static constexpr Bits SMALLEST_NORMAL = 0x0400, NOT_A_NUMBER = 0x7E00;
+  static constexpr int MANTISSA = 10, BIAS = 15;
+  static float decode(Bits bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  PAIR_ARITHMETIC("f16")
+};
+
+// The pair whose halves are both 2^power.
+template <class Half> constexpr u32 pair_of_two_to(int power) {
+  return both_halves((Half::BIAS + power) << Half::MANTISSA);
+}
+
+// Flipping a plain code with TO_UNSIGNED gives its value plus MIDDLE.
+template <int WIDTH, int LOWEST, int FLIP> struct Integer {
+  static constexpr bool IS_INTEGER = true;
+  static constexpr int BITS = WIDTH, MIDDLE = 1 << (BITS - 1), TO_UNSIGNED = FLIP;
+  static constexpr float LOW = LOWEST, HIGH = MIDDLE - 1;
+  static float decode(u32 code) { return int(code ^ FLIP) - MIDDLE; }
+  static u32 encode(float value) { return (__float2int_rn(value) + MIDDLE) ^ FLIP; }
+};
+using Int8 = Integer<8, -127, 0x80>;
+using Int4 = Integer<4, -8, 0>;

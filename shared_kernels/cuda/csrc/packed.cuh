@@ -1,0 +1,48 @@
+// The prepacked layout: weights in the order that tensor cores take their left operand.
+//
+// The matrix is padded to slabs of 64 rows and steps of 128 columns. Each (slab, step) is one
+// record, steps running fastest, so that one contiguous copy brings a kernel all that it needs:
+//   codes   [4 tiles of 16 rows][VECTORS][32 lanes] 16 bytes
+//   scales  [GROUPS][64 rows]
+//   zeros   [GROUPS][64 rows] bytes, with zero points only
+// Scales that span a row have no groups. They follow the records as [rows] floats, then the
+// rows' zero points.
+//
+// A lane holds rows 2g and 2g + 1 of its tile, g = lane / 4, where the hardware's fragment has
+// rows g and g + 8. Its outputs are then neighbours, and leave in one store.
+#pragma once
+#include "numbers.cuh"
+
+namespace packed {
+
+constexpr int TILE_ROWS = 16, SLAB_TILES = 4, SLAB_ROWS = 64, STEP = 128;
+constexpr int FRAGMENTS = STEP / 16;       // 16x16 fragments in a tile's step
+constexpr int VECTORS = Element::BITS / 2;  // 16-byte loads that hold a lane's share of them
+constexpr int WORDS = 4 * VECTORS;
+constexpr bool GROUPED = BLOCK_COLUMNS != 0;
+constexpr int GROUP = GROUPED && BLOCK_COLUMNS < STEP ? BLOCK_COLUMNS : STEP;
+constexpr int GROUPS = GROUPED ? STEP / GROUP : 0;
+
+constexpr int TILE_BYTES = VECTORS * 32 * 16;
+constexpr int SCALES_AT = SLAB_TILES * TILE_BYTES;
+constexpr int ZEROS_AT = SCALES_AT + GROUPS * SLAB_ROWS * sizeof(Scale::Bits);
+constexpr int RECORD_BYTES = ZEROS_AT + (ZERO_POINT ? GROUPS * SLAB_ROWS : 0);
+static_assert(RECORD_BYTES == HOST_RECORD_BYTES, "prepack.py sizes the buffer");
+
+// A lane has 32 pairs of codes, four to a fragment. Pair p lies at bit p * BITS of the stream
+// formed by its words' low halves, and likewise of their high halves: one mask frees both codes.
+constexpr int row_of_pair(int lane, int pair) { return lane / 4 * 2 + pair % 2; }
+constexpr int column_of_pair(int lane, int pair) { return pair / 2 * 8 + lane % 4 * 2; }
+
+struct Weights {
+  u8* data;
+  int n, k;
+
+  int slabs() const { return ceil_div(n, SLAB_ROWS); }
+  int steps() const { return ceil_div(k, STEP); }
+  u8* record(int slab, int step) const { return data + (i64(slab) * steps() + step) * RECORD_BYTES; }
+  float* row_scales() const { return reinterpret_cast<float*>(record(slabs(), 0)); }
+  u8* row_zeros() const { return reinterpret_cast<u8*>(row_scales() + slabs() * SLAB_ROWS); }
+};
+
+}  // namespace packed

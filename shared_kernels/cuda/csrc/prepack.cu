@@ -1,0 +1,99 @@
+// Plain layout to prepacked and back. One block moves one record.
+#include "packed.cuh"
+#include "plain.cuh"
+using namespace packed;
+
+constexpr int THREADS = SLAB_TILES * 32;
+
+struct Record {
+  Weights weights;
+  int first_row, first_column;
+  u8* bytes;
+
+  Record(u8* data, const Plain& plain) : weights{data, plain.n, plain.k} {
+    const int slab = blockIdx.x / weights.steps(), step = blockIdx.x % weights.steps();
+    first_row = slab * SLAB_ROWS, first_column = step * STEP, bytes = weights.record(slab, step);
+  }
+  bool holds(int row, int column) const {
+    return first_row + row < weights.n && first_column + column < weights.k;
+  }
+  u32& word(int index) const {
+    u8* vector = bytes + threadIdx.x / 32 * TILE_BYTES + (index / 4 * 32 + threadIdx.x % 32) * 16;
+    return reinterpret_cast<u32*>(vector)[index % 4];
+  }
+  Scale::Bits* scales() const { return reinterpret_cast<Scale::Bits*>(bytes + SCALES_AT); }
+  u8* zeros() const { return bytes + ZEROS_AT; }
+};
+
+// Calls visit(row, column, code_bit, word, word_bit) for every two bits of this thread's codes.
+// Both directions go through it, which makes them inverses.
+template <class Visit> void for_each_piece(Visit visit) {
+  const int tile = threadIdx.x / 32, lane = threadIdx.x % 32;
+#pragma unroll
+  for (int at = 0; at < 32 * BITS; at += 2)
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+      visit(tile * TILE_ROWS + row_of_pair(lane, at / BITS), column_of_pair(lane, at / BITS) + half,
+            at % BITS, at / 16, 16 * half + at % 16);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) pack(Plain plain, u8* data) {
+  __shared__ u8 codes[SLAB_ROWS][STEP];
+  const Record record(data, plain);
+  for (int i = threadIdx.x * RUN; i < SLAB_ROWS * STEP; i += THREADS * RUN) {
+    const int row = i / STEP, column = i % STEP;
+    const u64 run =
+        record.holds(row, column) ? plain.load_run(record.first_row + row, record.first_column + column) : 0;
+    for (int j = 0; j < RUN; j++) codes[row][column + j] = code_in_run(run, j) ^ Element::TO_UNSIGNED;
+  }
+  __syncthreads();
+  u32 words[WORDS] = {};
+  for_each_piece([&](int row, int column, int code_bit, int word, int word_bit) {
+    words[word] |= (codes[row][column] >> code_bit & 3u) << word_bit;
+  });
+#pragma unroll
+  for (int i = 0; i < WORDS; i++) record.word(i) = words[i];
+
+  for (int i = threadIdx.x; i < max(GROUPS, 1) * SLAB_ROWS; i += THREADS) {
+    const int row = record.first_row + i % SLAB_ROWS, column = record.first_column + i / SLAB_ROWS * GROUP;
+    const bool held = row < plain.n && column < plain.k;
+    const Scale::Bits scale = held ? plain.scale_at(row, column) : 0;
+    const u8 zero = ZERO_POINT && held ? plain.zero_at(row, column) + Element::MIDDLE : 0;
+    if (GROUPED) {
+      record.scales()[i] = scale;
+      if (ZERO_POINT) record.zeros()[i] = zero;
+    } else if (column == 0) {
+      record.weights.row_scales()[row] = Scale::decode(scale);
+      if (ZERO_POINT) record.weights.row_zeros()[row] = zero;
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) unpack(Plain plain, u8* data) {
+  __shared__ u8 codes[SLAB_ROWS][STEP];
+  const Record record(data, plain);
+  for_each_piece([&](int row, int column, int code_bit, int word, int word_bit) {
+    const u8 earlier = code_bit ? codes[row][column] : 0;
+    codes[row][column] = earlier | (record.word(word) >> word_bit & 3u) << code_bit;
+  });
+  __syncthreads();
+  for (int i = threadIdx.x * RUN; i < SLAB_ROWS * STEP; i += THREADS * RUN) {
+    const int row = i / STEP, column = i % STEP;
+    if (!record.holds(row, column)) continue;
+    u64 run = 0;
+    for (int j = 0; j < RUN; j++) run |= u64(codes[row][column + j] ^ Element::TO_UNSIGNED) << j * BITS;
+    plain.store_run(record.first_row + row, record.first_column + column, run);
+  }
+
+  for (int i = threadIdx.x; i < max(GROUPS, 1) * SLAB_ROWS; i += THREADS) {
+    const int row = record.first_row + i % SLAB_ROWS, column = record.first_column + i / SLAB_ROWS * GROUP;
+    if (row >= plain.n || column >= plain.k || (!GROUPED && column != 0)) continue;
+    plain.scale_at(row, column) = GROUPED ? record.scales()[i] : Scale::encode(record.weights.row_scales()[row]);
+    if (ZERO_POINT)
+      plain.zero_at(row, column) = (GROUPED ? record.zeros()[i] : record.weights.row_zeros()[row]) - Element::MIDDLE;
+  }
+}
+
+// The GEMMs read weights before the kernel ahead of them has finished. Launched after `pack`,
+// this makes sure that the kernel ahead is never the one that wrote them.
+extern "C" __global__ void separate() {}

@@ -1,0 +1,1 @@
+"""Running compiled GPU code, whichever compiler made it."""
