@@ -1,0 +1,234 @@
+"""`y = x @ W.T + bias` on a quantized W.
+
+Both kernels take dot products along K, the axis on which codes are packed, so W is never transposed.
+Each output is summed by one thread in an order that the shapes alone decide.
+"""
+
+import numpy as np
+
+from shared_kernels.cpu.codecs import STEP
+from shared_kernels.cpu.jit import FEATURES, Kernel, helper, traced
+from shared_kernels.cpu.memory import (
+    ABSENT,
+    Matrix,
+    check_writable,
+    float_matrix,
+    floats_at,
+    load,
+    prefetch,
+    read_row,
+    splat,
+    store,
+    write_row,
+)
+from shared_kernels.cpu.simd import F32, Pointer, Value, constant, fold, join, math
+from shared_kernels.cpu.threads import Worker, claim, run, threads_for
+from shared_kernels.cpu.weight import (
+    Weight,
+    bytes_for,
+    decode_row,
+    decode_step,
+    describe,
+    outer_scale,
+    read_blocks,
+)
+from shared_kernels.formats import Element, Format, Planes, ceil_div, round_up
+
+# A tile's 12 sums, 3 tokens and 1 weight fill AVX2's 16 registers, or Arm's 32 of half the width.
+TILE_ROWS, TILE_TOKENS = 4, 3
+LANES = 16 if "avx512f" in FEATURES else 8
+
+DEPTH = 1024  # Columns at a time: a tile's decoded rows stay in L1,
+TASK_TOKENS = 66  # and a task's tokens in L2.
+TASK_ROWS = 256
+PITCH = DEPTH + STEP
+_GEMM_SCRATCH = (TILE_ROWS + TASK_TOKENS + 2) * PITCH + (TASK_TOKENS + 2) * TASK_ROWS
+
+GEMV_ROWS = 64  # of a task
+
+
+def gemm(
+    format: Format, planes: Planes[np.ndarray], x: np.ndarray, bias: np.ndarray | None, y: np.ndarray
+) -> None:
+    """Fill `y`, `[M, N]`, from `x`, `[M, K]`. Scaling and accumulation are in float32."""
+    source, target = float_matrix("x", x), float_matrix("y", y)
+    check_writable(y)
+    (m, k), n = x.shape, target.columns
+    if target.rows != m or (bias is not None and bias.shape != (n,)):
+        given = f"{y.shape} and {None if bias is None else bias.shape}"
+        raise ValueError(f"expected y of shape ({m}, N) and a bias of shape (N,), got {given}")
+    weight = describe(format, planes, n, k)
+    arguments = weight, source, ABSENT if bias is None else float_matrix("bias", bias[None]), target
+    if not y.size:
+        return
+    threads = threads_for(n * k * (m + 3) // 4)
+    if m == 1 and k and weight.block_columns % STEP == 0:
+        run(_gemv, format.element, *arguments, threads=threads, scratch=2 * k + 5 * GEMV_ROWS + 8 * STEP)
+        return
+    tokens = round_up(ceil_div(m, ceil_div(m, TASK_TOKENS)), TILE_TOKENS)
+    # Tall tasks convert x less often, but each thread needs several if all are to finish together.
+    strips = ceil_div(4 * threads, ceil_div(m, tokens)) if threads > 1 else 1
+    rows = min(round_up(ceil_div(n, strips), STEP), TASK_ROWS)
+    run(_gemm, format.element, *arguments, rows, tokens, threads=threads, scratch=_GEMM_SCRATCH)
+
+
+@helper
+def _read_epilogue(
+    weight: Weight, bias: Matrix, top: int, rows: int, outers: Pointer, biases: Pointer
+) -> None:
+    for row in range(rows):
+        outers[row] = outer_scale(weight, top + row)
+        biases[row] = 0
+    if bias.address:
+        read_row(bias, np.int64(0), top, rows, biases)
+
+
+@traced
+def _multiply_add(a: Value, b: Value, total: Value) -> Value:
+    return math("fmuladd", a, b, total)
+
+
+@traced
+def _total(sums: Value) -> Value:
+    return fold(sums, Value.__add__).lane(0)
+
+
+@Kernel
+def _gemv(element: Element, weight: Weight, x: Matrix, bias: Matrix, y: Matrix, worker: Worker) -> None:
+    """One token. Weights go from the decoder to the sums in registers, two rows at a time."""
+    columns, blocks, origin = weight.columns, weight.scales.columns, np.int64(0)
+    whole_steps, step_bytes = columns & -STEP, bytes_for(element, STEP)
+    spare = worker.scratch
+    tail = floats_at(spare) + 3 * STEP
+    sums = tail + STEP
+    outers, biases, token = sums + GEMV_ROWS, sums + 2 * GEMV_ROWS, sums + 3 * GEMV_ROWS
+    scales_a = token + (whole_steps + STEP)
+    scales_b, zeros_a, zeros_b = scales_a + blocks, scales_a + 2 * blocks, scales_a + 3 * blocks
+    store(token + whole_steps, splat(0))
+    read_row(x, origin, origin, columns, token)
+    for block in range(blocks):
+        zeros_a[block] = zeros_b[block] = 0
+
+    while True:
+        top = claim(worker.counter) * GEMV_ROWS
+        if top >= weight.rows:
+            return
+        rows = min(GEMV_ROWS, weight.rows - top)
+        half = (rows + 1) // 2
+        for a in range(half):
+            b = min(a + half, rows - 1)  # Distant rows make two long streams, which prefetch well.
+            read_blocks(weight, top + a, origin, blocks, scales_a, zeros_a)
+            read_blocks(weight, top + b, origin, blocks, scales_b, zeros_b)
+            codes = weight.codes + (top + a) * weight.row_stride
+            gap = (b - a) * weight.row_stride
+            sum_a = sum_b = splat(0)
+            k = 0
+            for block in range(blocks):
+                scale_a, zero_a = scales_a[block], zeros_a[block]
+                scale_b, zero_b = scales_b[block], zeros_b[block]
+                end = min(k + weight.block_columns, whole_steps)
+                while k < end:
+                    inputs = load(token + k)
+                    sum_a = _multiply_add(decode_step(element, codes, scale_a, zero_a), inputs, sum_a)
+                    sum_b = _multiply_add(decode_step(element, codes + gap, scale_b, zero_b), inputs, sum_b)
+                    k += STEP
+                    codes += step_bytes
+            sums[a], sums[b] = _total(sum_a), _total(sum_b)
+
+        if whole_steps < columns:
+            for row in range(rows):
+                decode_row(element, weight, top + row, whole_steps, columns, tail, spare)
+                sums[row] += _total(load(tail) * load(token + whole_steps))
+        _read_epilogue(weight, bias, top, rows, outers, biases)
+        for row in range(0, rows, STEP):
+            store(sums + row, load(sums + row) * load(outers + row) + load(biases + row))
+        write_row(y, origin, top, rows, sums)
+
+
+@traced
+def _no_products() -> Value:
+    return constant(F32, [0] * TILE_ROWS * TILE_TOKENS * LANES)
+
+
+@traced
+def _add_products(products: Value, weights: Pointer, inputs: Pointer) -> Value:
+    """Lanes are ordered by row, token and column."""
+    tokens = join(*((inputs + token * PITCH).load(LANES) for token in range(TILE_TOKENS)))
+    rows = []
+    for row in range(TILE_ROWS):
+        repeated = (weights + row * PITCH).load(LANES).take(list(range(LANES)) * TILE_TOKENS)
+        before = products.take(range(row * tokens.lanes, (row + 1) * tokens.lanes))
+        rows.append(_multiply_add(repeated, tokens, before))
+    return join(*rows)
+
+
+@traced
+def _add_to_sums(products: Value, sums: Pointer) -> None:
+    for token in range(TILE_TOKENS):
+        starts = range(token * LANES, products.lanes, TILE_TOKENS * LANES)
+        own = products.take(start + lane for start in starts for lane in range(LANES))
+        target = sums + token * TASK_ROWS
+        target.store(target.load(TILE_ROWS) + fold(own, Value.__add__, TILE_ROWS))
+
+
+@helper
+def _multiply(weights: Pointer, inputs: Pointer, tokens: int, depth: int, sums: Pointer) -> None:
+    for token in range(0, tokens, TILE_TOKENS):
+        products = _no_products()
+        for k in range(0, depth, LANES):
+            products = _add_products(products, weights + k, inputs + (token * PITCH + k))
+        _add_to_sums(products, sums + token * TASK_ROWS)
+
+
+@Kernel
+def _gemm(
+    element: Element,
+    weight: Weight,
+    x: Matrix,
+    bias: Matrix,
+    y: Matrix,
+    task_rows: int,
+    task_tokens: int,
+    worker: Worker,
+) -> None:
+    """Any number of tokens. A few rows are decoded into the cache, then meet every token of the task.
+
+    Tiles at the edges also multiply stale scratch, into sums that are never written out.
+    """
+    spare = worker.scratch
+    weights = floats_at(spare) + 2 * PITCH
+    inputs = weights + TILE_ROWS * PITCH
+    outers = inputs + TASK_TOKENS * PITCH
+    biases, sums = outers + TASK_ROWS, outers + 2 * TASK_ROWS
+    strips = (weight.rows + task_rows - 1) // task_rows
+
+    while True:
+        task = claim(worker.counter)
+        top, first = task % strips * task_rows, task // strips * task_tokens
+        if first >= x.rows:
+            return
+        rows, tokens = min(task_rows, weight.rows - top), min(task_tokens, x.rows - first)
+        for token in range(task_tokens):
+            for row in range(0, rows, STEP):
+                store(sums + (token * TASK_ROWS + row), splat(0))
+
+        for start in range(0, weight.columns, DEPTH):
+            depth = min(DEPTH, weight.columns - start)
+            for token in range(tokens):
+                read_row(x, first + token, start, depth, inputs + token * PITCH)
+                store(inputs + (token * PITCH + depth), splat(0))
+            for tile in range(0, rows, TILE_ROWS):
+                for row in range(tile, min(tile + TILE_ROWS, rows)):
+                    ahead = weight.codes + (top + row + TILE_ROWS) * weight.row_stride
+                    for byte in range(bytes_for(element, start), bytes_for(element, start + depth), 64):
+                        prefetch(ahead + byte)
+                    out = weights + (row - tile) * PITCH
+                    decode_row(element, weight, top + row, start, start + depth, out, spare)
+                _multiply(weights, inputs, tokens, depth, sums + tile)
+
+        _read_epilogue(weight, bias, top, rows, outers, biases)
+        for token in range(tokens):
+            own = sums + token * TASK_ROWS
+            for row in range(0, rows, STEP):
+                store(own + row, load(own + row) * load(outers + row) + load(biases + row))
+            write_row(y, first + token, top, rows, own)
