@@ -1,5 +1,6 @@
 """Conversions between float32 vectors and the bits of narrower numbers."""
 
+import operator
 from functools import cache, reduce
 from math import gcd
 from typing import NamedTuple
@@ -98,7 +99,7 @@ def from_small_float(element: Element, fields: Value) -> Value:
     magnitude_mask = 2 ** (element.bits - 1) - 1 << HALF.mantissa - layout.mantissa
     half = fields >> HALF.exponent - layout.exponent & (magnitude_mask | -(2**15))
     if element == E4M3:
-        half = where((half & magnitude_mask).equals(magnitude_mask), -1, half)  # NaN
+        half |= half + 0x80 & 0x4000  # Only NaN, all ones, carries into the spare exponent bit.
     return from_float16(half) * 2.0 ** (HALF.bias - layout.bias)
 
 
@@ -133,6 +134,6 @@ def store_fields(element: Element, address: Value, fields: Value) -> None:
     bits = element.bits
     per_word = 8 // gcd(8, bits)  # the fewest fields that fill whole bytes
     shifted = (fields.take(range(i, STEP, per_word)) << i * bits for i in range(per_word))
-    stream = reduce(Value.__or__, shifted).view(I8)
+    stream = reduce(operator.or_, shifted).view(I8)
     used = (byte for byte in range(stream.lanes) if byte % 4 < per_word * bits // 8)
     Pointer(address, I8).store(stream.take(used))

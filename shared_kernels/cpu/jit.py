@@ -4,12 +4,14 @@
 - A `helper` is Numba code that kernels call. Loops and branches go in these two.
 - A `traced` function is plain Python over `simd` values. It runs while its caller compiles, and
   leaves its instructions inline.
+
+Kernels pass helpers `np.int64(0)` because a bare literal would compile another copy of the helper.
 """
 
 import hashlib
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -25,7 +27,10 @@ from shared_kernels import formats
 from shared_kernels.cpu.simd import BUILDER, F32, I64, Pointer, Value
 from shared_kernels.formats import Element
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_njit: Callable[..., Any] = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
+_SOURCES = b"".join(
+    map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), Path(formats.__file__)])
+)
 
 # The triple, the processor and its features, as Numba will compile for them.
 TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
@@ -107,7 +112,7 @@ def traced(function: Callable) -> Callable[..., Any]:
 
 
 def helper(function: Callable) -> Callable[..., Any]:
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return _njit(function, no_cpython_wrapper=True)
 
 
 def _numba_type(annotation: Any) -> types.Type:
@@ -115,12 +120,6 @@ def _numba_type(annotation: Any) -> types.Type:
         return types.int64 if annotation is int else types.float32
     fields = [_numba_type(field) for field in annotation.__annotations__.values()]
     return types.BaseTuple.from_types(fields, annotation)
-
-
-@cache
-def _sources() -> bytes:
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(formats.__file__)]
-    return b"".join(path.read_bytes() for path in paths)
 
 
 class Kernel:
@@ -137,13 +136,13 @@ class Kernel:
     def _compile(self, element: Element | None) -> Callable[..., None]:
         # Numba's cache notices edits only to the function's own file, and processes that add to one
         # index at once can swap entries. A name for each version and element avoids both.
-        digest = hashlib.sha256(_sources() + repr(element).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(_SOURCES + repr(element).encode()).hexdigest()[:16]
         function = FunctionType(self._function.__code__, self._function.__globals__)
         function.__qualname__ = f"{function.__name__}_{digest}"
         try:
-            dispatcher = numba.njit(function, nogil=True, cache=True, **_OPTIONS)
+            dispatcher = _njit(function, nogil=True, cache=True)
         except RuntimeError:  # No folder is writable.
-            dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+            dispatcher = _njit(function, nogil=True)
         self.dispatchers.append(dispatcher)
         _, *parameters, _ = self._function.__annotations__.values()
         # The bare entry point skips dispatch, which takes longer on tuples than a small layer does.

@@ -21,7 +21,7 @@ from shared_kernels.cpu.memory import (
     store,
     write_row,
 )
-from shared_kernels.cpu.simd import F32, Pointer, Value, constant, fold, join, math
+from shared_kernels.cpu.simd import F32, Pointer, Value, accumulate, constant, fold, join, math
 from shared_kernels.cpu.threads import Worker, claim, run, threads_for
 from shared_kernels.cpu.weight import (
     Weight,
@@ -31,6 +31,7 @@ from shared_kernels.cpu.weight import (
     describe,
     outer_scale,
     read_blocks,
+    stored_zero,
 )
 from shared_kernels.formats import Element, Format, Planes, ceil_div, round_up
 
@@ -107,7 +108,7 @@ def _gemv(element: Element, weight: Weight, x: Matrix, bias: Matrix, y: Matrix, 
     store(token + whole_steps, splat(0))
     read_row(x, origin, origin, columns, token)
     for block in range(blocks):
-        zeros_a[block] = zeros_b[block] = 0
+        zeros_a[block] = zeros_b[block] = stored_zero(element, np.float32(0))
 
     while True:
         top = claim(worker.counter) * GEMV_ROWS
@@ -119,20 +120,23 @@ def _gemv(element: Element, weight: Weight, x: Matrix, bias: Matrix, y: Matrix, 
             b = min(a + half, rows - 1)  # Distant rows make two long streams, which prefetch well.
             read_blocks(weight, top + a, origin, blocks, scales_a, zeros_a)
             read_blocks(weight, top + b, origin, blocks, scales_b, zeros_b)
+            for block in range(0, 2 * blocks if weight.zeros.address else 0, STEP):  # both rows
+                store(zeros_a + block, stored_zero(element, load(zeros_a + block)))
             codes = weight.codes + (top + a) * weight.row_stride
             gap = (b - a) * weight.row_stride
             sum_a = sum_b = splat(0)
-            k = 0
-            for block in range(blocks):
-                scale_a, zero_a = scales_a[block], zeros_a[block]
-                scale_b, zero_b = scales_b[block], zeros_b[block]
-                end = min(k + weight.block_columns, whole_steps)
-                while k < end:
-                    inputs = load(token + k)
-                    sum_a = _multiply_add(decode_step(element, codes, scale_a, zero_a), inputs, sum_a)
-                    sum_b = _multiply_add(decode_step(element, codes + gap, scale_b, zero_b), inputs, sum_b)
-                    k += STEP
-                    codes += step_bytes
+            block, edge = 0, weight.block_columns
+            for k in range(0, whole_steps, STEP):
+                if k == edge:
+                    block, edge = block + 1, edge + weight.block_columns
+                weights_a = decode_step(element, codes, scales_a[block], zeros_a[block])
+                weights_b = decode_step(element, codes + gap, scales_b[block], zeros_b[block])
+                inputs = load(token + k)
+                sum_a, sum_b = (
+                    _multiply_add(weights_a, inputs, sum_a),
+                    _multiply_add(weights_b, inputs, sum_b),
+                )
+                codes += step_bytes
             sums[a], sums[b] = _total(sum_a), _total(sum_b)
 
         if whole_steps < columns:
@@ -146,38 +150,19 @@ def _gemv(element: Element, weight: Weight, x: Matrix, bias: Matrix, y: Matrix, 
 
 
 @traced
-def _no_products() -> Value:
-    return constant(F32, [0] * TILE_ROWS * TILE_TOKENS * LANES)
+def _multiply_tile(weights: Pointer, inputs: Pointer, depth: Value, sums: Pointer) -> None:
+    """Add the dot products of a tile's rows with its tokens to `sums`."""
 
+    def update(k: Value, products: list[Value]) -> list[Value]:
+        tokens = [(inputs + k + token * PITCH).load(LANES) for token in range(TILE_TOKENS)]
+        rows = ((weights + k + row * PITCH).load(LANES) for row in range(TILE_ROWS))
+        pairs = ((row, token) for row in rows for token in tokens)
+        return [_multiply_add(*pair, product) for pair, product in zip(pairs, products, strict=True)]
 
-@traced
-def _add_products(products: Value, weights: Pointer, inputs: Pointer) -> Value:
-    """Lanes are ordered by row, token and column."""
-    tokens = join(*((inputs + token * PITCH).load(LANES) for token in range(TILE_TOKENS)))
-    rows = []
-    for row in range(TILE_ROWS):
-        repeated = (weights + row * PITCH).load(LANES).take(list(range(LANES)) * TILE_TOKENS)
-        before = products.take(range(row * tokens.lanes, (row + 1) * tokens.lanes))
-        rows.append(_multiply_add(repeated, tokens, before))
-    return join(*rows)
-
-
-@traced
-def _add_to_sums(products: Value, sums: Pointer) -> None:
+    products = accumulate(depth, LANES, [constant(F32, [0] * LANES)] * TILE_ROWS * TILE_TOKENS, update)
     for token in range(TILE_TOKENS):
-        starts = range(token * LANES, products.lanes, TILE_TOKENS * LANES)
-        own = products.take(start + lane for start in starts for lane in range(LANES))
-        target = sums + token * TASK_ROWS
-        target.store(target.load(TILE_ROWS) + fold(own, Value.__add__, TILE_ROWS))
-
-
-@helper
-def _multiply(weights: Pointer, inputs: Pointer, tokens: int, depth: int, sums: Pointer) -> None:
-    for token in range(0, tokens, TILE_TOKENS):
-        products = _no_products()
-        for k in range(0, depth, LANES):
-            products = _add_products(products, weights + k, inputs + (token * PITCH + k))
-        _add_to_sums(products, sums + token * TASK_ROWS)
+        own = sums + token * TASK_ROWS
+        own.store(own.load(TILE_ROWS) + fold(join(*products[token::TILE_TOKENS]), Value.__add__, TILE_ROWS))
 
 
 @Kernel
@@ -224,7 +209,8 @@ def _gemm(
                         prefetch(ahead + byte)
                     out = weights + (row - tile) * PITCH
                     decode_row(element, weight, top + row, start, start + depth, out, spare)
-                _multiply(weights, inputs, tokens, depth, sums + tile)
+                for token in range(0, tokens, TILE_TOKENS):
+                    _multiply_tile(weights, inputs + token * PITCH, depth, sums + token * TASK_ROWS + tile)
 
         _read_epilogue(weight, bias, top, rows, outers, biases)
         for token in range(tokens):

@@ -1,6 +1,7 @@
 """Moves values between strided arrays of any supported dtype and float32 scratch."""
 
 from collections.abc import Callable
+from ctypes import c_size_t
 from typing import NamedTuple
 
 import ml_dtypes
@@ -53,8 +54,13 @@ class Matrix(NamedTuple):
 ABSENT = Matrix(0, 0, 0, 0, 0, 0)
 
 
+def address_of(array: np.ndarray) -> int:
+    """`array.ctypes.data` in a fraction of the time: NumPy's ABI puts it right after the object header."""
+    return c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def matrix(array: np.ndarray) -> Matrix:
-    return Matrix._make((array.ctypes.data, *array.shape, *array.strides, _STORAGE_INDEX[array.dtype]))
+    return Matrix._make((address_of(array), *array.shape, *array.strides, _STORAGE_INDEX[array.dtype]))
 
 
 def float_matrix(name: str, array: np.ndarray) -> Matrix:

@@ -3,10 +3,11 @@
 LLVM splits a vector over as many registers as the machine needs, so one source serves x86 and Arm.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -15,7 +16,7 @@ F16, F32 = ir.HalfType(), ir.FloatType()
 
 BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
-Operand: TypeAlias = "Value | float | list[int]"
+Operand: TypeAlias = "Value | float | np.floating | list[int]"
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Operand], "Value"]:
@@ -114,7 +115,8 @@ class Pointer:
     def __getitem__(self, index: Value | int) -> Value:
         return (self + index).load(1).lane(0)
 
-    def __setitem__(self, index: Value | int, value: Value) -> None:
+    def __setitem__(self, index: Value | int, value: Any) -> None:
+        """Any number that a kernel assigns arrives as a `Value`."""
         (self + index).store(value.to(self.dtype))
 
     def load(self, lanes: int) -> Value:
@@ -171,12 +173,11 @@ def is_nan(value: Value) -> Value:
 
 
 def join(*parts: Value) -> Value:
-    """Concatenate vectors of one length."""
-    whole = parts[0]
-    for part in parts[1:]:
-        widened = part.take(lane % part.lanes for lane in range(whole.lanes))
-        whole = whole.take(range(whole.lanes + part.lanes), widened)
-    return whole
+    """Concatenate vectors of one length. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = join(*parts[: len(parts) // 2]), join(*parts[len(parts) // 2 :])
+    return first.take(range(2 * first.lanes), second)
 
 
 def fold(value: Value, combine: Callable[[Value, Value], Value], groups: int = 1) -> Value:
@@ -191,7 +192,7 @@ def fold(value: Value, combine: Callable[[Value, Value], Value], groups: int = 1
 def switch(selector: Value, cases: Iterable[int], emit: Callable[[int], Value | None]) -> Any:
     """Compile `emit` for every case, and choose among them at run time."""
     builder = BUILDER.get()
-    blocks: Mapping[int, ir.Block] = {case: builder.append_basic_block() for case in cases}
+    blocks = {case: builder.append_basic_block() for case in cases}
     end = builder.append_basic_block()
     jump = builder.switch(selector.node, next(iter(blocks.values())))
     results = []
@@ -208,3 +209,22 @@ def switch(selector: Value, cases: Iterable[int], emit: Callable[[int], Value | 
     for node, block in results:
         merged.add_incoming(node, block)
     return Value(merged)
+
+
+def accumulate(
+    stop: Value, step: int, initial: list[Value], update: Callable[[Value, list[Value]], list[Value]]
+) -> list[Value]:
+    """Carry values in registers through `range(0, stop, step)`, which must not be empty."""
+    builder = BUILDER.get()
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    starts = [stop.like(0), *initial]
+    index, *carried = (Value(builder.phi(start.node.type)) for start in starts)
+    following, updated = index + step, update(index, carried)
+    for current, start, end in zip([index, *carried], starts, [following, *updated], strict=True):
+        current.node.add_incoming(start.node, before)
+        current.node.add_incoming(end.node, builder.block)
+    builder.cbranch((following < stop).node, body, after)
+    builder.position_at_end(after)
+    return updated

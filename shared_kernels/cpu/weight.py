@@ -8,7 +8,17 @@ import numpy as np
 
 from shared_kernels.cpu.codecs import STEP, load_codes
 from shared_kernels.cpu.jit import helper, traced
-from shared_kernels.cpu.memory import ABSENT, Matrix, copy_bytes, floats_at, keep, matrix, read_row, store
+from shared_kernels.cpu.memory import (
+    ABSENT,
+    Matrix,
+    address_of,
+    copy_bytes,
+    floats_at,
+    keep,
+    matrix,
+    read_row,
+    store,
+)
 from shared_kernels.cpu.simd import Pointer, Value
 from shared_kernels.formats import Element, Format, Planes
 
@@ -39,21 +49,23 @@ def describe(format: Format, planes: Planes[np.ndarray], n: int, k: int) -> Weig
     """Kernels trust addresses, so this refuses planes that are not those of an `[n, k]` matrix."""
     block, layout = _layout(format, n, k)
     codes, scales, zeros, outer = planes
-    for name, plane, expected in zip(Planes._fields, planes, layout, strict=True):
-        given = None if plane is None else (plane.shape, plane.dtype)
-        if given != expected and not (name == "outer" and expected and given == ((n,), np.float32)):
-            raise ValueError(f"expected {name} of a [{n}, {k}] matrix to be {expected}, got {given}")
+    given = tuple([None if plane is None else (plane.shape, plane.dtype) for plane in planes])
+    if given != layout and not (layout.outer and given == (*layout[:3], ((n,), np.float32))):
+        name, expected, actual = next(
+            p for p in zip(Planes._fields, layout, given, strict=True) if p[1] != p[2]
+        )
+        raise ValueError(f"expected {name} of a [{n}, {k}] matrix to be {expected}, got {actual}")
     if codes.strides[1] != 1 and codes.shape[1] > 1 and n:
         raise ValueError(f"expected codes with contiguous rows, got strides {codes.strides}")
     return Weight(
         n,
         k,
         *block,
-        codes.ctypes.data,
+        address_of(codes),
         codes.strides[0],
         matrix(scales),
         ABSENT if zeros is None else matrix(zeros),
-        0 if outer is None else outer.ctypes.data,
+        0 if outer is None else address_of(outer),
         0 if outer is None or len(outer) == 1 else outer.strides[0],
     )
 
@@ -64,13 +76,20 @@ def bytes_for(element: Element, count: Value) -> Value:
 
 
 @traced
+def stored_zero(element: Element, zero: Value) -> Value:
+    """The field that decodes to 0 under a zero point."""
+    return zero + element.offset
+
+
+@traced
 def decode_step(element: Element, address: Value, scale: Value, zero: Value) -> Value:
+    """`zero` is a `stored_zero`."""
     codes = load_codes(element, address)
-    return (codes - (zero.to(codes.dtype) + element.offset) if element.is_integer else codes) * scale
+    return (codes - zero if element.is_integer else codes) * scale
 
 
 @helper
-def outer_scale(weight: Weight, row: int) -> float:
+def outer_scale(weight: Weight, row: int) -> np.float32:
     return floats_at(weight.outer + row * weight.outer_stride)[0] if weight.outer else np.float32(1)
 
 
@@ -108,12 +127,12 @@ def decode_row(
             zero = zeros[block] if weight.zeros.address else zero
         end = min((first + block + 1) * width - start, whole_steps)
         while k < end:
-            store(out + k, decode_step(element, codes, scale, zero))
+            store(out + k, decode_step(element, codes, scale, stored_zero(element, zero)))
             k += STEP
             codes += step_bytes
     if k < count:  # A whole step would read past the row.
         copy_bytes(scratch, codes, bytes_for(element, count - k))
-        store(out + k, keep(decode_step(element, scratch, scale, zero), count - k))
+        store(out + k, keep(decode_step(element, scratch, scale, stored_zero(element, zero)), count - k))
 
     if straddles:
         for block in range(blocks):
