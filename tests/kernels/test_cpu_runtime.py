@@ -1,0 +1,125 @@
+"""The CPU kernels among threads, forks, fresh processes and other processors."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shared_kernels import cpu
+from shared_kernels.formats import Format
+from tests.kernels.test_cpu_decode import NVFP4, WINT4, check_gemm, dequantize, every_format, gemm
+from tests.kernels.test_cpu_quantize import quantize, weights
+
+N, K = 1500, 3001  # Enough work for four threads.
+
+PRELUDE = f"""
+import numpy as np
+from shared_kernels import cpu
+from tests.kernels.test_cpu_decode import WINT4, gemm, random_planes
+cpu.set_num_threads(3)
+planes = random_planes(WINT4, {N}, {K}, np.random.default_rng(0))
+def run(): return gemm(WINT4, planes, np.ones((1, {K}), np.float32)).tobytes()
+expected = run()
+"""
+
+
+def python(*arguments: str, **environment: str) -> str:
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(autouse=True)
+def four_threads() -> Iterator[None]:
+    before = cpu.get_num_threads()
+    cpu.set_num_threads(4)
+    yield
+    cpu.set_num_threads(before)
+
+
+def test_thread_count_changes_no_bit() -> None:
+    w, x = weights(N, K), weights(70, K)
+
+    def results(threads: int) -> list[bytes]:
+        cpu.set_num_threads(threads)
+        planes = quantize(NVFP4, np.asfortranarray(w))
+        products = [gemm(NVFP4, planes, x[:m]) for m in (1, 2, 70)]
+        return [array.tobytes() for array in (*planes[:2], dequantize(NVFP4, planes, K), *products)]
+
+    assert results(1) == results(2) == results(7)
+
+
+def test_concurrent_callers() -> None:
+    planes, x = quantize(WINT4, weights(N, K)), weights(8, K)
+    check_gemm(WINT4, planes, x)
+    inputs = [x[start : start + m] for start in range(4) for m in (1, 4)] * 8
+
+    def product(tokens: np.ndarray) -> bytes:
+        return gemm(WINT4, planes, tokens).tobytes()
+
+    with ThreadPoolExecutor(6) as callers:
+        assert list(callers.map(product, inputs)) == list(map(product, inputs))
+
+
+def before_a_guard_page(array: np.ndarray) -> np.ndarray:
+    """A copy that ends where any access faults."""
+    size = (array.nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@every_format
+@pytest.mark.parametrize("k", [1, 32, 531])
+def test_nothing_is_touched_past_an_array(format: Format, k: int) -> None:
+    w, bias = before_a_guard_page(weights(7, k)), before_a_guard_page(np.ones(7, np.float32))
+    planes = quantize(format, w).map(before_a_guard_page)
+    for view in (w, before_a_guard_page(w.T).T):
+        cpu.quantize(format, view, planes)
+        cpu.dequantize(format, planes, view)
+    for x in (w[-1:], w):
+        cpu.gemm(format, planes, x, bias, before_a_guard_page(np.zeros((len(x), 7), np.float32)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_after_fork_and_at_exit() -> None:
+    script = """
+import atexit, os
+if os.fork() == 0:
+    os._exit(run() != expected)
+assert os.wait()[1] == 0
+atexit.register(lambda: print(run() == expected))
+"""
+    assert python("-c", PRELUDE + script) == "True\n"
+
+
+def test_a_second_process_loads_from_the_cache_and_imports_no_framework() -> None:
+    script = """
+import sys
+print(len(cpu.matmul._gemv.dispatchers[0].stats.cache_hits), {"torch", "paddle"} & set(sys.modules))
+"""
+    python("-c", PRELUDE)
+    assert python("-c", PRELUDE + script) == "1 set()\n"
+
+
+def test_a_processor_without_extensions() -> None:
+    """Takes the float16 conversions that use no special instruction."""
+    tests = "every_scale or nearest_even or (every_code and e4m3)"
+    python("-m", "pytest", "tests/kernels/test_cpu_decode.py", "-k", tests, NUMBA_CPU_NAME="generic")
