@@ -1,3 +1,10 @@
-"""Quantized linear layers for PaddlePaddle and PyTorch."""
+"""Quantized linear layers for PaddlePaddle and PyTorch.
 
+The layers are in `qlayers.torch` and `qlayers.paddle`. This module needs neither framework.
+"""
+
+from qlayers._config import QuantConfig, get_config
+from qlayers._methods import Method
+
+__all__ = ["Method", "QuantConfig", "get_config"]
 __version__ = "0.1.0"

@@ -51,7 +51,9 @@ class View(NamedTuple):
         size = ITEM_BYTES[self.dtype]
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
-        reach = [(length - 1) * stride * size for length, stride in zip(self.shape, self.strides, strict=True)]
+        reach = [
+            (length - 1) * stride * size for length, stride in zip(self.shape, self.strides, strict=True)
+        ]
         before = -sum(r for r in reach if r < 0)
         memory = (ctypes.c_char * (sum(map(abs, reach)) + size)).from_address(self.pointer - before)
         return np.ndarray(self.shape, self.dtype, memory, before, [stride * size for stride in self.strides])
@@ -62,6 +64,17 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
+
+
+def merged_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The fewest (length, stride) axes that visit the same elements in the same order."""
+    axes: list[tuple[int, int]] = []
+    for length, stride in zip(shape, strides, strict=True):
+        if axes and axes[-1][1] == length * stride:
+            axes[-1] = axes[-1][0] * length, stride
+        elif length != 1:
+            axes.append((length, stride))
+    return axes
 
 
 def view(tensor: Any) -> View:
@@ -93,7 +106,10 @@ def _exchange(tensor_type: type) -> Callable[[Any, Any], int] | None:
     if capsule is None:
         return None
     address = _capsule_pointer(capsule, b"dlpack_exchange_api")
-    major_version, function = ctypes.c_uint32.from_address(address), ctypes.c_void_p.from_address(address + 40)
+    major_version, function = (
+        ctypes.c_uint32.from_address(address),
+        ctypes.c_void_p.from_address(address + 40),
+    )
     if major_version.value != 1 or not function.value:
         return None
     return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(function.value)

@@ -61,12 +61,15 @@ class Planes(NamedTuple, Generic[T]):
     """The tensors of one quantized `[N, K]` matrix, or something said about each of them."""
 
     codes: T
-    scales: T
+    scales: T | None = None
     zeros: T | None = None
     outer: T | None = None
 
     def map(self, function: Callable[[T], U]) -> "Planes[U]":
         return Planes._make(None if plane is None else function(plane) for plane in self)
+
+    def present(self) -> list[T]:
+        return [plane for plane in self if plane is not None]
 
 
 @dataclass(frozen=True)

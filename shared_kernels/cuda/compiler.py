@@ -78,7 +78,9 @@ def _compile(source: str, files: dict[str, str], options: list[str]) -> bytes:
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(f"NVRTC could not compile {source} with {' '.join(options)}:\n{log[:-1].decode()}")
+            raise RuntimeError(
+                f"NVRTC could not compile {source} with {' '.join(options)}:\n{log[:-1].decode()}"
+            )
         binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, binary)
         return bytes(binary)

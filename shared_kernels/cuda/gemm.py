@@ -31,10 +31,11 @@ class _Launches(dict[int, Launch]):
     """The launch for each number of tokens, planned when first asked for."""
 
     def __init__(self, device: Device, format: Format, n: int, k: int, dtype: str) -> None:
-        self._problem = device, format, n, k, dtype
+        self._device, self._weight = device, (format, n, k, dtype)
 
     def __missing__(self, tokens: int) -> Launch:
-        launch = self[tokens] = plan(*self._problem, tokens, choose_tiling(*self._problem, tokens))
+        tiling = choose_tiling(self._device.chip, *self._weight, tokens)
+        launch = self[tokens] = plan(self._device, *self._weight, tokens, tiling)
         return launch
 
 
@@ -45,14 +46,20 @@ def plan(device: Device, format: Format, n: int, k: int, dtype: str, tokens: int
     kernel = _kernel(device, format, dtype, n % 2 == 0, tiling)
     across, down = ceil_div(tokens, tiling.tokens), ceil_div(n, tiling.rows)
     if isinstance(tiling, MmaTiling):
+        # One block on every SM, idle or not, leaves each SM room for one block of the next kernel.
+        walkers = device.chip.multiprocessors if across == 1 else min(down, 65535)
 
         def launch_mma(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-            kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, tokens)
+            kernel(across, walkers, stream, weights, n, k, x, bias, y, x_stride, tokens)
 
         return launch_mma
 
     tiles = across * down
-    blocks = tiles * tiling.split if tiling.split > 1 else min(tiles, device.multiprocessors * tiling.resident)
+    blocks = (
+        tiles * tiling.split
+        if tiling.split > 1
+        else min(tiles, device.chip.multiprocessors * tiling.resident)
+    )
 
     def launch_wgmma(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int) -> None:
         # TMA checks the stride even of a single row.
@@ -79,11 +86,20 @@ def program(format: Format, dtype: str, even_rows: bool, tiling: Tiling) -> Prog
 
 @cache
 def _kernel(device: Device, format: Format, dtype: str, even_rows: bool, tiling: Tiling) -> Kernel:
-    binary = program(format, dtype, even_rows, tiling).binary(device.capability)
+    binary = program(format, dtype, even_rows, tiling).binary(device.chip.capability)
     shared_bytes = tiling.shared_bytes(format, dtype)
     if isinstance(tiling, MmaTiling):
         return Kernel(device, binary, "gemm_mma", [_PROBLEM], tiling.threads, shared_bytes, overlap=True)
-    return Kernel(device, binary, "gemm_wgmma", [_PROBLEM, "128s"], tiling.threads, shared_bytes, tiling.split, overlap=True)
+    return Kernel(
+        device,
+        binary,
+        "gemm_wgmma",
+        [_PROBLEM, "128s"],
+        tiling.threads,
+        shared_bytes,
+        tiling.split,
+        overlap=True,
+    )
 
 
 def _wgmma_function(tokens: int, half: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_PER_BLOCK = 16, 75, 76, 97  # CUdevice_attribute
 _DYNAMIC_SHARED_LIMIT = 8  # CUfunction_attribute
@@ -37,17 +37,23 @@ def fetch(name: str, result_type: Any, *arguments: Any) -> Any:
     return result.value
 
 
+class Chip(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+
 class Device:
     """One GPU, in the primary context that every framework shares."""
 
     def __init__(self, index: int) -> None:
         handle = fetch("cuDeviceGet", c_int, index)
         self.context: int = fetch("cuDevicePrimaryCtxRetain", c_void_p, handle)
-        self.multiprocessors, major, minor, self.shared_bytes = (
+        major, minor, multiprocessors, shared_bytes = (
             fetch("cuDeviceGetAttribute", c_int, attribute, handle)
-            for attribute in (_MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_PER_BLOCK)
+            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_PER_BLOCK)
         )
-        self.capability: int = 10 * major + minor
+        self.chip = Chip(10 * major + minor, multiprocessors, shared_bytes)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -70,7 +76,9 @@ device = cache(Device)
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(gpu: Device, pointer: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int) -> bytes:
+def tensor_map(
+    gpu: Device, pointer: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int
+) -> bytes:
     """Describes a matrix to TMA, in swizzled boxes 128 bytes wide. Allocators reuse addresses, so this caches well."""
     space = ctypes.create_string_buffer(128 + 64)
     aligned = -(-ctypes.addressof(space) // 64) * 64

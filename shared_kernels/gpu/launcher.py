@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Sequence
-from ctypes import addressof, byref, c_int, c_void_p
+from ctypes import addressof, byref, c_void_p
 from typing import Any
 
 from shared_kernels.gpu import driver
@@ -42,10 +42,10 @@ class Kernel:
         cluster: int = 1,
         overlap: bool = False,
     ) -> None:
-        self._device, self._name, self._cluster = device, name, cluster
+        self._device, self._name = device, name
         self._function = device.load(binary, name, shared_bytes)
         attributes = [_Attribute.pack(_CLUSTER_SHAPE, cluster, 1, 1)] if cluster > 1 else []
-        if overlap and device.capability >= 90:
+        if overlap and device.chip.capability >= 90:
             attributes.append(_Attribute.pack(_DEPENDENT_LAUNCH, 1, 0, 0))
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
         self._before = _FIXED_BEFORE.pack(1, threads, 1, 1, shared_bytes)
@@ -56,7 +56,10 @@ class Kernel:
             layout += parameter + "0q"  # the next one starts aligned
         self._describe = struct.Struct(layout).pack_into
         self._frame = _Frame(struct.calcsize(layout), offsets)
-        self._current_context, self._launch = driver.library().cuCtxGetCurrent, driver.library().cuLaunchKernelEx
+        self._current_context, self._launch = (
+            driver.library().cuCtxGetCurrent,
+            driver.library().cuLaunchKernelEx,
+        )
 
     def __call__(self, grid_x: int, grid_y: int, stream: int, *arguments: Any) -> None:
         memory, parameters, context, context_out = self._frame.parts
@@ -69,9 +72,3 @@ class Kernel:
                 status = self._launch(memory, self._function, parameters, None)
         if status:
             driver.check(status, f"the launch of {self._name}")
-
-    def resident_clusters(self) -> int:
-        """How many of this kernel's clusters the device runs at once."""
-        config = struct.pack(_CONFIG, self._cluster, 1, self._before, 0, self._after)
-        with self._device.current():
-            return driver.fetch("cuOccupancyMaxActiveClusters", c_int, self._function, config)

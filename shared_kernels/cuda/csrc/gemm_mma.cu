@@ -1,6 +1,7 @@
 // y = x @ W^T on mma.sync, for sm_80 and up. Built for few tokens, where the only job is to keep
-// memory streaming: warps split K and never wait for each other until the final sum.
-// Compile-time: TOKENS and TILES (16 rows each) per block, WARPS, DEPTH (steps in flight per warp).
+// memory streaming. A block walks down the rows; its warps split K, each with its own ring of copies.
+// Compile-time: TOKENS and TILES (16 rows each) taken at a time, WARPS, DEPTH (steps in flight per
+// warp), RESIDENT (blocks that should fit one SM).
 #include "gemm.cuh"
 using namespace packed;
 
@@ -17,11 +18,11 @@ struct alignas(16) Stage {
   u16 zeros[GROUPED ? GROUPS : 1][ROWS / 2];
   Activation::Bits x[TOKENS][STEP + 8];
 };
-union WarpMemory {
-  Stage stages[DEPTH];
-  float2 sums[TOKENS][ROWS / 2 + 1];
+struct Shared {
+  Stage stages[WARPS][DEPTH];
+  float2 sums[WARPS][TOKENS][ROWS / 2 + 1];
 };
-static_assert(WARPS * sizeof(WarpMemory) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Copies 16 bytes, of which only the first `valid` are read; the rest become zero.
 inline void copy_async(void* to, const void* from, int valid = 16) {
@@ -33,14 +34,21 @@ template <int PENDING> void wait_for_copies() {
   __syncwarp();
 }
 
+// Hides how a pointer was made, so that the compiler keeps it rather than making it again.
+template <class T> const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Copies this block's share of each of `LINES` lines that a record holds for a whole slab.
-template <int LINES, int BYTES> void copy_lines(void* to, const u8* from, int part, int lane) {
-  constexpr int PARTS = SLAB_TILES / TILES, CHUNKS = BYTES / 16;
+template <int LINES, int BYTES> void copy_lines(void* to, const u8* from, u32 part, u32 lane) {
+  constexpr u32 PARTS = SLAB_TILES / TILES, CHUNKS = BYTES / 16;
+  const u8* mine = opaque(from + (part * BYTES + 16 * lane));
 #pragma unroll
-  for (int first = 0; first < LINES * CHUNKS; first += 32) {
-    const int i = first + lane, line = LINES > 1 ? i / CHUNKS : 0;
-    if (first + 32 <= LINES * CHUNKS || i < LINES * CHUNKS)
-      copy_async(static_cast<u8*>(to) + 16 * i, from + (line * (PARTS - 1) + part) * BYTES + 16 * i);
+  for (u32 first = 0; first < LINES * CHUNKS; first += 32) {
+    const u32 skipped = LINES > 1 ? (first + lane) / CHUNKS * (PARTS - 1) * BYTES : 0;
+    if (first + 32 <= LINES * CHUNKS || first + lane < LINES * CHUNKS)
+      copy_async(static_cast<u8*>(to) + 16 * lane + 16 * first, mine + skipped + 16 * first);
   }
 }
 
@@ -116,72 +124,98 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeD
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) gemm_mma(const Problem problem) {
-  extern __shared__ WarpMemory memory[];
-  const Weights& weights = problem.weights;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const int first_row = blockIdx.y * ROWS, first_token = blockIdx.x * TOKENS, steps = weights.steps();
-  Stage* stages = memory[warp].stages;
+// Runs ahead of one warp, through the same rows and steps.
+struct Fetcher {
+  static constexpr int ACROSS = STEP / CHUNK;  // lanes that copy one token's step
+  const Problem& problem;
+  const int lane, first_step, my_token, my_column;
+  const Activation::Bits* const my_x;
+  int step, first_row;
 
-  auto fetch_weights = [&](Stage& stage, int step) {
-    const u8* record = weights.record(first_row / SLAB_ROWS, step);
-    const int part = first_row % SLAB_ROWS / ROWS;
+  Fetcher(const Problem& problem, int warp, int lane)
+      : problem(problem), lane(lane), first_step(warp), my_token(lane / ACROSS), my_column(lane % ACROSS * CHUNK),
+        my_x(opaque(problem.x + (blockIdx.x * TOKENS + my_token) * problem.x_stride + my_column)),
+        step(warp), first_row(warp < problem.weights.steps() ? blockIdx.y * ROWS : problem.weights.n) {}
+
+  bool done() const { return first_row >= problem.weights.n; }
+  void advance() {
+    step += WARPS;
+    if (step >= problem.weights.steps()) step = first_step, first_row += gridDim.y * ROWS;
+  }
+
+  void weights(Stage& stage) const {
+    const u8* record = problem.weights.record(u32(first_row) / SLAB_ROWS, step);
+    const u32 part = u32(first_row) % SLAB_ROWS / ROWS;
     copy_lines<1, sizeof(stage.codes)>(stage.codes, record, part, lane);
     copy_lines<GROUPS, sizeof(stage.scales[0])>(stage.scales, record + SCALES_AT, part, lane);
     if (ZERO_POINT) copy_lines<GROUPS, sizeof(stage.zeros[0])>(stage.zeros, record + ZEROS_AT, part, lane);
-  };
+  }
+
   // Rows past the last token keep what they held: their results are never stored.
-  constexpr int ACROSS = STEP / CHUNK;
-  const int my_token = lane / ACROSS, my_column = lane % ACROSS * CHUNK;
-  const int tokens = min(problem.tokens - first_token, TOKENS) - my_token;
-  const Activation::Bits* my_x = problem.x + (first_token + my_token) * problem.x_stride + my_column;
-  auto fetch_x = [&](Stage& stage, int step) {
-    const int valid = max(min(weights.k - my_column - step * STEP, CHUNK), 0) * sizeof(Activation::Bits);
+  void x(Stage& stage) const {
+    const int tokens = TOKENS == 1 ? 1 : min(problem.tokens - int(blockIdx.x) * TOKENS, TOKENS);
+    const int valid = max(min(problem.weights.k - my_column - step * STEP, CHUNK), 0) * sizeof(Activation::Bits);
 #pragma unroll
-    for (int token = 0; token < TOKENS; token += 32 / ACROSS)
-      if (token < tokens) copy_async(&stage.x[my_token + token][my_column], my_x + token * problem.x_stride + step * STEP, valid);
-  };
+    for (int first = 0; first < TOKENS; first += 32 / ACROSS)
+      if (first + my_token < tokens)
+        copy_async(&stage.x[first + my_token][my_column], my_x + first * problem.x_stride + u32(step * STEP), valid);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) gemm_mma(const __grid_constant__ Problem problem) {
+  extern __shared__ Shared memory[];
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  Stage* stages = memory->stages[warp];
 
   let_next_kernel_start();
-#pragma unroll
-  for (int slot = 0; slot < DEPTH; slot++)
-    if (warp + slot * WARPS < steps) fetch_weights(stages[slot], warp + slot * WARPS);
-  CodeDecoder decode[TILES];
-#pragma unroll
-  for (int t = 0; t < TILES; t++) decode[t] = CodeDecoder(row_zeros(weights, first_row + t * TILE_ROWS + lane / 4 * 2));
+  Fetcher fetch(problem, warp, lane), early = fetch;
+#pragma unroll 1
+  for (int slot = 0; slot < DEPTH && !early.done(); slot++, early.advance()) early.weights(stages[slot]);
   wait_for_previous_kernel();
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) {
-    if (warp + slot * WARPS < steps) fetch_x(stages[slot], warp + slot * WARPS);
+    if (!fetch.done()) fetch.x(stages[slot]), fetch.advance();
     commit_copies();
   }
-  const int pair = threadIdx.x % (ROWS / 2);
-  const OutputPair output(problem, first_row + 2 * pair, first_token);
 
-  float total[TILES][OCTETS][4] = {};
+  int slot = 0;
+  for (int first_row = blockIdx.y * ROWS; first_row < problem.weights.n; first_row += gridDim.y * ROWS) {
+    const int pair = threadIdx.x % (ROWS / 2), first_token = threadIdx.x / (ROWS / 2);
+    OutputPair output;
+    if (first_token < TOKENS) output = OutputPair(problem, first_row + 2 * pair, blockIdx.x * TOKENS);
+    CodeDecoder decode[TILES];
+#pragma unroll
+    for (int t = 0; t < TILES; t++)
+      decode[t] = CodeDecoder(row_zeros(problem.weights, first_row + t * TILE_ROWS + lane / 4 * 2));
+
+    float total[TILES][OCTETS][4] = {};
 #pragma unroll 1
-  for (int step = warp, slot = 0; step < steps; step += WARPS, slot = slot + 1 == DEPTH ? 0 : slot + 1) {
-    wait_for_copies<DEPTH - 1>();
-    multiply(total, stages[slot], decode, lane);
-    __syncwarp();
-    if (const int next = step + DEPTH * WARPS; next < steps) {
-      fetch_weights(stages[slot], next);
-      fetch_x(stages[slot], next);
+    for (int step = warp; step < problem.weights.steps(); step += WARPS) {
+      wait_for_copies<DEPTH - 1>();
+      multiply(total, stages[slot], decode, lane);
+      __syncwarp();
+      if (!fetch.done()) {
+        fetch.weights(stages[slot]);
+        if (fetch.step != step) fetch.x(stages[slot]);  // a short K comes round to the same x
+        fetch.advance();
+      }
+      commit_copies();
+      slot = slot + 1 == DEPTH ? 0 : slot + 1;
     }
-    commit_copies();
-  }
 
+    if (first_row != blockIdx.y * ROWS) __syncthreads();  // the last sums have been read
 #pragma unroll
-  for (int t = 0; t < TILES; t++)
+    for (int t = 0; t < TILES; t++)
 #pragma unroll
-    for (int i = 0; i < OCTETS * 2; i++)
-      if (const int token = i / 2 * 8 + lane % 4 * 2 + i % 2; token < TOKENS)
-        memory[warp].sums[token][t * 8 + lane / 4] = {total[t][i / 2][i % 2], total[t][i / 2][2 + i % 2]};
-  __syncthreads();
-  for (int token = threadIdx.x / (ROWS / 2); token < TOKENS; token += WARPS * 32 / (ROWS / 2)) {
-    float2 sum = {};
+      for (int i = 0; i < OCTETS * 2; i++)
+        if (const int token = i / 2 * 8 + lane % 4 * 2 + i % 2; token < TOKENS)
+          memory->sums[warp][token][t * 8 + lane / 4] = {total[t][i / 2][i % 2], total[t][i / 2][2 + i % 2]};
+    __syncthreads();
+    for (int token = first_token; token < TOKENS; token += WARPS * 32 / (ROWS / 2)) {
+      float2 sum = {};
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) sum.x += memory[w].sums[token][pair].x, sum.y += memory[w].sums[token][pair].y;
-    output.store(problem, token, sum.x, sum.y, CodeDecoder::UNIT);
+      for (const auto& sums : memory->sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
+      output.store(problem, token, sum.x, sum.y, CodeDecoder::UNIT);
+    }
   }
 }

@@ -40,7 +40,7 @@ struct Weights {
 
   int slabs() const { return ceil_div(n, SLAB_ROWS); }
   int steps() const { return ceil_div(k, STEP); }
-  u8* record(int slab, int step) const { return data + (i64(slab) * steps() + step) * RECORD_BYTES; }
+  u8* record(int slab, int step) const { return data + u64(u32(slab * steps() + step)) * RECORD_BYTES; }
   float* row_scales() const { return reinterpret_cast<float*>(record(slabs(), 0)); }
   u8* row_zeros() const { return reinterpret_cast<u8*>(row_scales() + slabs() * SLAB_ROWS); }
 };

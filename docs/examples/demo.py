@@ -1,0 +1,136 @@
+"""Quantizes a small Llama, runs it in PyTorch and in Paddle, and compares the results."""
+
+import argparse
+import importlib.util
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import logging
+
+import qlayers
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class TorchModel:
+    """The transformers model, with its layers swapped."""
+
+    def __init__(self, folder: str, scheme: str | None) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        import qlayers.torch as ql
+
+        self.torch, self.device = torch, "cuda" if torch.cuda.is_available() else "cpu"
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(self.device)
+        ql.quantize_model(self.model, scheme, skip=["lm_head"])
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        with self.torch.no_grad():
+            return self.model(self.torch.tensor([tokens], device=self.device)).logits[0].cpu().numpy()
+
+    def generate(self, prompt: list[int], limit: int, stop: int) -> list[int]:
+        ids = self.torch.tensor([prompt], device=self.device)
+        settings = {"max_new_tokens": limit, "do_sample": False, "eos_token_id": stop, "pad_token_id": stop}
+        return self.model.generate(ids, attention_mask=ids.new_ones(ids.shape), **settings)[
+            0, len(prompt) :
+        ].tolist()
+
+
+class PaddleModel:
+    """The Llama of paddle_llama.py. A GPU build of Paddle uses the GPU by itself."""
+
+    def __init__(self, folder: str, scheme: str | None) -> None:
+        import paddle
+        from paddle_llama import Llama
+
+        import qlayers.paddle as ql
+
+        self.paddle, self.device = paddle, paddle.get_device()
+        self.model = Llama.from_pretrained(folder)
+        ql.quantize_model(self.model, scheme, skip=["lm_head"] if self.model.lm_head else [])
+        self.generate = self.model.generate
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        with self.paddle.no_grad():
+            return self.model(self.paddle.to_tensor(tokens)).numpy()
+
+
+def download(model: str) -> str:
+    wanted = ["*.json", "merges.txt", "model.safetensors"]
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
+
+
+def sample_texts(tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
+    """The first 384 tokens of two pages of Python's own help."""
+    return [tokenizer(" ".join(topics[name].split())).input_ids[:384] for name in ("objects", "execmodel")]
+
+
+def logits_of(model: TorchModel | PaddleModel, texts: list[list[int]]) -> np.ndarray:
+    return np.concatenate([model.logits(text) for text in texts])
+
+
+def kl_divergence(exact: np.ndarray, other: np.ndarray) -> float:
+    """Mean over tokens, in nats."""
+
+    def log_softmax(logits: np.ndarray) -> np.ndarray:
+        shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    p, q = log_softmax(exact), log_softmax(other)
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def megabytes(model: TorchModel | PaddleModel) -> float:
+    return sum(np.prod(tensor.shape) * tensor.element_size() for tensor in model.model.parameters()) / 1e6
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a Hub name or a folder")
+    parser.add_argument(
+        "--schemes", nargs="+", default=["wint8", "wint4"], type=lambda s: qlayers.get_config(s).name
+    )
+    parser.add_argument("--prompt", default="What is gravity?")
+    parser.add_argument("--tokens", type=int, default=32)
+    options = parser.parse_args(arguments)
+
+    logging.disable_progress_bar()
+    folder = download(options.model)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": options.prompt}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    texts = sample_texts(tokenizer)
+    frameworks = {"torch": TorchModel, "paddle": PaddleModel}
+
+    exact: dict[str, np.ndarray] = {}
+    for scheme in [None, *options.schemes]:
+        print(f"\n{scheme or 'float32'}")
+        logits = {}
+        for name, kind in frameworks.items():
+            if not importlib.util.find_spec(name):
+                print(f"  {name:6} is not installed")
+                continue
+            model = kind(folder, scheme)
+            logits[name] = logits_of(model, texts)
+            kl = kl_divergence(exact.setdefault(name, logits[name]), logits[name])
+            model.generate(prompt, 2, tokenizer.eos_token_id)  # compiles the kernels
+            start = time.perf_counter()
+            answer = model.generate(prompt, options.tokens, tokenizer.eos_token_id)
+            speed = len(answer) / (time.perf_counter() - start)
+            print(
+                f"  {name:6} on {model.device}: {megabytes(model):4.0f} MB, {speed:5.1f} tokens/s, KL {kl:.4f}"
+            )
+            print(f"    {tokenizer.decode(answer, skip_special_tokens=True)!r}")
+        if len(logits) == 2:
+            print(
+                f"  the two frameworks' logits differ by at most {abs(logits['torch'] - logits['paddle']).max():.1e}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What qlayers does differently in PaddlePaddle. Private: import qlayers.paddle."""

@@ -1,0 +1,89 @@
+"""Paddle's tensors, places and streams."""
+
+from functools import cache
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base.framework import EagerParamBase
+
+from paddle_impl.autograd import float_matmul, needs_gradient, with_gradient
+from qlayers._framework import Device
+from shared_kernels import dlpack
+
+_DTYPES = {name: getattr(paddle, name) for name in dlpack.ITEM_BYTES if hasattr(paddle, name)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# A ROCm build calls its devices GPUs, to DLPack too.
+_GPU_PLATFORM = "dcu" if paddle.is_compiled_with_rocm() else "gpu"
+
+
+class PaddleFramework:
+    name = "paddle"
+    tensor_type: type = Tensor
+    transposed = True
+    needs_gradient = staticmethod(needs_gradient)
+    with_gradient = staticmethod(with_gradient)
+
+    def device(self, tensor: Tensor) -> Device:
+        place = tensor.place
+        if place.is_gpu_place():
+            return Device(_GPU_PLATFORM, place.gpu_device_id())
+        if place.is_xpu_place():
+            return Device("xpu", place.xpu_device_id())
+        if place.is_custom_place():
+            return Device(place.custom_device_type(), place.custom_device_id())
+        return Device("cpu" if place.is_cpu_place() else "pinned")
+
+    def dtype(self, tensor: Tensor) -> str:
+        return _DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype)
+
+    def view(self, tensor: Tensor) -> dlpack.View:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"expected a paddle tensor, got {type(tensor).__name__}")
+        return dlpack.view(tensor)
+
+    def stream(self, device: Device) -> int:
+        return paddle.base.core._get_current_stream(device.number).raw_stream
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor:
+        # paddle.empty spends three times as long on its arguments as on the allocation.
+        return paddle._C_ops.empty(shape, _DTYPES[dtype], _native(device))
+
+    def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
+        source = tensor.detach()
+        if not source.is_contiguous():
+            # contiguous() changes the tensor that it is called on, even through detach(), so it gets a view.
+            source = source.transpose(list(range(source.ndim))).contiguous()
+        if dtype and dtype != self.dtype(source):
+            source = source.cast(dtype)
+        if isinstance(device, Device):
+            device = _native(device)
+        elif isinstance(device, str):
+            device = paddle.device._convert_to_place(device)
+        copy = source._copy_to(source.place if device is None else device, True)
+        return copy.clone() if copy._is_shared_buffer_with(tensor) else copy
+
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(self.copy(source, target.place, self.dtype(target)), True)
+
+    def all_finite(self, tensor: Tensor) -> bool:
+        return bool(paddle.isfinite(tensor.detach()).all())
+
+    def float_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return float_matmul(x, weight, bias)
+
+    def parameter(self, tensor: Tensor) -> Tensor:
+        return EagerParamBase.from_tensor(tensor, trainable=False)
+
+
+@cache
+def _native(device: Device) -> Any:
+    if device.platform == "cpu":
+        return paddle.CPUPlace()
+    if device.platform == "pinned":
+        return paddle.CUDAPinnedPlace()
+    if device.platform == _GPU_PLATFORM:
+        return paddle.CUDAPlace(device.number)
+    if device.platform == "xpu":
+        return paddle.XPUPlace(device.number)
+    return paddle.CustomPlace(*device)

@@ -1,0 +1,72 @@
+"""The layers as Paddle layers: conversions and state dicts."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_impl.framework import PaddleFramework
+from paddle_impl.models import PaddleModels
+from qlayers._layer import LinearMixin
+from qlayers._weight import check_names
+
+
+class Linear(LinearMixin, nn.Layer):
+    """A frozen linear layer over a quantized weight. Make one with `Linear.from_float`."""
+
+    _framework = PaddleFramework()
+    _models = PaddleModels()
+
+    def _apply(
+        self, func: Any, device: Any, dtype: Any, blocking: Any, include_sublayers: bool = True
+    ) -> None:
+        self._convert(lambda tensor: func(tensor, device, dtype, blocking))
+        with self._weight_hidden():
+            super()._apply(func, device, dtype, blocking, include_sublayers)
+
+    def set_state_dict(self, state_dict: Any, use_structured_name: bool = True) -> Any:
+        # Paddle itself would pass over a tensor that this layer has no use for, such as zero points.
+        if given := self._weight_in(state_dict, ""):
+            check_names(given, self._weight._names(), "")
+        return super().set_state_dict(state_dict, use_structured_name)
+
+    set_dict = load_dict = set_state_dict
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> Any:
+        prefix = structured_name_prefix
+        destination = OrderedDict() if destination is None else destination
+        state = self._weight.state_dict()
+        if not use_hook:  # as `set_state_dict` asks, to find where values go
+            _divert_set_value(state, lambda arrived: self._load_weight(arrived, prefix))
+        # The codes come last, when all that belongs with them has arrived.
+        destination.update({prefix + name: state[name] for name in reversed(state)})
+        with self._weight_hidden():
+            return super()._state_dict_impl(
+                destination, include_sublayers, prefix, include_non_persistable_buffer, use_hook, keep_vars
+            )
+
+
+def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> None:
+    """Paddle loads tensor by tensor and skips any that does not fit. A weight must load whole."""
+    arrived: dict[str, Tensor] = {}
+
+    def receiver(name: str) -> Callable[[Any], None]:
+        def set_value(value: Any) -> None:
+            arrived[name] = value if isinstance(value, Tensor) else paddle.to_tensor(value)
+            if name == "weight":
+                load(arrived)
+
+        return set_value
+
+    for name, tensor in state.items():
+        tensor.set_value = receiver(name)

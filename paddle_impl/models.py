@@ -1,0 +1,32 @@
+"""Walks and changes Paddle models."""
+
+from collections.abc import Iterable
+
+from paddle import Tensor, nn
+
+
+class PaddleModels:
+    module_type: type = nn.Layer
+    linear_type: type = nn.Linear
+
+    def children(self, module: nn.Layer) -> Iterable[tuple[str, nn.Layer]]:
+        return [(name, child) for name, child in module._sub_layers.items() if child is not None]
+
+    def own_tensors(self, module: nn.Layer) -> Iterable[Tensor]:
+        return [*module.parameters(include_sublayers=False), *module.buffers(include_sublayers=False)]
+
+    def address(self, tensor: Tensor) -> int:
+        return tensor.data_ptr() if tensor._is_initialized() else 0
+
+    def obstacle(self, linear: nn.Layer) -> str | None:
+        if type(linear).forward is not nn.Linear.forward or "forward" in vars(linear):
+            return "it has a forward of its own"
+        if linear._forward_post_hooks or linear._forward_pre_hooks:
+            return "it has hooks"
+        return None
+
+    def replace(self, parent: nn.Layer, name: str, layer: nn.Layer) -> None:
+        parent._sub_layers[name] = layer
+
+    def finish(self, model: nn.Layer) -> None:
+        """No layer of Paddle's own goes around its linears."""

@@ -1,0 +1,102 @@
+"""All that qlayers asks of a framework, and the checks that rest on it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from shared_kernels.dlpack import View
+
+Tensor = Any
+Module = Any
+
+
+class Device(NamedTuple):
+    platform: str  # "cpu", "gpu" for NVIDIA, "xpu", ...
+    number: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.platform == "cpu" else f"{self.platform}:{self.number}"
+
+
+class Framework(Protocol):
+    """Dtypes are named as in NumPy."""
+
+    name: str
+    tensor_type: type
+    transposed: bool  # float weights are [K, N]
+
+    def device(self, tensor: Tensor) -> Device: ...
+
+    def dtype(self, tensor: Tensor) -> str: ...
+
+    def view(self, tensor: Tensor) -> View:
+        """Raises for anything but this framework's tensors."""
+
+    def stream(self, device: Device) -> int:
+        """The caller's current stream on a GPU."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor: ...
+
+    def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
+        """A dense copy outside any autograd graph. `device` is a Device or the framework's own kind."""
+
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        """Copies values in place, across devices and float dtypes."""
+
+    def all_finite(self, tensor: Tensor) -> bool: ...
+
+    def float_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The framework's own linear, in x's dtype."""
+
+    def parameter(self, tensor: Tensor) -> Tensor:
+        """The same memory as a frozen parameter."""
+
+    def needs_gradient(self, x: Tensor, bias: Tensor | None) -> bool: ...
+
+    def with_gradient(
+        self,
+        forward: Callable[[Tensor, Tensor | None], Tensor],
+        dequantize: Callable[[str], Tensor],
+        x: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        """`forward(x, bias)`, recorded so that gradients reach x and bias."""
+
+
+class Models(Protocol):
+    """How a framework's models are walked and changed."""
+
+    module_type: type
+    linear_type: type
+
+    def children(self, module: Module) -> Iterable[tuple[str, Module]]:
+        """Every name, even where two hold the same module."""
+
+    def own_tensors(self, module: Module) -> Iterable[Tensor]: ...
+
+    def address(self, tensor: Tensor) -> int:
+        """Equal for tensors that are tied."""
+
+    def obstacle(self, linear: Module) -> str | None:
+        """Why replacing this float linear would change what the model does, if it would."""
+
+    def replace(self, parent: Module, name: str, layer: Module) -> None: ...
+
+    def finish(self, model: Module) -> None:
+        """Adapts a model whose linears were replaced."""
+
+
+def check_tensor(
+    framework: Framework, tensor: Tensor, name: str, dtypes: Sequence[str], device: Device | None = None
+) -> None:
+    if not isinstance(tensor, framework.tensor_type):
+        given = f"{type(tensor).__module__.partition('.')[0]}.{type(tensor).__name__}"
+        raise TypeError(f"{name} must be a {framework.name} tensor, got {given}")
+    if (dtype := framework.dtype(tensor)) not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(dtypes)}, got {dtype}")
+    if device is not None and framework.device(tensor) != device:
+        raise ValueError(f"{name} must be on the weight's device {device}, got {framework.device(tensor)}")
+
+
+def check_shape(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
+    if list(tensor.shape) != list(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")

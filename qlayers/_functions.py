@@ -1,0 +1,42 @@
+"""The public functions, written once and bound to a framework by each entry point."""
+
+from collections.abc import Iterable, Mapping
+
+from qlayers import _model, _weight
+from qlayers._config import ConfigLike
+from qlayers._framework import Module, Tensor
+from qlayers._layer import LinearMixin
+from qlayers._weight import QuantizedWeight
+
+
+class Functions:
+    def __init__(self, layer_type: type[LinearMixin]) -> None:
+        self._layer_type, self._framework = layer_type, layer_type._framework
+
+    def quantize(self, weight: Tensor, config: ConfigLike | None) -> QuantizedWeight:
+        """Quantizes a float weight on its own device. It is `[N, K]` in torch and `[K, N]` in Paddle."""
+        return _weight.quantize(self._framework, weight, config, "weight")
+
+    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+        """Multiplies x, of shape `[..., K]`, by a quantized weight. The result has x's dtype."""
+        _weight.check_weight(self._framework, weight)
+        return weight._linear(x, bias)
+
+    def quantize_model(
+        self,
+        model: Module,
+        config: ConfigLike | None,
+        skip: str | Iterable[str] | None = (),
+        *,
+        overrides: Mapping[str, ConfigLike | None] | None = None,
+        progress: bool | None = None,
+    ) -> Module:
+        """Replaces the model's linear layers in place, and returns the model.
+
+        Layers that match a pattern in `skip` stay float, as do those tied to a weight that stays
+        float. `overrides` maps patterns to other configs; the first match wins. A pattern is a
+        glob over whole names in a layer's dotted path, or "re:" and a regular expression.
+        The progress bar shows on a terminal, unless `progress` says otherwise.
+        """
+        _model.quantize_model(self._layer_type, model, config, skip or (), overrides or {}, progress)
+        return model

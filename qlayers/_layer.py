@@ -1,0 +1,122 @@
+"""The logic of `Linear`, which each framework mixes into its own module class."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
+
+from qlayers._config import ConfigLike, QuantConfig
+from qlayers._framework import Device, Framework, Models, Module, Tensor, check_shape, check_tensor
+from qlayers._methods import Method
+from qlayers._weight import NAMES, QuantizedWeight, check_weight, quantize
+
+
+class LinearMixin:
+    """A frozen linear layer over a quantized weight."""
+
+    _framework: ClassVar[Framework]
+    _models: ClassVar[Models]
+    _parameters: dict[str, Any]
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
+        check_weight(self._framework, weight)
+        if bias is not None:
+            check_bias(self._framework, bias, "bias", weight._dtype, weight._device, weight.out_features)
+        super().__init__()
+        self._weight = weight
+        self._input_dtype = weight._dtype
+        self._register_weight()
+        frozen = None if bias is None else self._framework.parameter(self._framework.copy(bias))
+        self._parameters["bias"] = frozen
+
+    @classmethod
+    def from_float(cls, linear: Module, config: ConfigLike | None) -> Self:
+        """A quantized copy of the framework's linear layer, on the same device."""
+        if not isinstance(linear, cls._models.linear_type):
+            given = f"{type(linear).__module__}.{type(linear).__name__}"
+            raise TypeError(f"expected a {cls._framework.name}.nn.Linear, got {given}")
+        layer = cls(quantize(cls._framework, linear.weight, config, f"the weight of {linear}"), linear.bias)
+        layer.training = linear.training  # type: ignore[attr-defined]
+        return layer
+
+    @property
+    def in_features(self) -> int:
+        return self._weight.in_features
+
+    @property
+    def out_features(self) -> int:
+        return self._weight.out_features
+
+    @property
+    def quant_config(self) -> QuantConfig | None:
+        return self._weight.config
+
+    @property
+    def method(self) -> Method:
+        return self._weight.method
+
+    def dequantized_weight(self) -> Tensor:
+        """float32, in the framework's orientation."""
+        return self._weight.dequantize()
+
+    def forward(self, x: Tensor) -> Tensor:
+        framework, weight, parameters = self._framework, self._weight, self._parameters
+        if not isinstance(x, framework.tensor_type) or framework.dtype(x) != self._input_dtype:
+            check_tensor(framework, x, "x", [self._input_dtype])
+        if parameters["weight"] is not weight._resident.codes:
+            self._follow_weight()
+        return weight._linear(x, parameters["bias"])
+
+    def extra_repr(self) -> str:
+        return f"{self._weight._summary()}, bias={self._parameters['bias'] is not None}"
+
+    def _register_weight(self) -> None:
+        self._registered = self._weight._resident
+        for name, plane in zip(NAMES.present(), self._registered, strict=True):
+            if plane is None:
+                self._parameters.pop(name, None)
+            else:
+                self._parameters[name] = plane
+
+    def _follow_weight(self) -> None:
+        """Catches up with a layer that shares the weight and has moved it."""
+        if self._parameters["weight"] is not self._registered.codes:
+            raise RuntimeError("a quantized layer's weight cannot be assigned; load a state dict into it")
+        self._register_weight()
+
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Follows `.to()`. A cast changes the dtype of inputs and outputs: codes and scales keep theirs."""
+        probe = convert(self._framework.empty((1,), self._input_dtype, self._weight._device))
+        self._weight._move(self._framework.device(probe))
+        self._register_weight()
+        self._input_dtype = self._framework.dtype(probe)
+
+    def _load_weight(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        self._weight._load(state, prefix)
+        self._register_weight()
+
+    def _weight_in(self, state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+        return {name: state[prefix + name] for name in NAMES.present() if prefix + name in state}
+
+    @contextmanager
+    def _weight_hidden(self) -> Iterator[None]:
+        """Lets the framework treat the other parameters in its usual way."""
+        everything = self._parameters
+        vars(self)["_parameters"] = {name: p for name, p in everything.items() if name not in NAMES}
+        try:
+            yield
+        finally:
+            vars(self)["_parameters"] = {**everything, **self._parameters}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The weight pickles itself in the plain layout, which opens on any device.
+        parameters = {name: None if name in NAMES else tensor for name, tensor in self._parameters.items()}
+        return {**vars(self), "_parameters": parameters, "_registered": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        self._register_weight()
+
+
+def check_bias(framework: Framework, bias: Tensor, name: str, dtype: str, device: Device, n: int) -> None:
+    check_tensor(framework, bias, name, [dtype], device)
+    check_shape(bias, name, [n])

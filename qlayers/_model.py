@@ -1,0 +1,148 @@
+"""Swaps a model's float linears for quantized ones."""
+
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from tqdm.auto import tqdm
+
+from qlayers._config import ConfigLike, QuantConfig, get_config
+from qlayers._framework import Models, Module
+from qlayers._layer import LinearMixin, check_bias
+from qlayers._weight import check_float_weight, quantize
+
+
+class _Place(NamedTuple):
+    """Where a linear hangs. It holds no reference to the linear, which is freed once replaced."""
+
+    path: str
+    parent: Module
+    name: str
+
+    def module(self, models: Models) -> Module:
+        return dict(models.children(self.parent))[self.name]
+
+
+def quantize_model(
+    layer_type: type[LinearMixin],
+    model: Module,
+    config: ConfigLike | None,
+    skip: str | Iterable[str],
+    overrides: Mapping[str, ConfigLike | None],
+    progress: bool | None,
+) -> None:
+    framework, models = layer_type._framework, layer_type._models
+    if not isinstance(model, models.module_type):
+        raise TypeError(
+            f"expected a {framework.name} model, got {type(model).__module__}.{type(model).__name__}"
+        )
+    if isinstance(model, models.linear_type):
+        raise TypeError("a lone linear cannot be replaced in place; use Linear.from_float")
+    rules = [(pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)]
+    users = Counter(
+        models.address(t) for module in _modules(models, model) for t in models.own_tensors(module)
+    )
+    work = _plan(models, model, users, get_config(config), [*rules, *overrides.items()])
+
+    # Floats are freed along the way, so nothing may fail once the swapping has begun.
+    for places, chosen in work:
+        for place in places:
+            _check(layer_type, place, chosen)
+    hidden = None if progress is None else not progress
+    for places, chosen in tqdm(work, "Quantizing", unit="layer", disable=hidden, leave=False):
+        _swap(layer_type, places, chosen, users)
+    models.finish(model)
+
+
+def _plan(
+    models: Models,
+    model: Module,
+    users: Counter[int],
+    default: QuantConfig | None,
+    rules: list[tuple[str, ConfigLike | None]],
+) -> list[tuple[list[_Place], QuantConfig]]:
+    """The weights to quantize, each with every place that uses it."""
+    configs = [(pattern, get_config(config)) for pattern, config in rules]
+    sharing: dict[int, list[tuple[_Place, Module]]] = defaultdict(list)
+    for place, linear in _linears(models, model, ""):
+        sharing[models.address(linear.weight) or id(linear)].append((place, linear))
+    paths = [place.path for group in sharing.values() for place, _ in group]
+    if not paths:
+        _warn("the model has no float linear layer, so nothing was quantized")
+    for pattern, _ in configs:
+        if paths and not any(_matches(pattern, path) for path in paths):
+            _warn(f"the pattern {pattern!r} matches no float linear layer")
+
+    work = []
+    for address, group in sharing.items():
+        places, linears = [place for place, _ in group], {id(linear): linear for _, linear in group}
+        wanted = {next((c for pattern, c in configs if _matches(pattern, p.path)), default) for p in places}
+        if None in wanted or (address and users[address] > len(linears)):
+            continue  # skipped, or tied to something that stays float
+        if len(wanted) > 1:
+            raise ValueError(
+                f"{' and '.join(p.path for p in places)} share a weight but have different configs"
+            )
+        if obstacle := next(filter(None, map(models.obstacle, linears.values())), None):
+            _warn(f"{places[0].path} stays float because {obstacle}")
+        elif len({tuple(linear.weight.shape) for linear in linears.values()}) == 1:
+            work += [(places, config) for config in wanted if config]
+    return work
+
+
+def _check(layer_type: type[LinearMixin], place: _Place, config: QuantConfig) -> None:
+    framework, linear = layer_type._framework, place.module(layer_type._models)
+    weight = linear.weight
+    check_float_weight(framework, weight, f"the weight of {place.path}", config)
+    if linear.bias is not None:
+        expected = framework.dtype(weight), framework.device(weight), weight.shape[framework.transposed]
+        check_bias(framework, linear.bias, f"the bias of {place.path}", *expected)
+
+
+def _swap(
+    layer_type: type[LinearMixin], places: list[_Place], config: QuantConfig, users: Counter[int]
+) -> None:
+    models = layer_type._models
+    linears = [place.module(models) for place in places]
+    weight = quantize(layer_type._framework, linears[0].weight, config, f"the weight of {places[0].path}")
+    layers: dict[int, Module] = {}
+    for place, linear in zip(places, linears, strict=True):
+        if id(linear) not in layers:
+            layer = layers[id(linear)] = layer_type(weight, linear.bias)
+            layer.training = linear.training  # type: ignore[attr-defined]
+            if linear.bias is not None and users[models.address(linear.bias)] > 1:
+                layer._parameters["bias"] = linear.bias
+        models.replace(place.parent, place.name, layers[id(linear)])
+
+
+def _linears(models: Models, parent: Module, prefix: str) -> Iterator[tuple[_Place, Module]]:
+    for name, child in models.children(parent):
+        if isinstance(child, models.linear_type):
+            yield _Place(prefix + name, parent, name), child
+        else:
+            yield from _linears(models, child, f"{prefix}{name}.")
+
+
+def _modules(models: Models, root: Module) -> Iterable[Module]:
+    found, waiting = {}, [root]
+    while waiting:
+        if id(module := waiting.pop()) not in found:
+            found[id(module)] = module
+            waiting += [child for _, child in models.children(module)]
+    return found.values()
+
+
+def _matches(pattern: str, path: str) -> bool:
+    """A glob matches any run of whole names in the path; "re:" starts a regular expression for all of it."""
+    if not isinstance(pattern, str):
+        raise TypeError(f"a pattern must be a string, got {pattern!r}")
+    if pattern.startswith("re:"):
+        return re.fullmatch(pattern[3:], path) is not None
+    return fnmatchcase(f".{path}.", f"*.{pattern}.*")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)

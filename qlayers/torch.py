@@ -1,0 +1,13 @@
+"""qlayers for PyTorch."""
+
+from qlayers import get_config
+from qlayers._functions import Functions as _Functions
+from qlayers._weight import QuantizedWeight
+from torch_impl.layers import Linear
+
+__all__ = ["Linear", "QuantizedWeight", "get_config", "linear", "quantize", "quantize_model"]
+
+_functions = _Functions(Linear)
+linear = _functions.linear
+quantize = _functions.quantize
+quantize_model = _functions.quantize_model

@@ -1,0 +1,47 @@
+"""How GPU figures are timed: replays of a CUDA graph over enough copies of a weight to keep L2 cold."""
+
+import statistics
+import time
+
+import torch
+
+
+def copies(weight_bytes):
+    return max(4, min(32, int(260e6 // weight_bytes) + 1))
+
+
+def gpu_microseconds(contenders):
+    """Median GPU time of one call, for each named list of calls.
+
+    The contenders take turns, so that all see the same clocks and temperature.
+    """
+    graphs, times = {}, {name: [] for name in contenders}
+    for name, calls in contenders.items():
+        for call in calls:
+            call()
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs[name]):
+            for call in calls:
+                call()
+    for _ in range(9):
+        for name, graph in graphs.items():
+            start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+            graph.replay()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times[name].append(start.elapsed_time(end) * 1e3 / len(contenders[name]))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def host_microseconds(call, repeats=300):
+    """Time that Python spends issuing one eager call."""
+    rounds = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        rounds.append((time.perf_counter() - start) / repeats * 1e6)
+    return statistics.median(rounds)

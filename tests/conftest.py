@@ -1,0 +1,79 @@
+import os
+import zlib
+from math import prod
+
+import numpy as np
+import pytest
+
+from shared_kernels.dlpack import ITEM_BYTES
+from tests.kits import PaddleKit, TorchKit
+
+CPU_KITS = [pytest.param((TorchKit, "cpu"), id="torch"), pytest.param((PaddleKit, "cpu"), id="paddle")]
+GPU_KITS = [
+    pytest.param((TorchKit, "cuda"), id="torch-gpu", marks=pytest.mark.gpu),
+    pytest.param((PaddleKit, "gpu:0"), id="paddle-gpu", marks=pytest.mark.gpu),
+]
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a driver, GPU tests are left out; asked for by name, they fail instead of skipping."""
+    if "gpu" in config.option.markexpr or os.path.exists("/dev/nvidiactl"):
+        return
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+    items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def make_kit(kind, device, monkeypatch):
+    """A kit whose every allocation is poisoned: all bits set is NaN in each float type."""
+    kit = kind(device)
+    if not kit.available():
+        pytest.skip(f"this {kit.name} has no GPU")
+    framework = type(kit.framework)
+    empty = getattr(framework.empty, "unpoisoned", framework.empty)
+
+    def poisoned(self, shape, dtype, device):
+        if not prod(shape):
+            return empty(self, shape, dtype, device)
+        memory = empty(self, (*shape[:-1], shape[-1] * ITEM_BYTES[dtype]), "uint8", device).fill_(255)
+        return memory if dtype == "uint8" else memory.view(getattr(kit.lib, dtype)).detach()
+
+    poisoned.unpoisoned = empty
+    monkeypatch.setattr(framework, "empty", poisoned)
+    return kit
+
+
+@pytest.fixture(params=CPU_KITS + GPU_KITS)
+def kit(request, monkeypatch):
+    return make_kit(*request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPU_KITS)
+def cpu_kit(request, monkeypatch):
+    return make_kit(*request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU_KITS)
+def gpu_kit(request, monkeypatch):
+    return make_kit(*request.param, monkeypatch)
+
+
+@pytest.fixture
+def torch_cpu(monkeypatch):
+    return make_kit(TorchKit, "cpu", monkeypatch)
+
+
+@pytest.fixture
+def paddle_cpu(monkeypatch):
+    return make_kit(PaddleKit, "cpu", monkeypatch)
+
+
+@pytest.fixture
+def torch_gpu(monkeypatch):
+    kit = make_kit(TorchKit, "cuda", monkeypatch)
+    yield kit
+    kit.lib.cuda.synchronize()
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

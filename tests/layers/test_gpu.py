@@ -1,0 +1,154 @@
+"""Streams, graphs, contexts and sizes, which only a GPU has."""
+
+import ctypes
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from shared_kernels.gpu import driver
+from tests.checks import assert_layer, assert_product, run_python, stored_weight
+from tests.kits import random, same_bytes
+
+pytestmark = pytest.mark.gpu
+few_and_many = pytest.mark.parametrize("tokens", [1, 16, 200])
+
+
+@pytest.fixture
+def torch(torch_gpu):
+    return torch_gpu.lib
+
+
+@pytest.fixture
+def layer(torch_gpu, rng):
+    return torch_gpu.layer(
+        random(rng, (1024, 1024), "bfloat16", 0.03), "wint4", random(rng, 1024, "bfloat16")
+    )
+
+
+@few_and_many
+def test_runs_on_the_callers_stream_without_waiting(torch_gpu, torch, layer, rng, tokens):
+    inputs = [random(rng, (tokens, 1024), "bfloat16") for _ in range(2)]
+    expected = [assert_layer(torch_gpu, layer, x) for x in inputs]
+    sources, streams = [torch_gpu.tensor(x) for x in inputs], [torch.cuda.Stream() for _ in inputs]
+    # The first round loads kernels and fills the allocator, both of which may wait.
+    for cycles in (1, 200_000_000):
+        outputs = []
+        for stream, source in zip(streams, sources, strict=True):
+            with torch.cuda.stream(stream):
+                x = torch.zeros_like(source)
+                torch.cuda._sleep(cycles)
+                outputs.append(layer(x.copy_(source)))
+                assert cycles == 1 or not stream.query()
+        torch.cuda.synchronize()
+        assert all(map(same_bytes, map(torch_gpu.array, outputs), expected))
+
+
+@few_and_many
+@pytest.mark.parametrize("offset", [0, 1])
+def test_graph_replays_with_new_x_and_new_weights(torch_gpu, torch, layer, rng, tokens, offset):
+    x = torch.zeros(tokens, 1032, dtype=torch.bfloat16, device="cuda")[:, offset : offset + 1024]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(layer(x))
+    for _ in range(2):
+        x.copy_(torch_gpu.tensor(random(rng, (tokens, 1024), "bfloat16")))
+        graph.replay()
+        assert y.isfinite().all() and torch.equal(y, layer(layer(x)))
+        other = torch_gpu.layer(random(rng, (1024, 1024), "bfloat16"), "wint4", random(rng, 1024, "bfloat16"))
+        layer.load_state_dict(other.state_dict())
+
+
+@few_and_many
+def test_overlapping_launches_give_the_bits_of_separate_ones(torch_gpu, torch, rng, tokens):
+    layers = [torch_gpu.layer(random(rng, (2048, 2048), "bfloat16", 0.022), "wint4") for _ in range(3)]
+    x = torch_gpu.tensor(random(rng, (tokens, 2048), "bfloat16"))
+
+    def chain(after_each):
+        y = x
+        for layer in 10 * layers:
+            y = layer(y)
+            after_each()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    with pytest.MonkeyPatch.context() as patch:  # poisoning would put a kernel between the layers
+        patch.setattr(type(torch_gpu.framework), "empty", torch_gpu.framework.empty.unpoisoned)
+        for _ in range(5):
+            torch.cuda._sleep(20_000_000)  # so that the launches queue up
+            assert torch.equal(chain(lambda: None), expected)
+
+
+@few_and_many
+def test_another_context_being_current(torch_gpu, layer, rng, tokens):
+    """To the launcher, this is what another device being current looks like."""
+    x = random(rng, (tokens, 1024), "bfloat16")
+    tensor, y = torch_gpu.tensor(x), torch_gpu.lib.zeros(tokens, 1024, device="cuda").bfloat16()
+    expected = assert_layer(torch_gpu, layer, x)
+    (gemm,), seen = layer._weight._engine._gemms.values(), []
+
+    def elsewhere():
+        other = driver.fetch("cuCtxCreate_v2", ctypes.c_void_p, 0, 0)
+        gemm(tensor.data_ptr(), tokens, 1024, layer.bias.data_ptr(), y.data_ptr(), 0)
+        seen.append(driver.fetch("cuCtxGetCurrent", ctypes.c_void_p) == other)
+        driver.call("cuCtxDestroy_v2", ctypes.c_void_p(other))
+
+    thread = threading.Thread(target=elsewhere)
+    thread.start()
+    thread.join()
+    assert seen == [True] and same_bytes(torch_gpu.array(y), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_outputs_past_2_to_the_31(torch_gpu, rng, dtype):
+    layer, x = torch_gpu.layer(random(rng, (65536, 64), dtype), "wint4"), random(rng, (32769, 64), dtype)
+    rows = [0, 16384, 32767, 32768]
+    y = layer(torch_gpu.tensor(x))
+    assert y.sum(1).isfinite().all()
+    assert_product(torch_gpu.array(y[rows]), x[rows], stored_weight(torch_gpu.state(layer), "wint4", 64))
+
+
+def test_weights_past_2_to_the_31(torch_gpu, torch, rng):
+    weight = torch.randn(2**17 + 64, 2**14, device="cuda", dtype=torch.bfloat16)
+    q = torch_gpu.ql.quantize(weight, "wint8")
+    tail = torch_gpu.state(torch_gpu.ql.quantize(weight[-100:], "wint8"))
+    assert same_bytes({name: torch_gpu.array(t[-100:]) for name, t in q.state_dict().items()}, tail)
+    for tokens in (1, 20):
+        x = random(rng, (tokens, 2**14), "bfloat16")
+        y = torch_gpu.ql.linear(torch_gpu.tensor(x), q)[:, -100:]
+        assert_product(torch_gpu.array(y), x, stored_weight(tail, "wint8", 2**14), rounded_weights=False)
+
+
+def test_only_the_prepack_stays_allocated(torch_gpu, torch):
+    before = torch.cuda.memory_allocated()
+    model = torch.nn.Sequential(torch.nn.Linear(4096, 14336, False, "cuda", torch.bfloat16))
+    torch_gpu.ql.quantize_model(model, "wint4")
+    for tokens in (1, 512):
+        model(torch.ones(tokens, 4096, device="cuda", dtype=torch.bfloat16))
+    assert torch.cuda.memory_allocated() - before <= 1.03 * 14336 * (4096 // 2 + 32 * 2)
+
+
+def test_cupy_runs_with_no_torch():
+    pytest.importorskip("cupy")
+    assert "checked 36" in run_python("from tests.cupy_framework import main; main()", blocked=["torch"])
+
+
+@pytest.mark.parametrize("scheme", ["wint8", "wint4"])
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("float16", 1e-2)])
+def test_a_real_model_matches_its_cpu_result(torch_gpu, torch, scheme, dtype, tolerance):
+    from transformers import AutoModel, AutoTokenizer
+
+    name = os.environ.get("QLAYERS_TEST_ENCODER", "sentence-transformers/all-MiniLM-L6-v2")
+    sentences = ["A quantized layer keeps four bits of each weight.", "The train leaves at noon.", "Hi"]
+    tokens = AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt")
+    on_cpu, on_gpu = (
+        torch_gpu.ql.quantize_model(AutoModel.from_pretrained(name, dtype=dtype).to(device), scheme)
+        for device in ("cpu", "cuda")
+    )
+    assert [m.method.name for m in on_gpu.modules() if isinstance(m, torch_gpu.ql.Linear)] == 37 * ["cuda"]
+    assert same_bytes(torch_gpu.state(on_gpu), torch_gpu.state(on_cpu))
+    with torch.no_grad():
+        expected = on_cpu.float()(**tokens).last_hidden_state.numpy()
+        got = on_gpu(**tokens.to("cuda")).last_hidden_state.float().cpu().numpy()
+    assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()

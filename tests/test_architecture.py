@@ -1,0 +1,67 @@
+"""The packages import in one direction, and each framework works without the other."""
+
+import ast
+import inspect
+
+import pytest
+
+from tests.checks import ROOT, run_python
+
+FRAMEWORKS = {"torch", "paddle"}
+FORBIDDEN = {
+    "shared_kernels": {*FRAMEWORKS, "qlayers", "torch_impl", "paddle_impl"},
+    "qlayers": {*FRAMEWORKS, "torch_impl", "paddle_impl"},
+    "torch_impl": {"paddle", "paddle_impl", "shared_kernels.formats"},
+    "paddle_impl": {"torch", "torch_impl", "shared_kernels.formats"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import, which this test cannot follow"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", FORBIDDEN)
+def test_import_direction(package):
+    for path in (ROOT / package).rglob("*.py"):
+        forbidden = FORBIDDEN[package] | {"qlayers.torch", "qlayers.paddle", "humming", "torchao"}
+        if path.parent.name == "qlayers" and path.stem in FRAMEWORKS:
+            forbidden -= {f"{path.stem}_impl"}
+        found = [name for name in imports(path) if any(f"{name}.".startswith(f"{f}.") for f in forbidden)]
+        assert not found, f"{path} imports {found}"
+
+
+def test_the_twins_have_the_same_files():
+    torch_files, paddle_files = (
+        {p.name for p in (ROOT / f"{f}_impl").glob("*.py")} for f in ("torch", "paddle")
+    )
+    assert torch_files == paddle_files
+
+
+def test_the_twins_export_the_same_names_and_arguments(torch_cpu, paddle_cpu):
+    assert torch_cpu.ql.__all__ == paddle_cpu.ql.__all__
+    for name in torch_cpu.ql.__all__:
+        assert inspect.signature(getattr(torch_cpu.ql, name)) == inspect.signature(
+            getattr(paddle_cpu.ql, name)
+        )
+
+
+def test_the_core_needs_no_framework():
+    code = "import qlayers; print(qlayers.get_config('wint4').group_size)"
+    assert run_python(code, blocked=[*FRAMEWORKS, "cuda"]).strip() == "128"
+
+
+@pytest.mark.parametrize("name", sorted(FRAMEWORKS))
+def test_each_framework_works_alone(name):
+    pytest.importorskip(name)
+    code = f"""
+import {name} as lib, qlayers.{name} as ql
+model, x = lib.nn.Sequential(lib.nn.Linear(64, 32)), lib.randn([3, 64])
+expected = model(x)
+print(float((ql.quantize_model(model, "wint8")(x) - expected).abs().max()))
+"""
+    assert 0 < float(run_python(code, blocked=[*FRAMEWORKS - {name}, "cuda"]).split()[-1]) < 0.05

@@ -1,0 +1,18 @@
+"""SmolLM2, through the demo, in both frameworks."""
+
+import re
+
+import pytest
+
+
+def test_demo(torch_cpu, paddle_cpu, capsys):
+    demo = pytest.importorskip("demo")
+    demo.main(["--tokens", "6"])
+    sections = dict(section.split("\n", 1) for section in capsys.readouterr().out.strip().split("\n\n"))
+    for scheme, most in {"wint8": 0.004, "wint4": 0.37}.items():
+        report = sections[scheme]
+        divergences = [float(kl) for kl in re.findall(r"KL (\S+)", report)]
+        assert len(divergences) == 2 and all(0 < kl <= most for kl in divergences)
+        assert float(re.search(r"at most (\S+)", report)[1]) < 2e-3
+        in_torch, in_paddle = re.findall(r"^    (.*)", report, re.MULTILINE)
+        assert in_torch == in_paddle and "ravity" in in_torch

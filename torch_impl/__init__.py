@@ -1,0 +1,1 @@
+"""What qlayers does differently in PyTorch. Private: import qlayers.torch."""

@@ -1,0 +1,65 @@
+"""PyTorch's tensors, devices and streams."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlayers._framework import Device
+from shared_kernels import dlpack
+from torch_impl.autograd import needs_gradient, with_gradient
+
+_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_GPU_PLATFORM = "rocm" if torch.version.hip else "gpu"
+
+
+class TorchFramework:
+    name = "torch"
+    tensor_type: type = Tensor
+    transposed = False
+    needs_gradient = staticmethod(needs_gradient)
+    with_gradient = staticmethod(with_gradient)
+
+    def device(self, tensor: Tensor) -> Device:
+        device = tensor.device
+        return Device(_GPU_PLATFORM if device.type == "cuda" else device.type, device.index or 0)
+
+    def dtype(self, tensor: Tensor) -> str:
+        return _DTYPE_NAMES[tensor.dtype]
+
+    def view(self, tensor: Tensor) -> dlpack.View:
+        if tensor.is_neg():  # DLPack would drop the sign.
+            raise ValueError("a lazily negated tensor has no memory to read; call resolve_neg() on it")
+        return dlpack.view(tensor)
+
+    def stream(self, device: Device) -> int:
+        return torch._C._cuda_getCurrentRawStream(device.number)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device=_native(device))
+
+    def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
+        device = _native(device) if isinstance(device, Device) else device
+        cast = _DTYPES[dtype] if dtype else None
+        return tensor.detach().to(device=device, dtype=cast, copy=True, memory_format=torch.contiguous_format)
+
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        target.detach().copy_(source.detach())
+
+    def all_finite(self, tensor: Tensor) -> bool:
+        return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+    def float_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
+
+    def parameter(self, tensor: Tensor) -> Tensor:
+        return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+@cache
+def _native(device: Device) -> torch.device:
+    if device.platform in ("cpu", "meta"):
+        return torch.device(device.platform)
+    return torch.device("cuda" if device.platform == _GPU_PLATFORM else device.platform, device.number)

@@ -1,0 +1,41 @@
+"""Walks and changes torch models."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils.parametrize import is_parametrized
+
+
+class TorchModels:
+    module_type: type = nn.Module
+    linear_type: type = nn.Linear
+
+    def children(self, module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+        return [(name, child) for name, child in module._modules.items() if child is not None]
+
+    def own_tensors(self, module: nn.Module) -> Iterable[Tensor]:
+        return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+    def address(self, tensor: Tensor) -> int:
+        return 0 if tensor.is_sparse or nn.parameter.is_lazy(tensor) else tensor.data_ptr()
+
+    def obstacle(self, linear: nn.Module) -> str | None:
+        if isinstance(linear, NonDynamicallyQuantizableLinear):
+            return "its parent reads its weight directly"
+        if type(linear).forward is not nn.Linear.forward or "forward" in vars(linear):
+            return "it has a forward of its own"
+        if linear._forward_hooks or linear._forward_pre_hooks or is_parametrized(linear):
+            return "it has hooks or parametrizations"
+        return None
+
+    def replace(self, parent: nn.Module, name: str, layer: nn.Module) -> None:
+        parent._modules[name] = layer
+
+    def finish(self, model: nn.Module) -> None:
+        # The fused paths of these two read float weights directly.
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoderLayer):
+                module.activation_relu_or_gelu = 0
+            elif isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
