@@ -37,6 +37,9 @@ class PaddleFramework:
     def dtype(self, tensor: Tensor) -> str:
         return _DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype)
 
+    def dtype_name(self, dtype: Any) -> str:
+        return str(dtype).removeprefix("paddle.")
+
     def view(self, tensor: Tensor) -> dlpack.View:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"expected a paddle tensor, got {type(tensor).__name__}")
@@ -50,10 +53,7 @@ class PaddleFramework:
         return paddle._C_ops.empty(shape, _DTYPES[dtype], _native(device))
 
     def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
-        source = tensor.detach()
-        if not source.is_contiguous():
-            # contiguous() changes the tensor that it is called on, even through detach(), so it gets a view.
-            source = source.transpose(list(range(source.ndim))).contiguous()
+        source = _contiguous(tensor)
         if dtype and dtype != self.dtype(source):
             source = source.cast(dtype)
         if isinstance(device, Device):
@@ -66,6 +66,20 @@ class PaddleFramework:
     def assign(self, target: Tensor, source: Tensor) -> None:
         target.copy_(self.copy(source, target.place, self.dtype(target)), True)
 
+    def clear(self, tensor: Tensor) -> None:
+        if 0 not in tensor.shape:
+            tensor.zero_()
+
+    def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if tuple(tensor.shape) == shape:
+            return tensor
+        if 0 in shape:  # to Paddle, a 0 means "as before"
+            return self.empty(shape, self.dtype(tensor), self.device(tensor))
+        return _contiguous(tensor).view(list(shape))
+
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        return _contiguous(tensor).view(_DTYPES[dtype])
+
     def all_finite(self, tensor: Tensor) -> bool:
         return bool(paddle.isfinite(tensor.detach()).all())
 
@@ -74,6 +88,13 @@ class PaddleFramework:
 
     def parameter(self, tensor: Tensor) -> Tensor:
         return EagerParamBase.from_tensor(tensor, trainable=False)
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor.detach()
+    # contiguous() changes the tensor that it is called on, even through detach(), so it gets a view.
+    return tensor.detach().transpose(list(range(tensor.ndim))).contiguous()
 
 
 @cache

@@ -10,7 +10,6 @@ from paddle import Tensor, nn
 from paddle_impl.framework import PaddleFramework
 from paddle_impl.models import PaddleModels
 from qlayers._layer import LinearMixin
-from qlayers._weight import check_names
 
 
 class Linear(LinearMixin, nn.Layer):
@@ -29,7 +28,7 @@ class Linear(LinearMixin, nn.Layer):
     def set_state_dict(self, state_dict: Any, use_structured_name: bool = True) -> Any:
         # Paddle itself would pass over a tensor that this layer has no use for, such as zero points.
         if given := self._weight_in(state_dict, ""):
-            check_names(given, self._weight._names(), "")
+            self._weight._check_names(given, "")
         return super().set_state_dict(state_dict, use_structured_name)
 
     set_dict = load_dict = set_state_dict

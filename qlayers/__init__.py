@@ -3,8 +3,8 @@
 The layers are in `qlayers.torch` and `qlayers.paddle`. This module needs neither framework.
 """
 
-from qlayers._config import QuantConfig, get_config
+from qlayers._config import QuantConfig, get_config, register_scheme
 from qlayers._methods import Method
 
-__all__ = ["Method", "QuantConfig", "get_config"]
+__all__ = ["Method", "QuantConfig", "get_config", "register_scheme"]
 __version__ = "0.1.0"

@@ -28,6 +28,9 @@ class Framework(Protocol):
 
     def dtype(self, tensor: Tensor) -> str: ...
 
+    def dtype_name(self, dtype: Any) -> str:
+        """For the framework's own dtype, or a name."""
+
     def view(self, tensor: Tensor) -> View:
         """Raises for anything but this framework's tensors."""
 
@@ -41,6 +44,15 @@ class Framework(Protocol):
 
     def assign(self, target: Tensor, source: Tensor) -> None:
         """Copies values in place, across devices and float dtypes."""
+
+    def clear(self, tensor: Tensor) -> None:
+        """Fills with zeros."""
+
+    def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """A view where that is possible. `tensor` itself keeps its strides."""
+
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        """The same memory as another dtype of the same size."""
 
     def all_finite(self, tensor: Tensor) -> bool: ...
 

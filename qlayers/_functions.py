@@ -1,11 +1,12 @@
 """The public functions, written once and bound to a framework by each entry point."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from qlayers import _model, _weight
 from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor
-from qlayers._layer import LinearMixin
+from qlayers._layer import LinearMixin, check_out_dtype
 from qlayers._weight import QuantizedWeight
 
 
@@ -13,13 +14,31 @@ class Functions:
     def __init__(self, layer_type: type[LinearMixin]) -> None:
         self._layer_type, self._framework = layer_type, layer_type._framework
 
-    def quantize(self, weight: Tensor, config: ConfigLike | None) -> QuantizedWeight:
+    def quantize(
+        self, weight: Tensor, config: ConfigLike | None, *, method: str | None = None
+    ) -> QuantizedWeight:
         """Quantizes a float weight on its own device. It is `[N, K]` in torch and `[K, N]` in Paddle."""
-        return _weight.quantize(self._framework, weight, config, "weight")
+        return _weight.quantize(self._framework, weight, config, "weight", method)
 
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-        """Multiplies x, of shape `[..., K]`, by a quantized weight. The result has x's dtype."""
-        _weight.check_weight(self._framework, weight)
+    def linear(
+        self,
+        x: Tensor | tuple[Tensor, ...],
+        weight: QuantizedWeight,
+        bias: Tensor | None = None,
+        *,
+        out_dtype: Any = None,
+    ) -> Tensor:
+        """Multiplies x, of shape `[..., K]`, by a quantized weight. The result has x's dtype.
+
+        x may also be `(codes, scales)`. The result then has `out_dtype`: by default that of the
+        float weight that was quantized.
+        """
+        framework = self._framework
+        _weight.check_weight(framework, weight)
+        if isinstance(x, tuple):
+            dtype = weight._recipe.dtype if out_dtype is None else framework.dtype_name(out_dtype)
+            return weight._quantized_linear(x, bias, dtype)
+        check_out_dtype(framework, x, out_dtype)
         return weight._linear(x, bias)
 
     def quantize_model(
@@ -30,6 +49,7 @@ class Functions:
         *,
         overrides: Mapping[str, ConfigLike | None] | None = None,
         progress: bool | None = None,
+        method: str | None = None,
     ) -> Module:
         """Replaces the model's linear layers in place, and returns the model.
 
@@ -38,5 +58,5 @@ class Functions:
         glob over whole names in a layer's dotted path, or "re:" and a regular expression.
         The progress bar shows on a terminal, unless `progress` says otherwise.
         """
-        _model.quantize_model(self._layer_type, model, config, skip or (), overrides or {}, progress)
+        _model.quantize_model(self._layer_type, model, config, skip or (), overrides or {}, progress, method)
         return model

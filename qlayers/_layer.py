@@ -8,6 +8,7 @@ from qlayers._config import ConfigLike, QuantConfig
 from qlayers._framework import Device, Framework, Models, Module, Tensor, check_shape, check_tensor
 from qlayers._methods import Method
 from qlayers._weight import NAMES, QuantizedWeight, check_weight, quantize
+from shared_kernels.formats import FLOAT_DTYPES
 
 
 class LinearMixin:
@@ -20,21 +21,25 @@ class LinearMixin:
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
         check_weight(self._framework, weight)
         if bias is not None:
-            check_bias(self._framework, bias, "bias", weight._dtype, weight._device, weight.out_features)
+            check_bias(
+                self._framework, bias, "bias", weight._recipe.dtype, weight._device, weight.out_features
+            )
         super().__init__()
         self._weight = weight
-        self._input_dtype = weight._dtype
+        self._input_dtype = weight._recipe.dtype
         self._register_weight()
         frozen = None if bias is None else self._framework.parameter(self._framework.copy(bias))
         self._parameters["bias"] = frozen
 
     @classmethod
-    def from_float(cls, linear: Module, config: ConfigLike | None) -> Self:
-        """A quantized copy of the framework's linear layer, on the same device."""
+    def from_float(cls, linear: Module, config: ConfigLike | None, *, method: str | None = None) -> Self:
+        """A quantized copy of the framework's linear layer, on the same device. `method` forces one."""
         if not isinstance(linear, cls._models.linear_type):
             given = f"{type(linear).__module__}.{type(linear).__name__}"
             raise TypeError(f"expected a {cls._framework.name}.nn.Linear, got {given}")
-        layer = cls(quantize(cls._framework, linear.weight, config, f"the weight of {linear}"), linear.bias)
+        layer = cls(
+            quantize(cls._framework, linear.weight, config, f"the weight of {linear}", method), linear.bias
+        )
         layer.training = linear.training  # type: ignore[attr-defined]
         return layer
 
@@ -58,28 +63,40 @@ class LinearMixin:
         """float32, in the framework's orientation."""
         return self._weight.dequantize()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | tuple[Tensor, ...], out_dtype: Any = None) -> Tensor:
+        """x is a float tensor, or `(codes, scales)`, for which `out_dtype` defaults to the layer's dtype."""
         framework, weight, parameters = self._framework, self._weight, self._parameters
-        if not isinstance(x, framework.tensor_type) or framework.dtype(x) != self._input_dtype:
-            check_tensor(framework, x, "x", [self._input_dtype])
-        if parameters["weight"] is not weight._resident.codes:
+        if parameters["weight"] is not weight._tensors["weight"]:
             self._follow_weight()
-        return weight._linear(x, parameters["bias"])
+        bias = parameters["bias"]
+        if isinstance(x, tuple):
+            dtype = self._input_dtype if out_dtype is None else framework.dtype_name(out_dtype)
+            if bias is not None and dtype != self._input_dtype and dtype in FLOAT_DTYPES:
+                bias = framework.copy(bias, dtype=dtype)
+            return weight._quantized_linear(x, bias, dtype)
+        if (
+            out_dtype is not None
+            or not isinstance(x, framework.tensor_type)
+            or framework.dtype(x) != self._input_dtype
+        ):
+            check_tensor(framework, x, "x", [self._input_dtype])
+            check_out_dtype(framework, x, out_dtype)
+        return weight._linear(x, bias)
 
     def extra_repr(self) -> str:
         return f"{self._weight._summary()}, bias={self._parameters['bias'] is not None}"
 
     def _register_weight(self) -> None:
-        self._registered = self._weight._resident
-        for name, plane in zip(NAMES.present(), self._registered, strict=True):
-            if plane is None:
-                self._parameters.pop(name, None)
+        self._registered = tensors = self._weight._tensors
+        for name in NAMES:
+            if name in tensors:
+                self._parameters[name] = tensors[name]
             else:
-                self._parameters[name] = plane
+                self._parameters.pop(name, None)
 
     def _follow_weight(self) -> None:
         """Catches up with a layer that shares the weight and has moved it."""
-        if self._parameters["weight"] is not self._registered.codes:
+        if self._parameters["weight"] is not self._registered["weight"]:
             raise RuntimeError("a quantized layer's weight cannot be assigned; load a state dict into it")
         self._register_weight()
 
@@ -95,7 +112,7 @@ class LinearMixin:
         self._register_weight()
 
     def _weight_in(self, state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-        return {name: state[prefix + name] for name in NAMES.present() if prefix + name in state}
+        return {name: state[prefix + name] for name in NAMES if prefix + name in state}
 
     @contextmanager
     def _weight_hidden(self) -> Iterator[None]:
@@ -120,3 +137,9 @@ class LinearMixin:
 def check_bias(framework: Framework, bias: Tensor, name: str, dtype: str, device: Device, n: int) -> None:
     check_tensor(framework, bias, name, [dtype], device)
     check_shape(bias, name, [n])
+
+
+def check_out_dtype(framework: Framework, x: Tensor, out_dtype: Any) -> None:
+    if out_dtype is not None:
+        name = "a float x, whose dtype the result has,"
+        check_tensor(framework, x, name, [framework.dtype_name(out_dtype)])

@@ -1,10 +1,13 @@
-"""Which back end serves a device."""
+"""Which method serves a layer on a device."""
 
 from dataclasses import dataclass
 from functools import cache
 
-from qlayers._framework import Device
-from shared_kernels.backend import Backend
+from qlayers._config import QuantConfig
+from qlayers._engine import Engine
+from qlayers._framework import Device, Framework
+from qlayers._kernel_engine import KernelEngine
+from shared_kernels.backend import Backend, Matrix
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,19 @@ class Method:
 UNQUANTIZED = Method("unquantized", "no config was given, so the framework's own matmul is used")
 
 
+def make_engine(
+    framework: Framework,
+    device: Device,
+    matrix: Matrix,
+    config: QuantConfig | None,
+    forced: str | None = None,
+) -> Engine:
+    """`config` is None for a matrix that belongs to no layer."""
+    return KernelEngine(framework, device, matrix, *_method_on(device))
+
+
 @cache
-def method_on(device: Device) -> tuple[Method, Backend]:
+def _method_on(device: Device) -> tuple[Method, Backend]:
     # Imported late: Numba takes a while to load, and a process may need only one of the two.
     if device.platform == "cpu":
         from shared_kernels.cpu.backend import CpuBackend

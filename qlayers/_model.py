@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from qlayers._config import ConfigLike, QuantConfig, get_config
 from qlayers._framework import Models, Module
 from qlayers._layer import LinearMixin, check_bias
-from qlayers._weight import check_float_weight, quantize
+from qlayers._weight import quantize, recipe_for
 
 
 class _Place(NamedTuple):
@@ -33,6 +33,7 @@ def quantize_model(
     skip: str | Iterable[str],
     overrides: Mapping[str, ConfigLike | None],
     progress: bool | None,
+    method: str | None,
 ) -> None:
     framework, models = layer_type._framework, layer_type._models
     if not isinstance(model, models.module_type):
@@ -50,10 +51,10 @@ def quantize_model(
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
     for places, chosen in work:
         for place in places:
-            _check(layer_type, place, chosen)
+            _check(layer_type, place, chosen, method)
     hidden = None if progress is None else not progress
     for places, chosen in tqdm(work, "Quantizing", unit="layer", disable=hidden, leave=False):
-        _swap(layer_type, places, chosen, users)
+        _swap(layer_type, places, chosen, method, users)
     models.finish(model)
 
 
@@ -93,21 +94,27 @@ def _plan(
     return work
 
 
-def _check(layer_type: type[LinearMixin], place: _Place, config: QuantConfig) -> None:
+def _check(layer_type: type[LinearMixin], place: _Place, config: QuantConfig, method: str | None) -> None:
     framework, linear = layer_type._framework, place.module(layer_type._models)
     weight = linear.weight
-    check_float_weight(framework, weight, f"the weight of {place.path}", config)
+    recipe_for(framework, weight, config, f"the weight of {place.path}", method)
     if linear.bias is not None:
         expected = framework.dtype(weight), framework.device(weight), weight.shape[framework.transposed]
         check_bias(framework, linear.bias, f"the bias of {place.path}", *expected)
 
 
 def _swap(
-    layer_type: type[LinearMixin], places: list[_Place], config: QuantConfig, users: Counter[int]
+    layer_type: type[LinearMixin],
+    places: list[_Place],
+    config: QuantConfig,
+    method: str | None,
+    users: Counter[int],
 ) -> None:
     models = layer_type._models
     linears = [place.module(models) for place in places]
-    weight = quantize(layer_type._framework, linears[0].weight, config, f"the weight of {places[0].path}")
+    weight = quantize(
+        layer_type._framework, linears[0].weight, config, f"the weight of {places[0].path}", method
+    )
     layers: dict[int, Module] = {}
     for place, linear in zip(places, linears, strict=True):
         if id(linear) not in layers:

@@ -1,41 +1,87 @@
 """What every back end offers. A back end is bound to one device, and its caller allocates."""
 
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from shared_kernels.dlpack import View
 from shared_kernels.formats import Format, Planes
 
+SCRATCH_FLOATS = 2048
+
+# Which planes a caller of `quantize` has filled in already.
+Given = Literal["nothing", "outer", "scales"]
+
+
+class Matrix(NamedTuple):
+    """A quantized weight, and how the layer that holds it quantizes its input."""
+
+    format: Format
+    n: int
+    k: int
+    activations: Format | None = None
+
 
 class Gemm(Protocol):
     def __call__(self, x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-        """y = x @ W^T + bias on addresses, for at least one token. `bias` is 0 where there is none."""
+        """y = x @ W^T + bias on addresses, for at least one token.
+
+        y is dense. `bias` has y's dtype, and is 0 where there is none.
+        """
+
+
+class QuantizedGemm(Protocol):
+    def __call__(
+        self, x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int, scales: int, stride: int
+    ) -> None:
+        """The same for codes at `x`. Block j of token t has its scale at `scales[t + j * stride]`.
+
+        `stride` is a multiple of 16, and every column can be read that far. A scale for the whole
+        of x is the first alone.
+        """
 
 
 class Prepack(Protocol):
     """A private layout of one byte buffer, with its exact inverse."""
 
-    def size(self, format: Format, n: int, k: int) -> int: ...
+    def size(self, matrix: Matrix) -> int: ...
 
-    def pack(self, format: Format, n: int, k: int, planes: Planes[View], out: View, stream: int) -> None: ...
+    def pack(self, matrix: Matrix, planes: Planes[View], out: View, stream: int) -> None: ...
 
-    def unpack(
-        self, format: Format, n: int, k: int, packed: View, out: Planes[View], stream: int
-    ) -> None: ...
+    def unpack(self, matrix: Matrix, packed: View, out: Planes[View], stream: int) -> None: ...
 
 
 class Backend(Protocol):
+    """Floats and scales may have any strides. Rows of codes are dense, at any distance."""
+
     x_alignment: int  # in bytes, of every row of x
 
     @property
     def prepack(self) -> Prepack | None:
-        """None if the GEMM reads the plain layout."""
+        """None if the GEMMs read the plain layout."""
 
-    def quantize(self, format: Format, source: View, out: Planes[View], stream: int) -> None: ...
+    def quantize(
+        self,
+        format: Format,
+        source: View,
+        out: Planes[View],
+        stream: int,
+        given: Given = "nothing",
+        eps: float = 0.0,
+        scratch: int = 0,
+    ) -> None:
+        """Gives the bytes of `shared_kernels.cpu.quantize`, for a matrix that is not empty.
+
+        `scratch` points at SCRATCH_FLOATS floats when a scale for the whole matrix must be found.
+        """
 
     def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None: ...
 
     def copy(self, source: View, out: View, stream: int) -> None:
-        """Gathers a tensor with any strides into the matrix of its last axis."""
+        """Gathers a tensor with any strides into the matrix of its last axis, whose rows are dense."""
 
-    def gemm(self, format: Format, n: int, k: int, weight: Planes[View], dtype: str) -> Gemm:
-        """Binds a weight to activations of one dtype. A prepacked weight is all in `codes`."""
+    def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
+        """Binds a weight to float activations. A prepacked weight is all in `codes`."""
+
+    def quantized_gemm(
+        self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str
+    ) -> QuantizedGemm | None:
+        """Binds a weight to quantized activations. On None, the caller decodes them and uses `gemm`."""

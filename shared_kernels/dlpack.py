@@ -46,6 +46,10 @@ class View(NamedTuple):
     def T(self) -> "View":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
+    @property
+    def is_dense(self) -> bool:
+        return all(stride == 1 for _, stride in merged_axes(self.shape, self.strides))
+
     def numpy(self) -> np.ndarray:
         """The same memory as an array. For views on the CPU only."""
         size = ITEM_BYTES[self.dtype]

@@ -21,7 +21,7 @@ def test_every_spelling_gives_the_same_config():
     "config, options, message",
     [
         ("wint3", {}, "unknown scheme 'wint3'; the schemes are wint8, wint4"),
-        ("wint4", {"group_size": 48}, "group_size .* not 48"),
+        ("wint4", {"group_size": 48}, "group_size 128 or 32 or 64 or -1, not 48"),
         ("wint4", {"group_size": 64.0}, "not 64.0"),
         ("wint4", {"symmetric": "false"}, "True or False"),
         ("wint4", {"groupsize": 64}, "unknown option 'groupsize'"),

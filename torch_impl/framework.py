@@ -29,6 +29,9 @@ class TorchFramework:
     def dtype(self, tensor: Tensor) -> str:
         return _DTYPE_NAMES[tensor.dtype]
 
+    def dtype_name(self, dtype: Any) -> str:
+        return str(dtype).removeprefix("torch.")
+
     def view(self, tensor: Tensor) -> dlpack.View:
         if tensor.is_neg():  # DLPack would drop the sign.
             raise ValueError("a lazily negated tensor has no memory to read; call resolve_neg() on it")
@@ -47,6 +50,15 @@ class TorchFramework:
 
     def assign(self, target: Tensor, source: Tensor) -> None:
         target.detach().copy_(source.detach())
+
+    def clear(self, tensor: Tensor) -> None:
+        tensor.zero_()
+
+    def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return tensor.reshape(shape)
+
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.view(_DTYPES[dtype])
 
     def all_finite(self, tensor: Tensor) -> bool:
         return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())

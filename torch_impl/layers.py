@@ -38,7 +38,7 @@ class Linear(LinearMixin, nn.Module):
     ) -> None:
         given = self._weight_in(state_dict, prefix)
         if not given:
-            missing_keys.extend(prefix + name for name in self._weight._names())
+            missing_keys.extend(prefix + name for name in self._weight._specs())
         else:
             try:
                 self._load_weight(given, prefix)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shared_kernels import cpu
-from shared_kernels.backend import Gemm
+from shared_kernels.backend import Gemm, Given, Matrix
 from shared_kernels.dlpack import CPU, View
 from shared_kernels.formats import Format, Planes
 
@@ -12,8 +12,17 @@ class CpuBackend:
     x_alignment = 1
     prepack = None
 
-    def quantize(self, format: Format, source: View, out: Planes[View], stream: int) -> None:
-        cpu.quantize(format, source.numpy(), out.map(View.numpy))
+    def quantize(
+        self,
+        format: Format,
+        source: View,
+        out: Planes[View],
+        stream: int,
+        given: Given = "nothing",
+        eps: float = 0.0,
+        scratch: int = 0,
+    ) -> None:
+        cpu.quantize(format, source.numpy(), out.map(View.numpy), given=given, eps=eps)
 
     def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None:
         cpu.dequantize(format, planes.map(View.numpy), out.numpy())
@@ -21,20 +30,20 @@ class CpuBackend:
     def copy(self, source: View, out: View, stream: int) -> None:
         np.copyto(out.numpy(), source.numpy().reshape(out.shape))
 
-    def gemm(self, format: Format, n: int, k: int, weight: Planes[View], dtype: str) -> Gemm:
+    def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
+        format, n, k, _ = matrix
         planes = weight.map(View.numpy)
 
-        def array(pointer: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-            return View(pointer, (CPU, 0), dtype, shape, strides).numpy()
-
         def multiply(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-            bias_array = array(bias, (n,), (1,)) if bias else None
             cpu.gemm(
                 format,
                 planes,
-                array(x, (tokens, k), (x_stride, 1)),
-                bias_array,
-                array(y, (tokens, n), (n, 1)),
+                View(x, (CPU, 0), dtype, (tokens, k), (x_stride, 1)).numpy(),
+                View(bias, (CPU, 0), out_dtype, (n,), (1,)).numpy() if bias else None,
+                View(y, (CPU, 0), out_dtype, (tokens, n), (n, 1)).numpy(),
             )
 
         return multiply
+
+    def quantized_gemm(self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str) -> None:
+        """Decoding the activations costs little beside the product."""

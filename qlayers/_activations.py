@@ -1,0 +1,69 @@
+"""Activations that arrive already quantized, as `(codes, scales)`."""
+
+from dataclasses import replace
+from math import prod
+
+from qlayers._engine import Engine
+from qlayers._framework import Tensor, check_shape, check_tensor
+from qlayers._schemes import ACTIVATIONS
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format, Planes
+
+
+def quantized_input(
+    engine: Engine, resident: Planes[Tensor], x: tuple[Tensor, ...], bias: Tensor | None, dtype: str
+) -> Tensor:
+    """Checks `x`, works out its format, and multiplies. Codes are `[..., bytes of K]`."""
+    framework, device, (_, n, k, _) = engine.framework, engine.device, engine.matrix
+    if len(x) not in (2, 3):
+        raise ValueError(f"quantized activations are (codes, scales), or NVFP4's three; got {len(x)} items")
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"out_dtype must be {' or '.join(FLOAT_DTYPES)}, got {dtype}")
+    codes, scales, outer = (*x, None)[:3]
+    check_tensor(framework, codes, "x's codes", (E4M3.storage, "int8", "uint8"), device)
+    check_tensor(framework, scales, "x's scales", ("float32", "uint8", E4M3.storage), device)
+    if outer is not None:
+        check_tensor(framework, outer, "x's outer scale", ["float32"], device)
+    if bias is not None:
+        check_tensor(framework, bias, "bias", [dtype], device)
+        check_shape(bias, "bias", [n])
+
+    leading = tuple(codes.shape[:-1])
+    for format in _formats(engine, with_outer=outer is not None):
+        specs = format.planes(prod(leading), k)
+        assert specs.scales
+        if format.block[0] == WHOLE:
+            scales_fit = prod(scales.shape) == 1
+        else:
+            shape = (*leading, specs.scales.shape[1])
+            scales_fit = tuple(scales.shape) == shape or (*scales.shape, 1) == shape
+        if (
+            scales_fit
+            and (framework.dtype(codes), framework.dtype(scales)) == (specs.codes.dtype, specs.scales.dtype)
+            and tuple(codes.shape[-1:]) == specs.codes.shape[1:]
+            and (outer is None or prod(outer.shape) == 1)
+        ):
+            given = zip(Planes(codes, scales, None, outer), specs, strict=True)
+            planes = Planes._make(spec and framework.reshape(tensor, spec.shape) for tensor, spec in given)
+            return framework.reshape(
+                engine.quantized_linear(resident, format, planes, bias, dtype), (*leading, n)
+            )
+
+    own = engine.matrix.activations
+    expected = f"{own.element.name} activations" if own else "any activation format"
+    found = " and ".join(f"{framework.dtype(t)} {list(t.shape)}" for t in x if t is not None)
+    raise ValueError(f"expected the codes and scales of {expected} with K = {k}, got {found}")
+
+
+def _formats(engine: Engine, with_outer: bool) -> list[Format]:
+    """The formats that the layer takes, its own first: any, or else those of its own element and grain."""
+    own = engine.matrix.activations
+    known = [*ACTIVATIONS.values(), replace(ACTIVATIONS["fp8_per_group"], scale_dtype=E8M0)]
+    known += [replace(ACTIVATIONS["int8_per_token"], block=(WHOLE, WHOLE))]
+    if own:
+        known = [own, *(f for f in known if f.element == own.element and _is_fine(f) == _is_fine(own))]
+    known += [replace(format, outer_scale=False) for format in known if format.outer_scale]
+    return [format for format in known if format.outer_scale == with_outer]
+
+
+def _is_fine(format: Format) -> bool:
+    return format.block[1] not in (WHOLE, 128)
