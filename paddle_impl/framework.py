@@ -8,30 +8,32 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_impl.autograd import float_matmul, needs_gradient, with_gradient
+from paddle_impl.ops import PaddleOps
 from qlayers._framework import Device
+from qlayers._framework_ops import Ops
+from qlayers._platforms import device_target, hip_platform, platform_name
 from shared_kernels import dlpack
 
 _DTYPES = {name: getattr(paddle, name) for name in dlpack.ITEM_BYTES if hasattr(paddle, name)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-# A ROCm build calls its devices GPUs, to DLPack too.
-_GPU_PLATFORM = "dcu" if paddle.is_compiled_with_rocm() else "gpu"
 
 
 class PaddleFramework:
     name = "paddle"
     tensor_type: type = Tensor
     transposed = True
+    ops: Ops = PaddleOps()
     needs_gradient = staticmethod(needs_gradient)
     with_gradient = staticmethod(with_gradient)
 
     def device(self, tensor: Tensor) -> Device:
         place = tensor.place
         if place.is_gpu_place():
-            return Device(_GPU_PLATFORM, place.gpu_device_id())
+            return _gpu(place.gpu_device_id())
         if place.is_xpu_place():
             return Device("xpu", place.xpu_device_id())
         if place.is_custom_place():
-            return Device(place.custom_device_type(), place.custom_device_id())
+            return Device(platform_name(place.custom_device_type()), place.custom_device_id())
         return Device("cpu" if place.is_cpu_place() else "pinned")
 
     def dtype(self, tensor: Tensor) -> str:
@@ -98,13 +100,22 @@ def _contiguous(tensor: Tensor) -> Tensor:
 
 
 @cache
+def _gpu(number: int) -> Device:
+    """A ROCm build calls its devices GPUs, to DLPack too. Most such builds are for Hygon's."""
+    if not paddle.is_compiled_with_rocm():
+        return Device("gpu", number)
+    architecture = device_target(Device("dcu", number)).architecture
+    return Device(hip_platform(architecture) if architecture else "dcu", number)
+
+
+@cache
 def _native(device: Device) -> Any:
     if device.platform == "cpu":
         return paddle.CPUPlace()
     if device.platform == "pinned":
         return paddle.CUDAPinnedPlace()
-    if device.platform == _GPU_PLATFORM:
+    if device.platform in ("gpu", "rocm", "dcu"):
         return paddle.CUDAPlace(device.number)
     if device.platform == "xpu":
         return paddle.XPUPlace(device.number)
-    return paddle.CustomPlace(*device)
+    return paddle.CustomPlace("metax_gpu" if device.platform == "maca" else device.platform, device.number)

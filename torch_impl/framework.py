@@ -1,30 +1,35 @@
 """PyTorch's tensors, devices and streams."""
 
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qlayers._framework import Device
+from qlayers._framework_ops import Ops
+from qlayers._platforms import hip_platform
 from shared_kernels import dlpack
 from torch_impl.autograd import needs_gradient, with_gradient
+from torch_impl.ops import TorchOps
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_GPU_PLATFORM = "rocm" if torch.version.hip else "gpu"
+# Vendors' builds call their devices "cuda". torch's own "xpu" is Intel's, and ours is Kunlunxin's.
+_DEVICE_TYPES = dict.fromkeys(["gpu", "rocm", "dcu", "maca", "xpu"], "cuda") | {"intel_xpu": "xpu"}
 
 
 class TorchFramework:
     name = "torch"
     tensor_type: type = Tensor
     transposed = False
+    ops: Ops = TorchOps()
     needs_gradient = staticmethod(needs_gradient)
     with_gradient = staticmethod(with_gradient)
 
     def device(self, tensor: Tensor) -> Device:
-        device = tensor.device
-        return Device(_GPU_PLATFORM if device.type == "cuda" else device.type, device.index or 0)
+        return _device(tensor.device)
 
     def dtype(self, tensor: Tensor) -> str:
         return _DTYPE_NAMES[tensor.dtype]
@@ -71,7 +76,19 @@ class TorchFramework:
 
 
 @cache
+def _device(native: torch.device) -> Device:
+    number = native.index or 0
+    if native.type != "cuda":
+        return Device("intel_xpu" if native.type == "xpu" else native.type, number)
+    if torch.version.hip:
+        return Device(hip_platform(torch.cuda.get_device_properties(number).gcnArchName), number)
+    if getattr(torch.version, "maca", None) or "metax" in torch.__version__:
+        return Device("maca", number)
+    return Device("xpu" if find_spec("torch_xmlir") else "gpu", number)
+
+
+@cache
 def _native(device: Device) -> torch.device:
     if device.platform in ("cpu", "meta"):
         return torch.device(device.platform)
-    return torch.device("cuda" if device.platform == _GPU_PLATFORM else device.platform, device.number)
+    return torch.device(_DEVICE_TYPES.get(device.platform, device.platform), device.number)
