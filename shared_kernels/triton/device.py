@@ -1,0 +1,38 @@
+"""Runs programs on one GPU of any vendor."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from shared_kernels.gpu import driver, hip, launcher
+from shared_kernels.triton.compiler import SCRATCH_POINTERS, Program, Target
+
+PLATFORMS = ("gpu", "rocm", "dcu")
+
+
+class Device:
+    def __init__(self, platform: str, index: int) -> None:
+        self._load: Callable[..., Callable[..., None]]
+        if platform == "gpu":
+            gpu = driver.device(index)
+            self.target = Target(platform, f"sm_{gpu.chip.capability}")
+            self._load = partial(launcher.Kernel, gpu)
+        elif platform in PLATFORMS:
+            self.target = Target(platform, hip.architecture(index))
+            self._load = partial(hip.Kernel, index)
+        else:
+            raise ValueError(f"expected a platform among {PLATFORMS}, got {platform!r}")
+        self._kernels: dict[Program, Callable[..., None]] = {}
+
+    def launch(self, program: Program, grid: int, stream: int, *arguments: Any) -> None:
+        kernel = self._kernels.get(program)
+        if kernel is None:
+            image, name, threads, shared_bytes = program.binary(self.target)
+            kernel = self._kernels[program] = self._load(
+                image, name, program.signature, threads, shared_bytes
+            )
+        if grid:
+            kernel(grid, 1, stream, *arguments, *SCRATCH_POINTERS)
+
+
+device = cache(Device)

@@ -1,0 +1,46 @@
+"""Kernels that write a matrix out element by element."""
+
+import triton
+import triton.language as tl
+
+from shared_kernels.triton.kernels.planes import at, inside, load_codes, load_outer, load_scales, own_tile
+from shared_kernels.triton.operands import Quantized, Strided
+
+
+@triton.jit
+def dequantize(
+    matrix: Quantized,
+    out: Strided,
+    CODEC: tl.constexpr,
+    DENSE_ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    rows, start = own_tile(matrix.columns, HEIGHT, WIDTH)
+    columns = start + tl.arange(0, WIDTH)[None, :]
+    values = load_codes(matrix, rows, start, columns, WIDTH, CODEC).to(tl.float32)
+    values *= load_scales(matrix, rows, columns, CODEC)
+    if CODEC.outer_scale:
+        values *= load_outer(matrix, rows)
+    tl.store(at(out, rows, columns, DENSE_ROWS), values, inside(matrix, rows, columns))
+
+
+@triton.jit
+def copy(
+    source: tl.tensor,
+    lengths: tl.tuple,
+    strides: tl.tuple,
+    out: Strided,
+    columns: tl.tensor,
+    count: tl.tensor,
+    AXES: tl.constexpr,
+    ITEMS: tl.constexpr,
+) -> None:
+    """The source's axes come innermost first."""
+    items = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
+    rest, offsets = items, items * 0
+    for axis in tl.static_range(AXES - 1):
+        offsets += rest % lengths[axis] * strides[axis]
+        rest //= lengths[axis]
+    values = tl.load(source + offsets + rest * strides[AXES - 1], items < count)
+    tl.store(at(out, items // columns, items % columns, True), values, items < count)

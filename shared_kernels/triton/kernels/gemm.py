@@ -1,0 +1,61 @@
+"""y = x @ W^T + bias, for float or quantized x.
+
+A step along K lies within one block of each side. So the dot sees exact codes, and the scales
+multiply its result in float32. One program sums all of K in order: every run gives the same bits.
+"""
+
+import triton
+import triton.language as tl
+
+from shared_kernels.triton.kernels.planes import at, load_codes, load_outer, load_scales
+from shared_kernels.triton.operands import Quantized, Strided
+
+
+@triton.jit
+def gemm(
+    x: Strided | Quantized,
+    tokens: tl.tensor,
+    bias: tl.tensor,
+    has_bias: tl.tensor,
+    y: tl.tensor,
+    weight: Quantized,
+    X_CODEC: tl.constexpr,
+    CODEC: tl.constexpr,
+    SCALE_FIRST: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """X_CODEC is None for float x. SCALE_FIRST serves blocks that no step fits, with a float32 dot."""
+    down = tl.cdiv(tokens, TOKENS)
+    rows = tl.program_id(0) % down * TOKENS + tl.arange(0, TOKENS)
+    outputs = tl.program_id(0) // down * OUTPUTS + tl.arange(0, OUTPUTS)
+
+    total = tl.zeros((TOKENS, OUTPUTS), tl.float32)
+    for step in range(tl.cdiv(weight.columns, STEP)):
+        start = step * STEP
+        columns = start + tl.arange(0, STEP)[None, :]
+        if X_CODEC is None:
+            mask = (rows[:, None] < tokens) & (columns < weight.columns)
+            inputs = tl.load(at(x, rows[:, None], columns, True), mask, other=0.0)
+        else:
+            inputs = load_codes(x, rows[:, None], start, start, STEP, X_CODEC)
+
+        if SCALE_FIRST:
+            values = load_codes(weight, outputs[:, None], start, columns, STEP, CODEC).to(tl.float32)
+            values *= load_scales(weight, outputs[:, None], columns, CODEC)
+            values = tl.where(columns < weight.columns, values, 0.0)
+            total = tl.dot(inputs.to(tl.float32), tl.trans(values), total, input_precision="ieee")
+        else:
+            codes = load_codes(weight, outputs[:, None], start, start, STEP, CODEC).to(inputs.dtype)
+            partial = tl.dot(inputs, tl.trans(codes), input_precision="ieee")
+            if X_CODEC is not None:
+                partial *= load_scales(x, rows, start, X_CODEC)[:, None]
+            total += partial * load_scales(weight, outputs, start, CODEC)[None, :]
+
+    if CODEC.outer_scale:
+        total *= load_outer(weight, outputs)[None, :]
+    exists = outputs < weight.rows
+    total += tl.load(bias + outputs, exists & (has_bias != 0), other=0.0).to(tl.float32)[None, :]
+    addresses = y + rows[:, None].to(tl.int64) * weight.rows + outputs[None, :]
+    tl.store(addresses, total, (rows[:, None] < tokens) & exists[None, :])

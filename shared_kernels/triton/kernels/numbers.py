@@ -1,0 +1,107 @@
+"""Conversions between floats and the bits of narrower numbers."""
+
+import triton
+import triton.language as tl
+
+from shared_kernels import formats
+from shared_kernels.triton.codec import number
+
+E4M3 = tl.constexpr(number(formats.E4M3))
+INFINITY_BITS = tl.constexpr(0x7F800000)
+NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def bits_of(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Keeps a NaN."""
+    return tl.where(value < low, low, tl.where(value > high, high, value))
+
+
+@triton.jit
+def nearest_integer(value: tl.tensor) -> tl.tensor:
+    """As int32, with ties to even, saturating far beyond any code."""
+    # Floats near 1.5 * 2^23 are spaced like the integers, so the sum does the rounding.
+    return bits_of(clamp(value, -1024.0, 1024.0) + 12582912.0) - 0x4B400000
+
+
+@triton.jit
+def _shift_and_round(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return (bits + (bits >> COUNT & 1) + ((1 << COUNT - 1) - 1)) >> COUNT
+
+
+@triton.jit
+def decode(fields: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """Fields in uint8 to float16, which holds every element exactly."""
+    if NUMBER.ptx != "":
+        values = tl.inline_asm_elementwise(NUMBER.ptx, "=r,=r,r", [fields], tl.float16, is_pure=True, pack=4)
+    elif NUMBER.exponent == 0:
+        values = (fields.to(tl.int8, bitcast=True) - NUMBER.bias).to(tl.float16)
+    else:
+        wide = fields.to(tl.uint16)
+        magnitude = wide & (1 << NUMBER.bits - 1) - 1
+        half = wide >> NUMBER.bits - 1 << 15 | magnitude << 10 - NUMBER.mantissa
+        if NUMBER.bits == 8:
+            half = tl.where(magnitude == 0x7F, half | 0x7E00, half)
+        values = half.to(tl.float16, bitcast=True) * (2.0 ** (15 - NUMBER.bias))
+    return values
+
+
+@triton.jit
+def encode_float(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """Float32 to int32 fields, saturating. NaN becomes 0 in the elements that cannot hold it."""
+    SMALLEST_NORMAL: tl.constexpr = 2.0 ** (1 - NUMBER.bias)
+    DROPPED: tl.constexpr = 23 - NUMBER.mantissa
+    magnitude = clamp(tl.abs(value), 0.0, NUMBER.high)
+    normal = _shift_and_round(bits_of(magnitude) - (127 - NUMBER.bias << 23), DROPPED)
+    # Floats as large as this anchor are spaced like the subnormals, so adding it does the rounding.
+    subnormal = bits_of(magnitude + SMALLEST_NORMAL * 2.0**DROPPED) & 0xFF
+    sign = bits_of(value) >> 31 & 1 << NUMBER.bits - 1
+    fields = tl.where(magnitude < SMALLEST_NORMAL, subnormal, normal) | sign
+    return tl.where(value != value, 0x7F if NUMBER.bits == 8 else 0, fields)
+
+
+@triton.jit
+def decode_scale(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == "float8_e8m0fnu":
+        exponent = stored.to(tl.int32)
+        bits = tl.where(exponent == 0, 1 << 22, exponent << 23)  # 2^-127 is subnormal.
+        scale = float_of(tl.where(exponent == 0xFF, NAN_BITS, bits))
+    elif DTYPE == "float8_e4m3fn":
+        scale = decode(stored, E4M3).to(tl.float32)
+    else:
+        scale = stored.to(tl.float32)
+    return scale
+
+
+@triton.jit
+def encode_scale(scale: tl.tensor, finite: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A scale as it is stored. Where it is not `finite`, that is the same NaN on every device.
+
+    A 16-bit scale rounds to nearest, but upward among subnormals, whose coarse steps would clip the block.
+    """
+    if DTYPE == "float8_e8m0fnu":
+        stored = tl.where(finite, bits_of(scale) >> 23, 0xFF).to(tl.uint8)
+    elif DTYPE == "float8_e4m3fn":
+        stored = tl.where(finite, encode_float(scale, E4M3), 0x7F).to(tl.uint8)
+    elif DTYPE == "bfloat16":
+        bits = _shift_and_round(bits_of(scale), 16)
+        bits += ((bits < 0x80) & (bits << 16 < bits_of(scale))).to(tl.int32)
+        stored = tl.where(finite, bits, 0x7FC0).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    elif DTYPE == "float16":
+        nearest = scale.to(tl.float16)
+        bits = nearest.to(tl.int16, bitcast=True).to(tl.int32)
+        bits += ((bits < 0x400) & (nearest.to(tl.float32) < scale)).to(tl.int32)
+        stored = tl.where(finite, bits, 0x7E00).to(tl.int16).to(tl.float16, bitcast=True)
+    else:
+        stored = float_of(tl.where(finite, bits_of(scale), NAN_BITS))
+    return stored

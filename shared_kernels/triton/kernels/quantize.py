@@ -1,0 +1,174 @@
+"""A float matrix to quantized planes, with the bytes of `shared_kernels.cpu.quantize`.
+
+Each operation is one IEEE float32 operation, so these are compiled without fused multiply-adds.
+A range is the bits of two magnitudes, `above` and `below` zero. Among bits, NaN is the largest.
+"""
+
+import triton
+import triton.language as tl
+
+from shared_kernels.triton.kernels.numbers import (
+    INFINITY_BITS,
+    bits_of,
+    clamp,
+    decode_scale,
+    encode_float,
+    encode_scale,
+    float_of,
+    nearest_integer,
+)
+from shared_kernels.triton.kernels.planes import (
+    at,
+    inside,
+    load_outer,
+    load_scales,
+    load_zeros,
+    own_tile,
+    store_fields,
+)
+from shared_kernels.triton.operands import Quantized, Strided
+
+SMALLEST_NORMAL = tl.constexpr(2.0**-126)
+
+
+@triton.jit
+def _load(
+    source: Strided, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, DENSE_ROWS: tl.constexpr
+) -> tl.tensor:
+    return tl.load(at(source, rows, columns, DENSE_ROWS), mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _widen(above: tl.tensor, below: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    bits = bits_of(values)
+    return tl.maximum(above, bits), tl.maximum(below, tl.where(bits < 0, bits & 0x7FFFFFFF, 0))
+
+
+@triton.jit
+def _quotient(value: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.where(scale == 0, 0.0, tl.div_rn(value, scale))
+
+
+@triton.jit
+def find_extremes(
+    source: Strided,
+    n: tl.tensor,
+    k: tl.tensor,
+    extremes: tl.tensor,
+    DENSE_ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Each program writes the two ends of its share, so that `extremes` has the range of the source."""
+    above = tl.zeros((HEIGHT, WIDTH), tl.int32)
+    below = tl.zeros((HEIGHT, WIDTH), tl.int32)
+    across = tl.cdiv(k, WIDTH)
+    for tile in range(tl.program_id(0), tl.cdiv(n, HEIGHT) * across, tl.num_programs(0)):
+        rows = tile // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+        columns = tile % across * WIDTH + tl.arange(0, WIDTH)[None, :]
+        above, below = _widen(
+            above, below, _load(source, rows, columns, (rows < n) & (columns < k), DENSE_ROWS)
+        )
+    tl.store(extremes + 2 * tl.program_id(0), tl.max(above))
+    tl.store(extremes + 2 * tl.program_id(0) + 1, tl.max(below) | -(1 << 31))
+
+
+@triton.jit
+def _choose_scale(above: tl.tensor, below: tl.tensor, outer: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    largest = tl.maximum(above, below)
+    if RULE.method == "symmetric":
+        scale = tl.maximum(tl.div_rn(float_of(above), RULE.high), tl.div_rn(float_of(below), RULE.low))
+        scale = tl.maximum(scale, RULE.smallest)
+    elif RULE.method == "zero point":
+        scale = tl.div_rn(float_of(above), RULE.high) + tl.div_rn(float_of(below), RULE.high)
+    elif RULE.method == "power below":
+        scale = float_of(tl.maximum((largest + RULE.carry >> 23) - RULE.top_exponent, 0) << 23)
+    elif RULE.method == "power above":
+        ratio = bits_of(tl.div_rn(float_of(largest), RULE.high))
+        scale = float_of(tl.where(ratio > 1 << 22, ratio + 0x7FFFFF >> 23 << 23, 0))
+    else:
+        # Within the normal numbers of E4M3. Under a NaN outer scale, the lowest.
+        scale = tl.div_rn(tl.div_rn(float_of(largest), RULE.high), outer)
+        scale = tl.where(scale == scale, clamp(scale, 2.0**-6, 448.0), 2.0**-6)
+    return scale
+
+
+@triton.jit
+def find_scales(
+    source: Strided,
+    out: Quantized,
+    height: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    CODEC: tl.constexpr,
+    RULE: tl.constexpr,
+    DENSE_ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program takes BLOCKS blocks of `height` by `width`, and reads HEIGHT by WIDTH of each at a time."""
+    across = tl.cdiv(out.columns, width)
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    band, block = (blocks // across).to(tl.int32), (blocks % across).to(tl.int32)
+    lanes = tl.arange(0, HEIGHT * WIDTH)[None, :]
+    aboves = tl.zeros((BLOCKS, HEIGHT * WIDTH), tl.int32)
+    belows = tl.zeros((BLOCKS, HEIGHT * WIDTH), tl.int32)
+    for top in range(0, height, HEIGHT):
+        for left in range(0, width, WIDTH):
+            down, right = top + lanes // WIDTH, left + lanes % WIDTH
+            rows, columns = band[:, None].to(tl.int64) * height + down, block[:, None] * width + right
+            mask = (down < height) & (right < width) & inside(out, rows, columns)
+            aboves, belows = _widen(aboves, belows, _load(source, rows, columns, mask, DENSE_ROWS))
+    above, below = tl.maximum(tl.max(aboves, 1), bits_of(eps)), tl.max(belows, 1)
+
+    exists = band < tl.cdiv(out.rows, height)
+    outer = load_outer(out, tl.where(exists, band, 0) * height) if CODEC.outer_scale else 1.0
+    finite = tl.maximum(above, below) < INFINITY_BITS
+    stored = encode_scale(_choose_scale(above, below, outer, RULE), finite, CODEC.scale_dtype)
+    tl.store(at(out.scales, band, block, False), stored, exists)
+    if CODEC.zero_point:
+        HALF: tl.constexpr = 1 << CODEC.element.bits - 1
+        zero = nearest_integer(_quotient(float_of(below), decode_scale(stored, CODEC.scale_dtype))) - HALF
+        tl.store(at(out.zeros, band, block, False), tl.where(finite, tl.minimum(zero, HALF - 1), 0), exists)
+
+
+@triton.jit
+def _unscale(values: tl.tensor, scale: tl.tensor, outer: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    if RULE.method == "power below":
+        ratios = tl.div_rn(values, tl.where(scale < SMALLEST_NORMAL, SMALLEST_NORMAL, scale))
+    elif RULE.method == "power above":
+        ratios = tl.div_rn(values, tl.where(scale < SMALLEST_NORMAL, 1.0, scale))
+    elif RULE.method == "two level":
+        ratios = tl.where(scale == 0, 0.0, values * tl.div_rn(tl.div_rn(1.0, outer), scale))
+    else:
+        ratios = _quotient(values, scale)
+    return ratios
+
+
+@triton.jit
+def find_codes(
+    source: Strided,
+    out: Quantized,
+    CODEC: tl.constexpr,
+    RULE: tl.constexpr,
+    DENSE_ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    ELEMENT: tl.constexpr = CODEC.element
+    rows, start = own_tile(out.columns, HEIGHT, WIDTH)
+    columns = start + tl.arange(0, WIDTH)[None, :]
+    mask, scale = inside(out, rows, columns), load_scales(out, rows, columns, CODEC)
+    outer = load_outer(out, rows) if CODEC.outer_scale else 1.0
+    ratios = _unscale(_load(source, rows, columns, mask, DENSE_ROWS), scale, outer, RULE)
+    if ELEMENT.exponent != 0:
+        fields = tl.where(scale != scale, 0, encode_float(ratios, ELEMENT))
+    else:
+        if CODEC.zero_point:
+            HALF: tl.constexpr = 1 << ELEMENT.bits - 1
+            codes = clamp(nearest_integer(ratios) + load_zeros(out, rows, columns, CODEC), -HALF, HALF - 1)
+        else:
+            codes = nearest_integer(clamp(ratios, ELEMENT.low, ELEMENT.high))
+        fields = tl.where(ratios != ratios, 0, codes) + ELEMENT.bias
+    store_fields(out, rows, start, tl.where(mask, fields, 0), ELEMENT.bits)

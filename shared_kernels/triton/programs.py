@@ -1,0 +1,98 @@
+"""The variant and the tile of each kernel. Sizes and strides are never part of a variant."""
+
+from functools import cache
+from math import gcd
+from typing import NamedTuple
+
+from shared_kernels.formats import WHOLE, Format
+from shared_kernels.triton.codec import Rule, codec
+from shared_kernels.triton.compiler import Program
+from shared_kernels.triton.operands import POINTERS, Strided, quantized_type, strided_type
+
+TILE = {"HEIGHT": 4, "WIDTH": 256}  # of the kernels that treat each element alone
+ITEMS = TILE["HEIGHT"] * TILE["WIDTH"]
+_SHORTEST_STEP = 16  # that a dot takes
+
+
+class GemmTile(NamedTuple):
+    tokens: int
+    outputs: int
+    longest_step: int
+    warps: int
+
+
+# Few tokens get narrow tiles, so that there are enough of them to fill the device.
+_TENSOR_CORE_TILES = (GemmTile(16, 32, 256, 4), GemmTile(64, 64, 128, 4), GemmTile(128, 128, 64, 8))
+_FLOAT32_TILES = (GemmTile(16, 32, 32, 4), GemmTile(32, 64, 16, 4))
+
+
+@cache
+def find_extremes(dtype: str, aligned: bool) -> Program:
+    types = strided_type(dtype, aligned), "i32", "i32:32" if aligned else "i32", "*i32"
+    return Program("quantize.find_extremes", types, {"DENSE_ROWS": aligned, **TILE})
+
+
+@cache
+def find_scales(format: Format, rule: Rule, dtype: str, aligned: bool) -> Program:
+    rows, columns = (ITEMS if side == WHOLE else 1 << (side - 1).bit_length() for side in format.block)
+    width = min(columns, ITEMS)
+    height = min(rows, ITEMS // width)
+    tile = {"BLOCKS": ITEMS // (height * width), "HEIGHT": height, "WIDTH": width}
+    width_type = "i32:16" if aligned and fits_steps(format) else "i32"
+    types = strided_type(dtype, aligned), quantized_type(format, aligned), "i32", width_type, "fp32"
+    constants = {"CODEC": codec(format), "RULE": rule, "DENSE_ROWS": aligned, **tile}
+    return Program("quantize.find_scales", types, constants)
+
+
+@cache
+def find_codes(format: Format, rule: Rule, dtype: str, aligned: bool) -> Program:
+    types = strided_type(dtype, aligned), quantized_type(format, aligned)
+    constants = {"CODEC": codec(format), "RULE": rule, "DENSE_ROWS": aligned, **TILE}
+    return Program("quantize.find_codes", types, constants)
+
+
+@cache
+def dequantize(format: Format, dtype: str, aligned: bool, ptx: int) -> Program:
+    types = quantized_type(format, aligned), strided_type(dtype, aligned)
+    return Program("convert.dequantize", types, {"CODEC": codec(format, ptx), "DENSE_ROWS": aligned, **TILE})
+
+
+@cache
+def copy(item_bytes: int, axes: int) -> Program:
+    pointer, per_axis = f"*i{8 * item_bytes}", ("i64",) * axes
+    types = pointer, per_axis, per_axis, Strided(pointer, "i64", "i64"), "i64", "i64"
+    return Program("convert.copy", types, {"AXES": axes, "ITEMS": ITEMS})
+
+
+def fits_steps(format: Format) -> bool:
+    """Whether K can be cut into steps for a dot that each lie within one block."""
+    return format.block[1] == WHOLE or format.block[1] % _SHORTEST_STEP == 0
+
+
+def gemm_tiles(format: Format, x: str | Format) -> tuple[GemmTile, ...]:
+    """From the smallest to the largest. `x` is the dtype of float activations, or the format of others."""
+    return _TENSOR_CORE_TILES if x != "float32" and fits_steps(format) else _FLOAT32_TILES
+
+
+@cache
+def gemm(format: Format, x: str | Format, out_dtype: str, tile: GemmTile, aligned: bool, ptx: int) -> Program:
+    """`aligned` speaks of the weight and of K. The rows of x always are."""
+    step = tile.longest_step
+    for side in (format, x):
+        if isinstance(side, Format) and side.block[1] != WHOLE and fits_steps(side):
+            step = gcd(step, side.block[1])
+    weight = quantized_type(format, aligned)
+    if isinstance(x, Format):
+        x_type: tuple = quantized_type(x, True)._replace(columns=weight.columns)
+    else:
+        x_type = strided_type(x, True)
+    constants = {
+        "X_CODEC": codec(x, ptx) if isinstance(x, Format) else None,
+        "CODEC": codec(format, ptx),
+        "SCALE_FIRST": not fits_steps(format),
+        "TOKENS": tile.tokens,
+        "OUTPUTS": tile.outputs,
+        "STEP": step,
+    }
+    types = x_type, "i32", POINTERS[out_dtype], "i32", POINTERS[out_dtype], weight
+    return Program("gemm.gemm", types, constants, tile.warps, stages=3, fused_multiply_add=True)
