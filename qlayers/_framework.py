@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from qlayers._framework_ops import Ops
 from shared_kernels.dlpack import View
 
 Tensor = Any
@@ -23,6 +24,7 @@ class Framework(Protocol):
     name: str
     tensor_type: type
     transposed: bool  # float weights are [K, N]
+    ops: Ops
 
     def device(self, tensor: Tensor) -> Device: ...
 

@@ -1,0 +1,60 @@
+"""Paddle's spelling of the ops that the `framework` back end computes with."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import paddle
+from paddle import Tensor
+from paddle.base import core, framework
+
+
+class PaddleOps:
+    @contextmanager
+    def scope(self, like: Tensor) -> Iterator[None]:
+        with paddle.no_grad(), ExitStack() as stack:
+            # Paddle launches on the current device, wherever the operands are.
+            if str(like.place) != str(framework._current_expected_place_()):
+                stack.enter_context(framework._dygraph_place_guard(like.place))
+            if core._get_amp_attrs()._amp_level != core.AmpLevel.O0:  # type: ignore[attr-defined]
+                stack.enter_context(paddle.amp.auto_cast(enable=False))
+            yield
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
+        return paddle._C_ops.full(list(shape), value, getattr(paddle, dtype), like.place)
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        # paddle.arange reads its bounds back from the device.
+        ones = self.full([count], 1, "int32", like)
+        return ones.cumsum(0, dtype="int32") - ones
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return bool(tensor.is_contiguous())
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return paddle._C_ops.cast(tensor, getattr(paddle, dtype))
+
+    def write(self, target: Tensor, source: Tensor) -> None:
+        if target.element_size() == 1:  # Not every device knows every one-byte dtype.
+            target, source = target.view(paddle.uint8), source.view(paddle.uint8)
+        target[:] = source
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        return paddle.where(condition, chosen, otherwise)
+
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
+        return paddle.maximum(a, b)
+
+    def minimum(self, a: Tensor, b: Tensor) -> Tensor:
+        return paddle.minimum(a, b)
+
+    def max(self, tensor: Tensor, axis: int) -> Tensor:
+        return tensor.max(axis, keepdim=True)
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return paddle.concat(list(tensors), axis)
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return paddle.gather(table, indices)
+
+    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+        return paddle.matmul(x, weight, transpose_y=True)

@@ -1,0 +1,86 @@
+"""Quantized planes to float32, a slice of rows at a time."""
+
+from collections.abc import Iterator
+
+from qlayers._framework_arrays import Array
+from qlayers._framework_codecs import from_e8m0, from_small_float, unpack
+from shared_kernels.formats import E4M3, E8M0, WHOLE, Element, Format, Planes, ceil_div, round_up
+
+SLICE_VALUES = 2**22  # 16 MB of float32: enough work to hide a launch, and little memory.
+
+
+def row_slices(format: Format, n: int, row_values: int) -> Iterator[slice]:
+    """Slices of about SLICE_VALUES that cut no block, unless it spans all rows."""
+    height = round_up(max(SLICE_VALUES // row_values, 1), 1 if format.block[0] == WHOLE else format.block[0])
+    return (slice(top, min(top + height, n)) for top in range(0, n, height))
+
+
+class Tiling:
+    """Some rows of a matrix as `[bands, block rows, blocks, block columns]`, over which scales broadcast."""
+
+    def __init__(self, format: Format, rows: slice, k: int) -> None:
+        self._size = n, k = rows.stop - rows.start, k
+        height, width = map(min, format.block_shape(n, k), self._size)
+        self._shape = ceil_div(n, height), height, ceil_div(k, width), width
+        first = 0 if format.block[0] == WHOLE else rows.start // format.block[0]
+        self._bands = slice(first, first + self._shape[0])
+
+    def split(self, values: Array) -> Array:
+        bands, height, blocks, width = self._shape
+        return values.resized(bands * height, blocks * width).reshape(*self._shape)
+
+    def join(self, tiles: Array) -> Array:
+        bands, height, blocks, width = self._shape
+        return tiles.reshape(bands * height, blocks * width).resized(*self._size)
+
+    def share(self, per_block: Array) -> Array:
+        """These rows' part of the whole matrix's scales or zero points."""
+        bands, _, blocks, _ = self._shape
+        return per_block[self._bands].reshape(bands, 1, blocks, 1)
+
+
+def decode_scales(format: Format, scales: Array) -> Array:
+    """FP8 scales are given as uint8."""
+    if format.scale_dtype == E8M0:
+        return from_e8m0(scales.to("int32"))
+    if format.scale_dtype == E4M3.name:
+        return from_small_float(E4M3, scales.to("int32"))
+    return scales.to("float32")
+
+
+class Decoder:
+    """Reads planes in which FP8 is given as uint8."""
+
+    def __init__(self, format: Format, planes: Planes[Array], k: int) -> None:
+        self._format, self._planes, self._k = format, planes, k
+        self._table = _table(format.element, planes.codes)
+
+    def __getitem__(self, rows: slice) -> Array:
+        """`(decode(code) - zero) * scale * outer`, for one of `row_slices`."""
+        format, (codes, scales, zeros, outer) = self._format, self._planes
+        assert scales
+        tiling = Tiling(format, rows, self._k)
+        tiles = tiling.split(self._values(codes[rows]))
+        if zeros:
+            tiles -= tiling.share(zeros).to("float32")
+        tiles *= decode_scales(format, tiling.share(scales))
+        return tiling.join(tiles * outer if outer else tiles)
+
+    def _values(self, codes: Array) -> Array:
+        if not self._table:
+            return codes.to("float32")
+        bits = self._format.element.bits
+        return self._table.take(unpack(bits, codes) if 8 % bits else codes.to("int32"))
+
+
+def _table(element: Element, codes: Array) -> Array | None:
+    """The values in each byte, or in each field if those straddle bytes. None where a cast will do."""
+    if element.storage == "int8":
+        return None
+    count = 2**element.bits if 8 % element.bits else 256
+    fields = codes.space.arange(count).reshape(count, 1)
+    if 8 % element.bits == 0:
+        fields = unpack(element.bits, fields)
+    return (
+        (fields - element.offset).to("float32") if element.is_integer else from_small_float(element, fields)
+    )

@@ -1,0 +1,48 @@
+"""The tensor operations that the `framework` back end asks for, chosen because every device has them."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+Tensor = Any
+
+
+class Ops(Protocol):
+    """None of these waits for the device, or copies from the host.
+
+    Python's operators do the rest, always between two tensors of one dtype. Arithmetic is in float32
+    and int32 alone; other dtypes are only sliced, cast and written.
+    """
+
+    def scope(self, like: Tensor) -> AbstractContextManager[None]:
+        """Inside it, ops run on `like`'s device, in their operands' dtype, and record no gradient."""
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor: ...
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        """In int32."""
+
+    def is_dense(self, tensor: Tensor) -> bool: ...
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """A dense copy."""
+
+    def write(self, target: Tensor, source: Tensor) -> None:
+        """In place, through `target`'s strides. The two have one shape and dtype."""
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor: ...
+
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def minimum(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def max(self, tensor: Tensor, axis: int) -> Tensor:
+        """The axis stays, with length 1."""
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        """The rows of `table` that an int32 vector names."""
+
+    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x @ weight^T."""

@@ -1,0 +1,54 @@
+"""PyTorch's spelling of the ops that the `framework` back end computes with."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+class TorchOps:
+    @contextmanager
+    def scope(self, like: Tensor) -> Iterator[None]:
+        kind = like.device.type
+        casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        with torch.no_grad(), torch.autocast(kind, enabled=False) if casting else nullcontext():
+            yield
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=like.device)
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return torch.arange(count, dtype=torch.int32, device=like.device)
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous()
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
+
+    def write(self, target: Tensor, source: Tensor) -> None:
+        if target.itemsize == 1:  # Not every device knows every one-byte dtype.
+            target, source = target.view(torch.uint8), source.view(torch.uint8)
+        target.copy_(source)
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        return torch.where(condition, chosen, otherwise)
+
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.maximum(a, b)
+
+    def minimum(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.minimum(a, b)
+
+    def max(self, tensor: Tensor, axis: int) -> Tensor:
+        return tensor.amax(axis, keepdim=True)
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(tensors), axis)
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return table.index_select(0, indices)
+
+    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight.T
