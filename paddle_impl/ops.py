@@ -31,7 +31,7 @@ class PaddleOps:
         return bool(tensor.is_contiguous())
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return paddle._C_ops.cast(tensor, getattr(paddle, dtype))
+        return paddle._C_ops.cast(tensor, getattr(paddle, dtype))  # type: ignore[valid-type]
 
     def write(self, target: Tensor, source: Tensor) -> None:
         if target.element_size() == 1:  # Not every device knows every one-byte dtype.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from qlayers import _framework_decoder
+from qlayers._framework import Device
 from qlayers._framework_engine import FrameworkEngine
 from qlayers._methods import Method
 from qlayers._schemes import ACTIVATIONS
@@ -30,6 +31,7 @@ FORMATS = {
         replace(NVFP4, outer_scale=False),
     )
 }
+METHOD = Method("framework", "it is under test")
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 every_element = pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3, E2M1], ids=lambda e: e.name)
 
@@ -42,7 +44,7 @@ def small_slices(monkeypatch):
 
 def engine(kit, format, n, k, activations=None):
     device = kit.framework.device(kit.tensor(np.zeros(1, np.float32)))
-    return FrameworkEngine(kit.framework, device, Matrix(format, n, k, activations), Method("framework", ""))
+    return FrameworkEngine(kit.framework, device, Matrix(format, n, k, activations), METHOD)
 
 
 def quantized(kit, format, w, **options):
@@ -251,6 +253,15 @@ def test_weights_are_handled_in_slices_and_never_viewed(kit, rng, monkeypatch):
         monkeypatch.setattr(ops, op, measured(getattr(ops, op)))
     served.linear(served.resident(served.quantize(w)), x, None)
     assert 4000 < max(sizes) <= _framework_decoder.SLICE_VALUES
+
+
+@every_format
+def test_ops_stay_on_the_weights_device_and_read_nothing_back(torch_cpu, format):
+    """A meta tensor has no values to read, and mixes with no tensor of the current device."""
+    framework, meta = torch_cpu.framework, Device("meta")
+    served = FrameworkEngine(framework, meta, Matrix(format, 40, 100, format), METHOD)
+    w, x, bias = (framework.empty(shape, "float16", meta) for shape in ((40, 100), (3, 100), (40,)))
+    assert framework.device(served.linear(served.quantize(w), x, bias)) == meta
 
 
 @pytest.mark.gpu
