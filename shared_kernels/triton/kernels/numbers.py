@@ -71,12 +71,12 @@ def encode_float(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_scale(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE == "float8_e8m0fnu":
+def decode_scale(stored: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    if CODEC.scale_dtype == "float8_e8m0fnu":
         exponent = stored.to(tl.int32)
         bits = tl.where(exponent == 0, 1 << 22, exponent << 23)  # 2^-127 is subnormal.
         scale = float_of(tl.where(exponent == 0xFF, NAN_BITS, bits))
-    elif DTYPE == "float8_e4m3fn":
+    elif CODEC.scale_dtype == "float8_e4m3fn":
         scale = decode(stored, E4M3).to(tl.float32)
     else:
         scale = stored.to(tl.float32)
@@ -84,20 +84,20 @@ def decode_scale(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode_scale(scale: tl.tensor, finite: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def encode_scale(scale: tl.tensor, finite: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """A scale as it is stored. Where it is not `finite`, that is the same NaN on every device.
 
     A 16-bit scale rounds to nearest, but upward among subnormals, whose coarse steps would clip the block.
     """
-    if DTYPE == "float8_e8m0fnu":
+    if CODEC.scale_dtype == "float8_e8m0fnu":
         stored = tl.where(finite, bits_of(scale) >> 23, 0xFF).to(tl.uint8)
-    elif DTYPE == "float8_e4m3fn":
+    elif CODEC.scale_dtype == "float8_e4m3fn":
         stored = tl.where(finite, encode_float(scale, E4M3), 0x7F).to(tl.uint8)
-    elif DTYPE == "bfloat16":
+    elif CODEC.scale_dtype == "bfloat16":
         bits = _shift_and_round(bits_of(scale), 16)
         bits += ((bits < 0x80) & (bits << 16 < bits_of(scale))).to(tl.int32)
         stored = tl.where(finite, bits, 0x7FC0).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    elif DTYPE == "float16":
+    elif CODEC.scale_dtype == "float16":
         nearest = scale.to(tl.float16)
         bits = nearest.to(tl.int16, bitcast=True).to(tl.int32)
         bits += ((bits < 0x400) & (nearest.to(tl.float32) < scale)).to(tl.int32)

@@ -47,7 +47,7 @@ def _load_per_block(
 @triton.jit
 def load_scales(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """The float32 scales of the elements at these indices, which may have any shapes."""
-    return decode_scale(_load_per_block(matrix, matrix.scales, rows, columns, CODEC), CODEC.scale_dtype)
+    return decode_scale(_load_per_block(matrix, matrix.scales, rows, columns, CODEC), CODEC)
 
 
 @triton.jit
@@ -101,7 +101,8 @@ def load_codes(
 
     `zero_columns` is `start` for a tile within one block, and otherwise all its columns.
     """
-    BITS: tl.constexpr = CODEC.element.bits
+    ELEMENT: tl.constexpr = CODEC.element
+    BITS: tl.constexpr = ELEMENT.bits
     if BITS == 8:
         fields = _load_bytes(matrix, rows, start + tl.arange(0, WIDTH), BITS)
     elif BITS == 4:
@@ -112,12 +113,10 @@ def load_codes(
         low = _load_bytes(matrix, rows, places, BITS)
         middle = _load_bytes(matrix, rows, places + 1, BITS)
         high = _load_bytes(matrix, rows, places + 2, BITS)
-        evens, odds = (
-            tl.interleave(low, middle >> 4 | high << 4),
-            tl.interleave(low >> 6 | middle << 2, high >> 2),
-        )
+        evens = tl.interleave(low, middle >> 4 | high << 4)
+        odds = tl.interleave(low >> 6 | middle << 2, high >> 2)
         fields = tl.interleave(evens, odds) & 63
-    values = decode(fields, CODEC.element)
+    values = decode(fields, ELEMENT)
     if CODEC.zero_point:
         values -= load_zeros(matrix, rows, zero_columns, CODEC).to(tl.float16)
     return values

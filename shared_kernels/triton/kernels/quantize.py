@@ -87,9 +87,8 @@ def _choose_scale(above: tl.tensor, below: tl.tensor, outer: tl.tensor, RULE: tl
         ratio = bits_of(tl.div_rn(float_of(largest), RULE.high))
         scale = float_of(tl.where(ratio > 1 << 22, ratio + 0x7FFFFF >> 23 << 23, 0))
     else:
-        # Within the normal numbers of E4M3. Under a NaN outer scale, the lowest.
         scale = tl.div_rn(tl.div_rn(float_of(largest), RULE.high), outer)
-        scale = tl.where(scale == scale, clamp(scale, 2.0**-6, 448.0), 2.0**-6)
+        scale = clamp(scale, 2.0**-6, 448.0)  # the normal numbers of E4M3
     return scale
 
 
@@ -125,11 +124,11 @@ def find_scales(
     exists = band < tl.cdiv(out.rows, height)
     outer = load_outer(out, tl.where(exists, band, 0) * height) if CODEC.outer_scale else 1.0
     finite = tl.maximum(above, below) < INFINITY_BITS
-    stored = encode_scale(_choose_scale(above, below, outer, RULE), finite, CODEC.scale_dtype)
+    stored = encode_scale(_choose_scale(above, below, outer, RULE), finite, CODEC)
     tl.store(at(out.scales, band, block, False), stored, exists)
     if CODEC.zero_point:
         HALF: tl.constexpr = 1 << CODEC.element.bits - 1
-        zero = nearest_integer(_quotient(float_of(below), decode_scale(stored, CODEC.scale_dtype))) - HALF
+        zero = nearest_integer(_quotient(float_of(below), decode_scale(stored, CODEC))) - HALF
         tl.store(at(out.zeros, band, block, False), tl.where(finite, tl.minimum(zero, HALF - 1), 0), exists)
 
 
