@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from qlayers._framework import Device
@@ -77,8 +78,8 @@ def register_method(
 
 
 def preferred_methods(platform: str, scheme: str | None, layer: str) -> tuple[str, ...]:
-    for narrowed in ((scheme, layer), (scheme, None), (None, layer), (None, None)):
-        if methods := _TABLE.get((platform, *narrowed)):
+    for row in product([platform], [scheme, None], [layer, None]):
+        if methods := _TABLE.get(row):
             return methods
     return _TABLE[None, None, None]
 
