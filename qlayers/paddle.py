@@ -2,10 +2,13 @@
 
 from paddle_impl.layers import Linear
 from qlayers import get_config
+from qlayers._functional import Functional as _Functional
 from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 
-__all__ = ["Linear", "QuantizedWeight", "get_config", "linear", "quantize", "quantize_model"]
+__all__ = ["Linear", "QuantizedWeight", "functional", "get_config", "linear", "quantize", "quantize_model"]
+
+functional = _Functional(Linear._framework)
 
 _functions = _Functions(Linear)
 linear = _functions.linear

@@ -1,11 +1,14 @@
 """qlayers for PyTorch."""
 
 from qlayers import get_config
+from qlayers._functional import Functional as _Functional
 from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 from torch_impl.layers import Linear
 
-__all__ = ["Linear", "QuantizedWeight", "get_config", "linear", "quantize", "quantize_model"]
+__all__ = ["Linear", "QuantizedWeight", "functional", "get_config", "linear", "quantize", "quantize_model"]
+
+functional = _Functional(Linear._framework)
 
 _functions = _Functions(Linear)
 linear = _functions.linear
