@@ -134,14 +134,14 @@ def test_the_variable_forces_and_the_argument_wins(cpu_kit, rng, monkeypatch):
         from_float(linear, "wint8")
 
 
-def test_the_narrowest_row_wins(cpu_kit, rng):
+def test_the_narrowest_row_wins(torch_cpu, rng):
     register_method("gpu", "triton", scheme="fp8")
     register_method("gpu", ["framework"], layer="moe")
     assert select_method("wfp8afp8", "gpu", layer="moe").name == "triton"
     assert select_method("wint4", "gpu", layer="moe").name == "framework"
     assert select_method("wint4", "gpu").name == "cuda"
     register_method("cpu", "framework", scheme="wint4")
-    layers = [cpu_kit.layer(random(rng, (8, 64)), scheme) for scheme in ("wint4", "wint8")]
+    layers = [torch_cpu.layer(random(rng, (8, 64)), scheme) for scheme in ("wint4", "wint8")]
     assert [layer.method.name for layer in layers] == ["framework", "cpu"]
 
 
