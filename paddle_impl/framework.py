@@ -77,7 +77,7 @@ class PaddleFramework:
             return tensor
         if 0 in shape:  # to Paddle, a 0 means "as before"
             return self.empty(shape, self.dtype(tensor), self.device(tensor))
-        return _contiguous(tensor).view(list(shape))
+        return _contiguous(tensor if tensor.ndim else tensor[None]).view(list(shape))
 
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return _contiguous(tensor).view(_DTYPES[dtype])

@@ -58,10 +58,14 @@ class Linear(LinearMixin, nn.Layer):
 def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> None:
     """Paddle loads tensor by tensor and skips any that does not fit. A weight must load whole."""
     arrived: dict[str, Tensor] = {}
+    dtypes = {name: tensor.dtype for name, tensor in state.items()}
 
     def receiver(name: str) -> Callable[[Any], None]:
         def set_value(value: Any) -> None:
-            arrived[name] = value if isinstance(value, Tensor) else paddle.to_tensor(value)
+            tensor = value if isinstance(value, Tensor) else paddle.to_tensor(value)
+            # paddle.load gives FP8 back as int8.
+            lost_dtype = tensor.dtype == paddle.int8 and dtypes[name] == paddle.float8_e4m3fn
+            arrived[name] = tensor.view(dtypes[name]) if lost_dtype else tensor
             if name == "weight":
                 load(arrived)
 

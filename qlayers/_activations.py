@@ -6,7 +6,7 @@ from math import prod
 from qlayers._engine import Engine
 from qlayers._framework import Tensor, check_shape, check_tensor
 from qlayers._schemes import ACTIVATIONS
-from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format, Planes
+from shared_kernels.formats import E2M3, E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format, Planes
 
 
 def quantized_input(
@@ -59,6 +59,8 @@ def _formats(engine: Engine, with_outer: bool) -> list[Format]:
     own = engine.matrix.activations
     known = [*ACTIVATIONS.values(), replace(ACTIVATIONS["fp8_per_group"], scale_dtype=E8M0)]
     known += [replace(ACTIVATIONS["int8_per_token"], block=(WHOLE, WHOLE))]
+    if engine.matrix.format.element == E2M3:  # its bytes look like E3M2's
+        known.insert(0, replace(ACTIVATIONS["mxfp6"], element=E2M3))
     if own:
         known = [own, *(f for f in known if f.element == own.element and _is_fine(f) == _is_fine(own))]
     known += [replace(format, outer_scale=False) for format in known if format.outer_scale]

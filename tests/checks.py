@@ -8,38 +8,76 @@ import ml_dtypes
 import numpy as np
 
 from qlayers import get_config
-from qlayers._config import weight_format
+from qlayers._config import activation_format, weight_format
+from qlayers._schemes import SCHEMES
+from shared_kernels import cpu
 from shared_kernels.formats import Planes
 from tests import reference
 
 ROOT = Path(__file__).parents[1]
 DTYPES = ["bfloat16", "float16", "float32"]
-CONFIGS = {
+INTEGER_CONFIGS = {
     f"{name}-g{group}{'' if symmetric else '-zeros'}": get_config(name, group_size=group, symmetric=symmetric)
     for name in ("wint4", "wint8")
     for group in (-1, 32, 64, 128)
     for symmetric in (True, False)
 }
+CONFIGS = {
+    **INTEGER_CONFIGS,
+    **{name: get_config(name) for name in SCHEMES if not name.startswith("wint")},
+    "static": get_config("tensor_wise_fp8", input_scale=0.01),
+    "block-pow2": get_config("block_wise_fp8", scale_rounding="up"),
+    "block-a16": get_config("block_wise_fp8", activations=None),
+    "mxfp8-floor-a16": get_config("mxfp8", scale_rounding="floor", activations=None),
+    "e2m3-a6": get_config("mxfp6", element="e2m3", activations="mxfp6"),
+    "mxfp4-a4": get_config("mxfp4", activations="mxfp4"),
+    "nvfp4-a4": get_config("nvfp4", activations="nvfp4"),
+    "w4afp8": get_config("wint4", activations="fp8"),
+}
+
+
+def cpu_quantize(format, source, scales=None):
+    """The CPU kernels' planes, which their own tests check against the written rules."""
+    planes = format.planes(*source.shape).map(lambda spec: np.empty(spec.shape, spec.dtype))
+    if scales is not None:
+        planes = planes._replace(scales=scales)
+    cpu.quantize(format, source, planes, given="nothing" if scales is None else "scales")
+    return planes
 
 
 def stored_weight(state, config, k):
     """The float64 weight that a state dict stands for, by the independent decoder."""
-    planes = Planes(state["weight"], state["weight_scale"], state.get("weight_zero_point"))
-    return reference.dequantize(weight_format(get_config(config), planes.scales.dtype.name), planes, k)
+    scales = state.get("weight_scale", state.get("weight_scale_inv"))
+    planes = Planes(state["weight"], scales, state.get("weight_zero_point"), state.get("weight_outer_scale"))
+    return reference.dequantize(weight_format(get_config(config), scales.dtype.name), planes, k)
 
 
-def assert_product(y, x, weight, bias=None, rounded_weights=True):
+def seen_input(state, config, x):
+    """The values of x that a layer multiplies: x itself, or what quantizing leaves of it."""
+    format = activation_format(get_config(config))
+    if not format or not x.size:
+        return x
+    static = state["input_scale"].reshape(1, 1) if "input_scale" in state else None
+    planes = cpu_quantize(format, x.reshape(-1, x.shape[-1]), static)
+    return reference.dequantize(format, planes, x.shape[-1]).reshape(x.shape)
+
+
+def assert_product(y, x, weight, bias=None, rounded_weights=True, fp8_sums=False):
     """`y` is `x @ weight.T + bias` to within the roundings that a kernel may make.
 
     Those are one of the result, FP32 accumulation, and with `rounded_weights` one of each weight
-    to a 16-bit x's dtype. The last are independent, so they add in quadrature.
+    to a 16-bit x's dtype. The last are independent, so they add in quadrature. With `fp8_sums`,
+    each run of 128 products may be added with the 14 bits that FP8 tensor cores keep.
     """
     assert y.shape == (*x.shape[:-1], len(weight))
     info, wide = ml_dtypes.finfo(y.dtype), x.astype(np.float64)
     offset = 0 if bias is None else bias.astype(np.float64)
-    expected = wide @ weight.T + offset
+    product = wide @ weight.T
+    expected = product + offset
     bound = float(info.eps) * 0.5 * abs(expected) + float(info.smallest_subnormal)
     bound += 2.0**-24 * (8 + np.sqrt(x.shape[-1])) * (abs(wide) @ abs(weight).T + abs(offset))
+    if fp8_sums:
+        bound += 2.0**-8 * (np.sqrt(wide**2 @ weight.T**2) + abs(product))
     if x.itemsize == 2:
         bound += 2.0**-23 * x.shape[-1] / 16 * abs(expected)  # tensor cores truncate their running sum
         if rounded_weights:
@@ -56,10 +94,12 @@ def assert_product(y, x, weight, bias=None, rounded_weights=True):
 
 def assert_layer(kit, layer, x):
     """Runs `layer` on the array `x`, and checks it against its own state dict."""
-    state, y = kit.state(layer), kit.array(layer(kit.tensor(x)))
+    config, state, y = layer.quant_config, kit.state(layer), kit.array(layer(kit.tensor(x)))
     assert y.dtype == x.dtype
-    weight = stored_weight(state, layer.quant_config, layer.in_features)
-    assert_product(y, x, weight, state.get("bias"), kit.on_gpu and layer.quant_config.group_size != -1)
+    weight = stored_weight(state, config, layer.in_features)
+    rounded = kit.on_gpu and config.group_size != -1
+    fp8_sums = layer.method.name == "cuda" and config.element == "e4m3" and "fp8_" in str(config.activations)
+    assert_product(y, seen_input(state, config, x), weight, state.get("bias"), rounded, fp8_sums)
     return y
 
 

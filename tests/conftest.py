@@ -8,10 +8,20 @@ import pytest
 from shared_kernels.dlpack import ITEM_BYTES
 from tests.kits import PaddleKit, TorchKit
 
-CPU_KITS = [pytest.param((TorchKit, "cpu"), id="torch"), pytest.param((PaddleKit, "cpu"), id="paddle")]
+FORCED = {
+    "framework": {"QLAYERS_METHOD": "framework"},
+    "triton": {"QLAYERS_METHOD": "triton"},
+    "triton-portable": {"QLAYERS_METHOD": "triton", "QLAYERS_TRITON_PTX": "0"},
+}
+CPU_KITS = [
+    pytest.param((kind, "cpu", forced), id="-".join(filter(None, [kind.name, forced])))
+    for kind in (TorchKit, PaddleKit)
+    for forced in (None, "framework")
+]
 GPU_KITS = [
-    pytest.param((TorchKit, "cuda"), id="torch-gpu", marks=pytest.mark.gpu),
-    pytest.param((PaddleKit, "gpu:0"), id="paddle-gpu", marks=pytest.mark.gpu),
+    pytest.param((kind, device, forced), id=f"{kind.name}-gpu-{forced or 'cuda'}", marks=pytest.mark.gpu)
+    for kind, device in ((TorchKit, "cuda"), (PaddleKit, "gpu:0"))
+    for forced in (None, *FORCED)
 ]
 
 
@@ -23,11 +33,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
-def make_kit(kind, device, monkeypatch):
+def make_kit(kind, device, forced, monkeypatch):
     """A kit whose every allocation is poisoned: all bits set is NaN in each float type."""
     kit = kind(device)
     if not kit.available():
         pytest.skip(f"this {kit.name} has no GPU")
+    for name, value in FORCED.get(forced, {}).items():
+        monkeypatch.setenv(name, value)
+    kit.method = os.environ.get("QLAYERS_METHOD") or ("cuda" if kit.on_gpu else "cpu")
     framework = type(kit.framework)
     empty = getattr(framework.empty, "unpoisoned", framework.empty)
 
@@ -59,19 +72,24 @@ def gpu_kit(request, monkeypatch):
 
 @pytest.fixture
 def torch_cpu(monkeypatch):
-    return make_kit(TorchKit, "cpu", monkeypatch)
+    return make_kit(TorchKit, "cpu", None, monkeypatch)
 
 
 @pytest.fixture
 def paddle_cpu(monkeypatch):
-    return make_kit(PaddleKit, "cpu", monkeypatch)
+    return make_kit(PaddleKit, "cpu", None, monkeypatch)
+
+
+@pytest.fixture(params=[None, *FORCED], ids=["cuda", *FORCED])
+def torch_gpu(request, monkeypatch):
+    kit = make_kit(TorchKit, "cuda", request.param, monkeypatch)
+    yield kit
+    kit.lib.cuda.synchronize()
 
 
 @pytest.fixture
-def torch_gpu(monkeypatch):
-    kit = make_kit(TorchKit, "cuda", monkeypatch)
-    yield kit
-    kit.lib.cuda.synchronize()
+def cuda_kit(monkeypatch):
+    return make_kit(TorchKit, "cuda", None, monkeypatch)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import numpy as np
 from qlayers._framework import Device
 from qlayers._weight import quantize
 from shared_kernels import dlpack
-from tests.checks import CONFIGS, assert_product, stored_weight
+from tests.checks import CONFIGS, assert_product, seen_input, stored_weight
 from tests.kits import random
 
 SPIN = cupy.RawKernel(
@@ -49,7 +49,7 @@ class CupyFramework:
 
 def main():
     rng, checked = np.random.default_rng(0), 0
-    configs = [CONFIGS[name] for name in ("wint4-g128", "wint8-g-1", "wint4-g32-zeros")]
+    configs = [CONFIGS[name] for name in ("wint4-g128", "wint8-g-1", "wint4-g32-zeros", "w8a8")]
     with cupy.cuda.Stream(non_blocking=True):
         for config, dtype in itertools.product(configs, ("float16", "float32")):
             weight, bias = random(rng, (712, 200), dtype, 0.05), random(rng, 200, dtype)
@@ -65,7 +65,7 @@ def main():
                     SPIN((1,), (1,), ())  # a launch on any other stream would now read zeros
                     late += source
                     y = q._linear(late[:, first : first + 712], bias_tensor).get()
-                assert_product(y, x[:, first : first + 712], stored, bias)
+                assert_product(y, seen_input({}, config, x[:, first : first + 712]), stored, bias)
                 checked += 1
     assert sys.modules["torch"] is None
     print("checked", checked)

@@ -44,7 +44,8 @@ def test_the_twins_have_the_same_files():
 
 def test_the_twins_export_the_same_names_and_arguments(torch_cpu, paddle_cpu):
     assert torch_cpu.ql.__all__ == paddle_cpu.ql.__all__
-    for name in torch_cpu.ql.__all__:
+    assert type(torch_cpu.ql.functional) is type(paddle_cpu.ql.functional)
+    for name in set(torch_cpu.ql.__all__) - {"functional"}:
         assert inspect.signature(getattr(torch_cpu.ql, name)) == inspect.signature(
             getattr(paddle_cpu.ql, name)
         )

@@ -1,5 +1,6 @@
 """Compiles the sources in csrc/ with NVRTC. Needs no GPU and no toolkit."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +16,11 @@ CUDA_TYPES = {
     "float16": "Float16",
     "int8": "Int8",
     "int4": "Int4",
+    "float8_e4m3fn": "E4M3",
+    "float6_e3m2fn": "E3M2",
+    "float6_e2m3fn": "E2M3",
+    "float4_e2m1fn": "E2M1",
+    "float8_e8m0fnu": "E8M0",
 }
 
 
@@ -36,7 +42,7 @@ class Program:
         defines = (f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in self.constants.items())
         # wgmma exists only in the "a" variant of sm_90.
         target = "sm_90a" if capability == 90 else f"sm_{capability}"
-        return [f"-arch={target}", "-std=c++17", "-default-device", *defines]
+        return [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v", *defines]
 
 
 def format_constants(format: Format) -> dict[str, object]:
@@ -47,6 +53,7 @@ def format_constants(format: Format) -> dict[str, object]:
         "BLOCK_ROWS": rows,
         "BLOCK_COLUMNS": columns,
         "ZERO_POINT": format.zero_point,
+        "OUTER_SCALE": format.outer_scale,
     }
 
 
@@ -75,12 +82,13 @@ def _compile(source: str, files: dict[str, str], options: list[str]) -> bytes:
     _, program = nvrtc.nvrtcCreateProgram(files[source].encode(), source.encode(), len(files), texts, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = f"{source} with {' '.join(options)}:\n{log[:-1].decode()}"
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(
-                f"NVRTC could not compile {source} with {' '.join(options)}:\n{log[:-1].decode()}"
-            )
+            raise RuntimeError(f"NVRTC could not compile {report}")
+        if "Performance Loss" in report:
+            warnings.warn(f"NVRTC made a slow kernel of {report}", stacklevel=1)
         binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, binary)
         return bytes(binary)

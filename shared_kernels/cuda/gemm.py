@@ -3,114 +3,122 @@
 from collections.abc import Callable
 from functools import cache
 
-from shared_kernels.cuda import prepack
-from shared_kernels.cuda.compiler import CUDA_TYPES, Program
-from shared_kernels.cuda.tiling import MmaTiling, Tiling, choose_tiling
-from shared_kernels.formats import Format, ceil_div, round_up
+from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
+from shared_kernels.cuda.tiling import MmaTiling, Problem, Tiling, choose_tiling
+from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.formats import ceil_div, round_up
 from shared_kernels.gpu.driver import Device, tensor_map
 from shared_kernels.gpu.launcher import Kernel
 
-_PROBLEM = "PiiPPPqi"  # gemm.cuh's Problem
+_PROBLEM = "PiiPPPqPii"  # gemm.cuh's Problem
+_PTX_TYPES = {"bfloat16": "bf16", "float32": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
-# weights, x, x_stride, bias, y, stream
-Launch = Callable[[int, int, int, int, int, int], None]
+# weights, x, x_stride, bias, y, stream, x's scales and their stride
+Launch = Callable[[int, int, int, int, int, int, int, int], None]
 
 
 class CudaGemm:
     """One prepacked weight. Layers of one shape share their launches."""
 
-    def __init__(self, device: Device, format: Format, n: int, k: int, weights: int, dtype: str) -> None:
-        self._weights = weights
-        self._launches = _launches(device, format, n, k, dtype)
+    def __init__(self, device: Device, problem: Problem, weights: int) -> None:
+        self._weights, self._launches = weights, _launches(device, problem)
 
-    def __call__(self, x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-        self._launches[tokens](self._weights, x, x_stride, bias, y, stream)
+    def __call__(
+        self,
+        x: int,
+        tokens: int,
+        x_stride: int,
+        bias: int,
+        y: int,
+        stream: int,
+        scales: int = 0,
+        stride: int = 0,
+    ) -> None:
+        self._launches[tokens](self._weights, x, x_stride, bias, y, stream, scales, stride)
 
 
 class _Launches(dict[int, Launch]):
     """The launch for each number of tokens, planned when first asked for."""
 
-    def __init__(self, device: Device, format: Format, n: int, k: int, dtype: str) -> None:
-        self._device, self._weight = device, (format, n, k, dtype)
+    def __init__(self, device: Device, problem: Problem) -> None:
+        self._device, self._problem = device, problem
 
     def __missing__(self, tokens: int) -> Launch:
-        tiling = choose_tiling(self._device.chip, *self._weight, tokens)
-        launch = self[tokens] = plan(self._device, *self._weight, tokens, tiling)
+        tiling = choose_tiling(self._device.chip, self._problem, tokens)
+        launch = self[tokens] = plan(self._device, self._problem, tokens, tiling)
         return launch
 
 
 _launches = cache(_Launches)
 
 
-def plan(device: Device, format: Format, n: int, k: int, dtype: str, tokens: int, tiling: Tiling) -> Launch:
-    kernel = _kernel(device, format, dtype, n % 2 == 0, tiling)
+def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launch:
+    n, k, multiprocessors = problem.n, problem.k, device.chip.multiprocessors
+    # Of the sizes, a kernel is compiled only for whether N is even.
+    kernel = _kernel(device, problem._replace(n=n % 2, k=0), tiling)
     across, down = ceil_div(tokens, tiling.tokens), ceil_div(n, tiling.rows)
     if isinstance(tiling, MmaTiling):
         # One block on every SM, idle or not, leaves each SM room for one block of the next kernel.
-        walkers = device.chip.multiprocessors if across == 1 else min(down, 65535)
+        walkers = multiprocessors if across == 1 else min(down, 65535)
 
-        def launch_mma(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-            kernel(across, walkers, stream, weights, n, k, x, bias, y, x_stride, tokens)
+        def launch_mma(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *_: int) -> None:
+            kernel(across, walkers, stream, weights, n, k, x, bias, y, x_stride, 0, 0, tokens)
 
         return launch_mma
 
-    tiles = across * down
-    blocks = (
-        tiles * tiling.split
-        if tiling.split > 1
-        else min(tiles, device.chip.multiprocessors * tiling.resident)
-    )
+    tiles, item_bytes = across * down, ITEM_BYTES[problem.dtype]
+    blocks = tiles * tiling.split if tiling.split > 1 else min(tiles, multiprocessors * tiling.resident)
 
-    def launch_wgmma(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-        # TMA checks the stride even of a single row.
-        x_map = tensor_map(device, x, 2, tokens, k, x_stride if tokens > 1 else round_up(k, 8), tiling.tokens)
-        kernel(blocks, 1, stream, weights, n, k, x, bias, y, x_stride, tokens, x_map)
+    def launch_wgmma(
+        weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int
+    ) -> None:
+        stride = x_stride if tokens > 1 else round_up(k, 16)  # TMA checks the stride even of a single row
+        x_map = tensor_map(device, x, item_bytes, tokens, k, stride, tiling.tokens)
+        kernel(blocks, 1, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, x_map)
 
     return launch_wgmma
 
 
-def program(format: Format, dtype: str, even_rows: bool, tiling: Tiling) -> Program:
-    half = "f16" if dtype == "float16" else "bf16"
+def program(problem: Problem, tiling: Tiling) -> Program:
     constants = {
-        **prepack.layout_constants(format),
+        **problem.layout.constants(),
         **{name.upper(): value for name, value in tiling._asdict().items()},
-        "Activation": CUDA_TYPES[dtype],
-        "HALF_PTX": f'"{half}"',
-        "EVEN_ROWS": even_rows,
-        "SHARED_BYTES": tiling.shared_bytes(format, dtype),
+        "Activation": CUDA_TYPES[problem.dtype],
+        "Output": CUDA_TYPES[problem.out_dtype],
+        "EVEN_ROWS": problem.n % 2 == 0,
+        "SHARED_BYTES": tiling.shared_bytes(problem),
     }
+    operand = _PTX_TYPES[problem.dtype]
     if isinstance(tiling, MmaTiling):
-        return Program("gemm_mma.cu", constants)
-    return Program("gemm_wgmma.cu", constants, {"wgmma.cuh": _wgmma_function(tiling.tokens, half)})
+        return Program("gemm_mma.cu", {**constants, "HALF_PTX": f'"{operand}"'})
+    x = format_constants(problem.x_format) if problem.x_format else {}
+    constants["XScale"] = x.get("Scale", "Float32")
+    constants |= {f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")}
+    source = "gemm_wgmma8.cu" if problem.x_format else "gemm_wgmma.cu"
+    return Program(source, constants, {"wgmma.cuh": _wgmma_function(tiling.tokens, operand)})
 
 
 @cache
-def _kernel(device: Device, format: Format, dtype: str, even_rows: bool, tiling: Tiling) -> Kernel:
-    binary = program(format, dtype, even_rows, tiling).binary(device.chip.capability)
-    shared_bytes = tiling.shared_bytes(format, dtype)
+def _kernel(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
+    binary = program(problem, tiling).binary(device.chip.capability)
+    sizes = tiling.threads, tiling.shared_bytes(problem)
     if isinstance(tiling, MmaTiling):
-        return Kernel(device, binary, "gemm_mma", [_PROBLEM], tiling.threads, shared_bytes, overlap=True)
-    return Kernel(
-        device,
-        binary,
-        "gemm_wgmma",
-        [_PROBLEM, "128s"],
-        tiling.threads,
-        shared_bytes,
-        tiling.split,
-        overlap=True,
-    )
+        return Kernel(device, binary, "gemm_mma", [_PROBLEM], *sizes, overlap=True)
+    return Kernel(device, binary, "gemm_wgmma", [_PROBLEM, "128s"], *sizes, tiling.split, overlap=True)
 
 
-def _wgmma_function(tokens: int, half: str) -> str:
+def _wgmma_function(tokens: int, operand: str) -> str:
     """PTX names every accumulator, so each width of wgmma is its own text."""
     count = tokens // 2
+    depth, signs = {"s8": (32, ""), "e4m3": (32, ", 1, 1")}.get(operand, (16, ", 1, 1, 0"))
+    ptx_sum, c_sum, constraint = ("s32", "u32", "r") if operand == "s8" else ("f32", "float", "f")
     sums, fragment = (", ".join(f"%{i}" for i in span) for span in (range(count), range(count, count + 4)))
-    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     return f"""
-inline void wgmma(float (&sums)[{count}], const u32 (&a)[4], u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{half}.{half} "
-               "{{{sums}}}, {{{fragment}}}, %{count + 4}, 1, 1, 1, 0;"
+inline void wgmma({c_sum} (&sums)[{count}], const u32* a, u64 b, bool add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0; "
+               "wgmma.mma_async.sync.aligned.m64n{tokens}k{depth}.{ptx_sum}.{operand}.{operand} "
+               "{{{sums}}}, {{{fragment}}}, %{count + 4}, add{signs}; }}"
                : {outputs}
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
 }}"""

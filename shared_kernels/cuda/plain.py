@@ -4,7 +4,7 @@ from shared_kernels.dlpack import View
 from shared_kernels.formats import Planes
 
 MATRIX = "Pqq"
-PLAIN = 3 * MATRIX + "ii"
+PLAIN = 3 * MATRIX + "Pii"
 
 
 def matrix_arguments(view: View | None) -> tuple[int, ...]:
@@ -12,5 +12,5 @@ def matrix_arguments(view: View | None) -> tuple[int, ...]:
 
 
 def plain_arguments(planes: Planes[View], n: int, k: int) -> tuple[int, ...]:
-    codes, scales, zeros, _ = map(matrix_arguments, planes)
-    return *codes, *scales, *zeros, n, k
+    codes, scales, zeros = map(matrix_arguments, planes[:3])
+    return *codes, *scales, *zeros, planes.outer.pointer if planes.outer else 0, n, k

@@ -1,62 +1,92 @@
 """The prepacked layout, which csrc/packed.cuh defines: its sizes, and the way in and out."""
 
 from functools import cache
+from typing import NamedTuple
 
+from shared_kernels.backend import Matrix
 from shared_kernels.cuda.compiler import Program, format_constants
 from shared_kernels.cuda.plain import PLAIN, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import WHOLE, Format, Planes, ceil_div, round_up
-from shared_kernels.gpu.driver import Device
+from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
 TILE_ROWS, SLAB_ROWS, STEP = 16, 64, 128
+_LONGEST_INT32_SUM = 2**31 // 128**2 - 1
 
 
-def groups_per_step(format: Format) -> int:
-    return 0 if format.block[1] == WHOLE else ceil_div(STEP, format.block[1])
+class Layout(NamedTuple):
+    format: Format
+    eight_bit: bool = False  # in the order of the 8-bit tensor cores, not the 16-bit ones
+
+    @property
+    def groups(self) -> int:
+        """Scales that a row has in each record."""
+        return 0 if self.format.block[1] == WHOLE else ceil_div(STEP, self.format.block[1])
+
+    @property
+    def scale_bytes(self) -> int:
+        """For one row and group."""
+        shared_by_two = self.groups and self.format.block[0] > 1 and self.format.scale_dtype == "float32"
+        return 2 if shared_by_two else ITEM_BYTES[self.format.scale_dtype]
+
+    @property
+    def record_bytes(self) -> int:
+        group_bytes = self.scale_bytes + self.format.zero_point
+        return SLAB_ROWS * (STEP * self.format.element.bits // 8 + self.groups * group_bytes)
+
+    def size(self, n: int, k: int) -> int:
+        return _records(n, k) * self.record_bytes + round_up(n, SLAB_ROWS) * 5
+
+    def constants(self) -> dict[str, object]:
+        return {
+            **format_constants(self.format),
+            "EIGHT_BIT": self.eight_bit,
+            "HOST_RECORD_BYTES": self.record_bytes,
+        }
+
+    def program(self) -> Program:
+        return Program("prepack.cu", self.constants())
 
 
-def record_bytes(format: Format) -> int:
-    group_bytes = ITEM_BYTES[format.scale_dtype] + format.zero_point
-    return SLAB_ROWS * (STEP * format.element.bits // 8 + groups_per_step(format) * group_bytes)
-
-
-def record_count(n: int, k: int) -> int:
-    return ceil_div(n, SLAB_ROWS) * ceil_div(k, STEP)
-
-
-def packed_bytes(format: Format, n: int, k: int) -> int:
-    row_bytes = 0 if groups_per_step(format) else 4 + format.zero_point
-    return record_count(n, k) * record_bytes(format) + round_up(n, SLAB_ROWS) * row_bytes
-
-
-def layout_constants(format: Format) -> dict[str, object]:
-    return {**format_constants(format), "HOST_RECORD_BYTES": record_bytes(format)}
-
-
-def prepack_program(format: Format) -> Program:
-    return Program("prepack.cu", layout_constants(format))
+def layout_of(matrix: Matrix, chip: Chip) -> Layout:
+    weights, _, k, activations = matrix
+    if not activations or chip.capability != 90 or weights.element.bits != 8 or weights.zero_point:
+        return Layout(weights)
+    integers = weights.element.is_integer
+    widths = {WHOLE} if integers else {WHOLE, STEP}
+    alike = activations.element == weights.element and {weights.block[1], activations.block[1]} <= widths
+    return Layout(weights, alike and not (integers and k > _LONGEST_INT32_SUM))
 
 
 class CudaPrepack:
-    size = staticmethod(packed_bytes)
-
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def pack(self, format: Format, n: int, k: int, planes: Planes[View], out: View, stream: int) -> None:
-        kernel = _kernel(self._device, "pack", format)
-        kernel(record_count(n, k), 1, stream, *plain_arguments(planes, n, k), out.pointer)
-        _kernel(self._device, "separate", format)(1, 1, stream)
+    def size(self, matrix: Matrix) -> int:
+        return layout_of(matrix, self._device.chip).size(matrix.n, matrix.k)
 
-    def unpack(self, format: Format, n: int, k: int, packed: View, out: Planes[View], stream: int) -> None:
-        kernel = _kernel(self._device, "unpack", format)
-        kernel(record_count(n, k), 1, stream, *plain_arguments(out, n, k), packed.pointer)
+    def pack(self, matrix: Matrix, planes: Planes[View], out: View, stream: int) -> None:
+        self._move("pack", matrix, planes, out, stream)
+        _kernel(self._device, "separate", layout_of(matrix, self._device.chip))(1, 1, stream)
+
+    def unpack(self, matrix: Matrix, packed: View, out: Planes[View], stream: int) -> None:
+        self._move("unpack", matrix, out, packed, stream)
+
+    def _move(self, direction: str, matrix: Matrix, planes: Planes[View], packed: View, stream: int) -> None:
+        kernel, n, k = (
+            _kernel(self._device, direction, layout_of(matrix, self._device.chip)),
+            matrix.n,
+            matrix.k,
+        )
+        kernel(_records(n, k), 1, stream, *plain_arguments(planes, n, k), packed.pointer)
+
+
+def _records(n: int, k: int) -> int:
+    return ceil_div(n, SLAB_ROWS) * ceil_div(k, STEP)
 
 
 @cache
-def _kernel(device: Device, name: str, format: Format) -> Kernel:
+def _kernel(device: Device, name: str, layout: Layout) -> Kernel:
     signature = [] if name == "separate" else [PLAIN, "P"]
-    return Kernel(
-        device, prepack_program(format).binary(device.chip.capability), name, signature, threads=128
-    )
+    return Kernel(device, layout.program().binary(device.chip.capability), name, signature, threads=128)

@@ -2,19 +2,28 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
-from shared_kernels.cuda.prepack import (
-    SLAB_ROWS,
-    STEP,
-    TILE_ROWS,
-    groups_per_step,
-    packed_bytes,
-    record_bytes,
-)
+from shared_kernels.cuda.prepack import SLAB_ROWS, STEP, TILE_ROWS, Layout
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import Format, ceil_div, round_up
 from shared_kernels.gpu.driver import Chip
+
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+
+
+class Problem(NamedTuple):
+    layout: Layout
+    n: int
+    k: int
+    dtype: str  # of x
+    out_dtype: str
+    x_format: Format | None = None  # if x is quantized
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.k, STEP)
 
 
 class MmaTiling(NamedTuple):
@@ -24,7 +33,6 @@ class MmaTiling(NamedTuple):
     tiles: int
     warps: int
     depth: int
-    resident: int
 
     @property
     def rows(self) -> int:
@@ -34,15 +42,16 @@ class MmaTiling(NamedTuple):
     def threads(self) -> int:
         return self.warps * 32
 
-    def shared_bytes(self, format: Format, dtype: str) -> int:
-        group_bytes = max(groups_per_step(format), 1) * (ITEM_BYTES[format.scale_dtype] + 1)
-        stage = self.rows * (STEP * format.element.bits // 8 + group_bytes)
-        stage += self.tokens * (STEP + 8) * ITEM_BYTES[dtype]
+    def shared_bytes(self, problem: Problem) -> int:
+        layout = problem.layout
+        group_bytes = max(layout.groups, 1) * (layout.scale_bytes + 1)
+        stage = self.rows * (STEP * layout.format.element.bits // 8 + group_bytes)
+        stage += self.tokens * (STEP + 8) * ITEM_BYTES[problem.dtype]
         return self.warps * (self.depth * stage + round_up(self.tokens * (self.rows + 2) * 4, 16))
 
 
 class WgmmaTiling(NamedTuple):
-    """The compile-time constants of gemm_wgmma.cu."""
+    """The compile-time constants of pipeline.cuh."""
 
     tokens: int
     consumers: int
@@ -60,73 +69,72 @@ class WgmmaTiling(NamedTuple):
     def threads(self) -> int:
         return (self.consumers + 1) * 128
 
-    def stage_bytes(self, format: Format) -> int:
-        return self.tokens * STEP * 2 + self.rows // SLAB_ROWS * record_bytes(format)
+    def blocks(self, problem: Problem, tokens: int) -> int:
+        return ceil_div(problem.n, self.rows) * ceil_div(tokens, self.tokens) * self.split
 
-    def shared_bytes(self, format: Format, dtype: str) -> int:
-        partial_sums = self.rows * self.tokens * 4 if self.split > 1 else 0
-        return max(self.stages * self.stage_bytes(format), partial_sums) + self.stages * 16
+    def stage_bytes(self, problem: Problem) -> int:
+        x = self.tokens * (STEP * ITEM_BYTES[problem.dtype] + (4 if problem.x_format else 0))
+        return x + self.rows // SLAB_ROWS * problem.layout.record_bytes + 32  # with its barriers
+
+    def shared_bytes(self, problem: Problem) -> int:
+        partial_sums = self.rows * self.tokens * 4 + self.stages * 16 if self.split > 1 else 0
+        return max(self.stages * self.stage_bytes(problem), partial_sums)
 
 
 Tiling = MmaTiling | WgmmaTiling
 
 
-def choose_tiling(chip: Chip, format: Format, n: int, k: int, dtype: str, tokens: int) -> Tiling:
-    if tokens <= 4 or dtype == "float32" or chip.capability != 90:
-        return _mma_tiling(chip, format, n, k, dtype, tokens)
-    return _wgmma_tiling(chip, format, n, k, round_up(tokens, 16))
+def choose_tiling(chip: Chip, problem: Problem, tokens: int) -> Tiling:
+    if not problem.x_format and (tokens <= 4 or problem.dtype == "float32" or chip.capability != 90):
+        return _mma_tiling(chip, problem, tokens)
+    return _wgmma_tiling(chip, problem, round_up(tokens, 16))
 
 
-def _mma_tiling(chip: Chip, format: Format, n: int, k: int, dtype: str, tokens: int) -> MmaTiling:
+def _mma_tiling(chip: Chip, problem: Problem, tokens: int) -> MmaTiling:
     """The tallest tile that leaves no SM with much more than its share, and the most warps that fit."""
-    width = next((w for w in (2, 4, 8, 16) if tokens <= w), 16 if dtype == "float32" else 32)
+    width = next((w for w in (2, 4, 8, 16) if tokens <= w), 16 if problem.dtype == "float32" else 32)
+    tallest = 2 if problem.layout.format.element.bits > 4 and width <= 8 else 4  # leaves room for 16 warps
 
     def cost(tiles: int) -> float:
-        rounds = ceil_div(ceil_div(n, tiles * TILE_ROWS) * ceil_div(tokens, width), chip.multiprocessors)
-        return rounds * (tiles + 0.4 + width / 8)
+        blocks = ceil_div(problem.n, tiles * TILE_ROWS) * ceil_div(tokens, width)
+        return ceil_div(blocks, chip.multiprocessors) * (tiles + 0.4 + width / 8)
 
-    tiles = min((1, 2, 4), key=cost)
-    most_warps = 16 if width <= 8 else 4
-    fitting = (
-        tiling
-        for warps in (16, 8, 4, 2)
-        for depth in (3, 2)
-        if warps <= min(most_warps, max(4, 2 * ceil_div(k, STEP) - 1))
+    tiles = min((tiles for tiles in (1, 2, 4) if tiles <= tallest), key=cost)
+    most_warps = min(16 if width <= 8 else 4, max(4, 2 * problem.steps - 1))
+    tilings = (
+        MmaTiling(width, tiles, warps, depth)
+        for warps, depth in product((16, 8, 4, 2), (3, 2))
         # With two steps a warp, a ring of two keeps x in place.
-        and (depth == 2 or ceil_div(k, STEP) > 2 * warps)
-        and (tiling := MmaTiling(width, tiles, warps, depth, 1)).shared_bytes(format, dtype)
-        <= chip.shared_bytes
+        if warps <= most_warps and (depth == 2 or problem.steps > 2 * warps)
     )
-    return next(fitting)
+    return next(tiling for tiling in tilings if tiling.shared_bytes(problem) <= chip.shared_bytes)
 
 
 @cache
-def _wgmma_tiling(chip: Chip, format: Format, n: int, k: int, tokens: int) -> WgmmaTiling:
-    candidates = _wgmma_candidates(chip, format, n, k, tokens)
-    return min(candidates, key=lambda tiling: _microseconds(chip, format, n, k, tokens, tiling))
+def _wgmma_tiling(chip: Chip, problem: Problem, tokens: int) -> WgmmaTiling:
+    candidates = _wgmma_candidates(chip, problem, tokens)
+    return min(candidates, key=lambda tiling: _microseconds(chip, problem, tokens, tiling))
 
 
-def _wgmma_candidates(chip: Chip, format: Format, n: int, k: int, tokens: int) -> Iterator[WgmmaTiling]:
-    for width in (16, 32, 48, 64, 96, 128, 192, 256):
-        for consumers, tiles in ((1, 1), (2, 1), (3, 1), (2, 2)):
-            sums = width * tiles // 2  # accumulator registers
-            if sums > (96 if consumers == 3 else 128):
-                continue
-            for split in (1, 2, 3, 4, 8):
-                tiling = WgmmaTiling(width, consumers, tiles, 0, 4 if sums <= 16 else 2, split, 1)
-                blocks = ceil_div(n, tiling.rows) * ceil_div(tokens, width) * split
-                # Only when needed: blocks that can share an SM do so even while others stand empty.
-                room = 1 if sums > 32 or consumers * tiles > 2 else 4 - consumers
-                resident = min(room, ceil_div(blocks, _usable(chip, split)))
-                budget = (chip.shared_bytes + 1024) // resident - 1024
-                stages = min(budget // (tiling.stage_bytes(format) + 16), 16)
-                tiling = tiling._replace(stages=stages, resident=resident)
-                if (
-                    stages >= 2
-                    and 2 * (split - 1) <= ceil_div(k, STEP)
-                    and tiling.shared_bytes(format, "") <= budget
-                ):
-                    yield tiling
+def _wgmma_candidates(chip: Chip, problem: Problem, tokens: int) -> Iterator[WgmmaTiling]:
+    widths, heights = (16, 32, 48, 64, 96, 128, 160, 192, 256), ((1, 1), (2, 1), (3, 1), (2, 2))
+    for width, (consumers, tiles), split in product(widths, heights, (1, 2, 3, 4, 8)):
+        # Registers of sums. Quantized x takes two sets, but no decoded fragments.
+        sums, most = (width, 192) if problem.x_format else (width * tiles // 2, 128)
+        if (
+            sums > (96 if consumers == 3 else most)
+            or (problem.x_format and tiles > 1)
+            or 2 * (split - 1) > problem.steps
+        ):
+            continue
+        tiling = WgmmaTiling(width, consumers, tiles, 0, 4 if sums <= 16 else 2, split, 1)
+        # Only when needed: blocks that can share an SM do so even while others stand empty.
+        room = 1 if sums > 32 or consumers * tiles > 2 else 4 - consumers
+        resident = min(room, ceil_div(tiling.blocks(problem, tokens), _usable(chip, split)))
+        budget = (chip.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+        tiling = tiling._replace(stages=min(budget // tiling.stage_bytes(problem), 16), resident=resident)
+        if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
+            yield tiling
 
 
 def _usable(chip: Chip, split: int) -> int:
@@ -134,21 +142,21 @@ def _usable(chip: Chip, split: int) -> int:
     return chip.multiprocessors if split <= 2 else chip.multiprocessors * 10 // 11
 
 
-def _microseconds(chip: Chip, format: Format, n: int, k: int, tokens: int, tiling: WgmmaTiling) -> float:
-    """A rough model with constants measured on an H100. Only the order that it gives matters."""
-    blocks = ceil_div(n, tiling.rows) * ceil_div(tokens, tiling.tokens) * tiling.split
-    rounds = ceil_div(blocks, _usable(chip, tiling.split))
-    steps = ceil_div(ceil_div(k, STEP), tiling.split)
+def _microseconds(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling) -> float:
+    """A rough model with constants measured on Hopper. Only the order that it gives matters."""
+    rounds = ceil_div(tiling.blocks(problem, tokens), _usable(chip, tiling.split))
+    slabs, width = tiling.rows // SLAB_ROWS, tiling.tokens
+    if problem.x_format:
+        cycles = max(slabs * 2.1 * width, (200 + 3.3 * width) / tiling.resident)
+    else:
+        # One wgmma waits for the tensor cores, for decoding, or for lack of other warps to run.
+        warpgroups = tiling.consumers * tiling.resident
+        cycles = slabs * 8 * max(width / 2 + 1, 20 + 26 / warpgroups**1.3 + width / 4.5)
+    cycles = max(cycles, tiling.stage_bytes(problem) / 42) * (1.1 if tiling.stages == 2 else 1)
+    compute = rounds * ceil_div(problem.steps, tiling.split) * cycles / 1755
+    memory = problem.layout.size(problem.n, problem.k) / 3.0e6
 
-    # One wgmma waits for the tensor cores, for decoding, or for lack of other warps to run.
-    warpgroups = tiling.consumers * tiling.resident
-    wgmma_cycles = max(tiling.tokens / 2 + 1, 20 + 26 / warpgroups**1.3 + tiling.tokens / 4.5)
-    step_cycles = max(tiling.rows // SLAB_ROWS * 8 * wgmma_cycles, tiling.stage_bytes(format) / 42)
-    step_cycles *= 1.1 if tiling.stages == 2 else 1
-    compute = rounds * steps * step_cycles / 1755
-    memory = packed_bytes(format, n, k) / 3.0e6
-
-    outputs = tiling.rows * tiling.tokens
+    outputs = tiling.rows * width
     if tiling.split == 1:
         overhead = 2.5 + rounds * outputs / 20_000
     else:

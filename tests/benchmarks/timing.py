@@ -10,29 +10,23 @@ def copies(weight_bytes):
     return max(4, min(32, int(260e6 // weight_bytes) + 1))
 
 
-def gpu_microseconds(contenders):
-    """Median GPU time of one call, for each named list of calls.
-
-    The contenders take turns, so that all see the same clocks and temperature.
-    """
-    graphs, times = {}, {name: [] for name in contenders}
-    for name, calls in contenders.items():
+def gpu_microseconds(calls):
+    """Median GPU time of one call, from replays of a graph that holds all of `calls`."""
+    for call in calls:
+        call()
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
         for call in calls:
             call()
-        graphs[name] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graphs[name]):
-            for call in calls:
-                call()
     for _ in range(9):
-        for name, graph in graphs.items():
-            start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-            graph.replay()
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times[name].append(start.elapsed_time(end) * 1e3 / len(contenders[name]))
-    return {name: statistics.median(samples) for name, samples in times.items()}
+        start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(calls))
+    return statistics.median(times)
 
 
 def host_microseconds(call, repeats=300):

@@ -1,13 +1,17 @@
 """What can be checked of the CUDA kernels with no GPU."""
 
 import itertools
+from math import prod
 
 import pytest
 
-from qlayers._config import weight_format
-from shared_kernels.cuda import backend, gemm, prepack
+from qlayers._config import activation_format, weight_format
+from shared_kernels.backend import Matrix
+from shared_kernels.cuda import conversion, gemm
 from shared_kernels.cuda.compiler import Program
-from shared_kernels.cuda.tiling import choose_tiling
+from shared_kernels.cuda.prepack import layout_of
+from shared_kernels.cuda.tiling import Problem, choose_tiling
+from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.gpu.driver import Chip
 from tests.checks import CONFIGS, DTYPES
 
@@ -25,21 +29,39 @@ LLAMA = [
 ]
 
 
-@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm_{chip.capability}")
+every_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm_{chip.capability}")
+
+
+def problem_for(chip, config, dtype, n, k):
+    matrix = Matrix(weight_format(config, dtype), n, k, activation_format(config))
+    layout = layout_of(matrix, chip)
+    if layout.eight_bit:
+        return Problem(layout, n, k, matrix.activations.element.name, dtype, matrix.activations)
+    return Problem(layout, n, k, dtype, dtype)
+
+
+@every_chip
 @pytest.mark.parametrize(
-    "config, dtype", list(zip(["wint4-g128", "wint8-g-1-zeros", "wint8-g32-zeros"], DTYPES, strict=True))
+    "name, dtype",
+    [
+        ("wint4-g128", "bfloat16"),
+        ("wint8-g32-zeros", "float32"),
+        ("block_wise_fp8", "bfloat16"),
+        ("w8a8", "float16"),
+        ("mxfp6", "float16"),
+        ("nvfp4", "bfloat16"),
+    ],
 )
-def test_kernels_compile(chip, config, dtype):
-    format = weight_format(CONFIGS[config], dtype)
+def test_kernels_compile(chip, name, dtype):
+    problem = problem_for(chip, CONFIGS[name], dtype, 4096, 4096)
+    format = problem.layout.format
     programs = [
-        backend.conversion_program(format, dtype),
-        prepack.prepack_program(format),
-        backend.copy_program(2),
+        conversion.quantize_program(format, dtype, "nothing", 4096),
+        conversion.dequantize_program(format, dtype),
+        conversion.copy_program(2),
+        problem.layout.program(),
+        *(gemm.program(problem, choose_tiling(chip, problem, tokens)) for tokens in (1, 300)),
     ]
-    for tokens in (1, 300):
-        programs.append(
-            gemm.program(format, dtype, True, choose_tiling(chip, format, 4096, 4096, dtype, tokens))
-        )
     for program in programs:
         assert program.binary(chip.capability).startswith(b"\x7fELF")
 
@@ -49,22 +71,20 @@ def test_a_compile_error_shows_the_log():
         Program("copy.cu", {"AXES": 2}).binary(90)
 
 
-@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm_{chip.capability}")
+@every_chip
 def test_every_tiling_fits_its_chip(chip):
     shapes = [(1, 1), (576, 1536), (28672, 4096), (4096, 14336)]
-    for config, dtype, (n, k), tokens in itertools.product(
-        CONFIGS.values(), DTYPES, shapes, (1, 4, 9, 100, 5000)
-    ):
-        format = weight_format(config, dtype)
-        assert (
-            choose_tiling(chip, format, n, k, dtype, tokens).shared_bytes(format, dtype) <= chip.shared_bytes
-        )
+    for config, dtype, shape in itertools.product(CONFIGS.values(), DTYPES, shapes):
+        problem = problem_for(chip, config, dtype, *shape)
+        for tokens in (1, 4, 9, 100, 5000):
+            assert choose_tiling(chip, problem, tokens).shared_bytes(problem) <= chip.shared_bytes
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_the_prepack_adds_under_3_percent(config):
-    format = weight_format(config, "bfloat16")
     for n, k in LLAMA:
-        groups = 1 if config.group_size == -1 else k // config.group_size
-        plain = n * (k * format.element.bits // 8 + groups * (2 + format.zero_point))
-        assert plain <= prepack.packed_bytes(format, n, k) <= 1.03 * plain
+        layout = problem_for(CHIPS[2], config, "bfloat16", n, k).layout
+        plain = sum(
+            prod(spec.shape) * ITEM_BYTES[spec.dtype] for spec in layout.format.planes(n, k).present()
+        )
+        assert plain <= layout.size(n, k) <= 1.03 * plain

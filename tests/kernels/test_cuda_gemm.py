@@ -3,77 +3,100 @@
 import numpy as np
 import pytest
 
-from qlayers._config import weight_format
+from qlayers._config import activation_format, weight_format
+from shared_kernels.backend import Matrix
 from shared_kernels.cuda import gemm
 from shared_kernels.cuda.backend import CudaBackend
-from shared_kernels.cuda.tiling import MmaTiling, WgmmaTiling, choose_tiling
+from shared_kernels.cuda.prepack import layout_of
+from shared_kernels.cuda.tiling import MmaTiling, Problem, WgmmaTiling, choose_tiling
 from shared_kernels.dlpack import view
+from shared_kernels.formats import round_up
 from shared_kernels.gpu.driver import Chip
 from tests import reference
-from tests.checks import CONFIGS, DTYPES, assert_product
+from tests.checks import CONFIGS, DTYPES, assert_product, cpu_quantize
 from tests.kits import random, same_bytes
 
 pytestmark = pytest.mark.gpu
 
-TILINGS = [
-    MmaTiling(2, 1, 16, 2, 1),
-    MmaTiling(4, 4, 8, 3, 1),
-    MmaTiling(8, 2, 2, 2, 1),
-    MmaTiling(32, 4, 4, 2, 1),
+FOR_ANY_X = [
     WgmmaTiling(16, 1, 1, 3, 4, 1, 3),
     WgmmaTiling(16, 2, 1, 4, 4, 8, 2),
     WgmmaTiling(48, 3, 1, 2, 2, 3, 1),
+    WgmmaTiling(128, 2, 1, 3, 2, 2, 1),
+    WgmmaTiling(192, 2, 1, 2, 2, 1, 1),
+]
+FOR_FLOAT_X = [
+    MmaTiling(2, 1, 16, 2),
+    MmaTiling(4, 4, 4, 3),
+    MmaTiling(8, 2, 2, 2),
+    MmaTiling(32, 4, 4, 2),
     WgmmaTiling(64, 2, 1, 3, 2, 4, 2),
     WgmmaTiling(128, 2, 2, 3, 2, 2, 1),
     WgmmaTiling(128, 2, 2, 3, 2, 1, 1),
     WgmmaTiling(192, 3, 1, 2, 2, 1, 1),
     WgmmaTiling(256, 2, 1, 2, 2, 1, 1),
 ]
+CASES = [
+    *(("wint4-g128", "bfloat16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
+    *(("wint8-g-1-zeros", "float16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
+    *((name, "bfloat16", tiling) for name in ("block-pow2", "wfp8afp8", "w8a8") for tiling in FOR_ANY_X),
+]
 
 
-def check(kit, rng, format, dtype, tiling, n, k, tokens):
+def check(kit, rng, config, dtype, n, k, tokens, tiling_for):
     backend, framework = CudaBackend(0), kit.framework
+    format, x_format = weight_format(config, dtype), activation_format(config)
+    matrix, x_dtype = Matrix(format, n, k, x_format), x_format.element.name if x_format else dtype
+    problem = Problem(layout_of(matrix, backend.device.chip), n, k, x_dtype, dtype, x_format)
+    tiling = tiling_for(problem)
     if isinstance(tiling, WgmmaTiling) and backend.device.chip.capability != 90:
         pytest.skip("wgmma needs sm_90")
+
     planes = reference.random_planes(format, n, k, rng)
     x, bias = random(rng, (tokens, k), dtype), random(rng, n, dtype)
     tensors, x_tensor, bias_tensor = planes.map(kit.tensor), kit.tensor(x), kit.tensor(bias)
-    device = framework.device(x_tensor)
-    packed = framework.empty((backend.prepack.size(format, n, k),), "uint8", device)
-    backend.prepack.pack(format, n, k, tensors.map(view), view(packed), 0)
+    scales = 0, 0
+    if x_format:
+        quantized, stride = cpu_quantize(x_format, x), round_up(tokens, 16)
+        x, x_tensor = reference.dequantize(x_format, quantized, k), kit.tensor(quantized.codes)
+        columns = kit.tensor(np.pad(quantized.scales.T, [(0, 0), (0, stride - tokens)]))
+        scales = columns.data_ptr(), stride
 
+    device = framework.device(x_tensor)
+    packed = framework.empty((backend.prepack.size(matrix),), "uint8", device)
+    backend.prepack.pack(matrix, tensors.map(view), view(packed), 0)
     unpacked = format.planes(n, k).map(lambda spec: framework.empty(*spec, device))
-    backend.prepack.unpack(format, n, k, view(packed), unpacked.map(view), 0)
+    backend.prepack.unpack(matrix, view(packed), unpacked.map(view), 0)
     assert all(map(same_bytes, unpacked.map(kit.array).present(), planes.present()))
 
     y = framework.empty((tokens + 2, n), dtype, device)
-    launch = gemm.plan(backend.device, format, n, k, dtype, tokens, tiling)
-    launch(packed.data_ptr(), x_tensor.data_ptr(), k, bias_tensor.data_ptr(), y[1].data_ptr(), 0)
+    launch = gemm.plan(backend.device, problem, tokens, tiling)
+    launch(packed.data_ptr(), x_tensor.data_ptr(), k, bias_tensor.data_ptr(), y[1].data_ptr(), 0, *scales)
     y = kit.array(y)
     assert np.isnan(y[[0, -1]]).all(), "wrote outside y"
     rounded = isinstance(tiling, WgmmaTiling) and format.block[1] != -1
-    assert_product(y[1:-1], x, reference.dequantize(format, planes, k), bias, rounded)
+    weight = reference.dequantize(format, planes, k)
+    assert_product(y[1:-1], x, weight, bias, rounded, fp8_sums=x_dtype.startswith("float8"))
 
 
-@pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
-@pytest.mark.parametrize("config, dtype", [("wint4-g128", "bfloat16"), ("wint8-g-1-zeros", "float16")])
-def test_pipeline_edges(torch_gpu, rng, config, dtype, tiling):
-    format = weight_format(CONFIGS[config], dtype)
+@pytest.mark.parametrize(
+    "name, dtype, tiling", CASES, ids=lambda v: v if isinstance(v, str) else "-".join(map(str, v))
+)
+def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
     # K below one step, around one turn of the ring, and several turns; then more tiles than SMs.
     for n, k, tokens in [
-        (2, 8, 1),
-        (tiling.rows + 2, 392, tiling.tokens),
-        (3 * tiling.rows - 2, 7000, tiling.tokens + 1),
-        (140 * tiling.rows * tiling.resident + 6, 264, min(tiling.tokens, 20)),
-        (4400, 136, 9 * tiling.tokens - 1),
+        (2, 16, 1),
+        (tiling.rows + 2, 400, tiling.tokens),
+        (3 * tiling.rows - 2, 7008, tiling.tokens + 1),
+        (140 * tiling.rows * getattr(tiling, "resident", 1) + 6, 272, min(tiling.tokens, 20)),
+        (4400, 144, 9 * tiling.tokens - 1),
     ]:
-        check(torch_gpu, rng, format, dtype, tiling, n, k, tokens)
+        check(cuda_kit, rng, CONFIGS[name], dtype, n, k, tokens, lambda _: tiling)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [7, 100])
-@pytest.mark.parametrize("config", ["wint4-g32-zeros", "wint8-g-1"])
-def test_tilings_chosen_for_ampere(torch_gpu, rng, config, dtype, tokens):
-    format = weight_format(CONFIGS[config], dtype)
-    tiling = choose_tiling(Chip(86, 84, 101376), format, 1001, 1160, dtype, tokens)
-    check(torch_gpu, rng, format, dtype, tiling, 1001, 1160, tokens)
+@pytest.mark.parametrize("name", ["wint4-g32-zeros", "wint8-g-1", "block-a16", "nvfp4"])
+def test_tilings_chosen_for_ampere(cuda_kit, rng, name, dtype, tokens):
+    ampere = Chip(86, 84, 101376)
+    check(cuda_kit, rng, CONFIGS[name], dtype, 1001, 1160, tokens, lambda p: choose_tiling(ampere, p, tokens))

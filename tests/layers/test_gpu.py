@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shared_kernels.gpu import driver
-from tests.checks import assert_layer, assert_product, run_python, stored_weight
+from tests.checks import assert_layer, assert_product, run_python, seen_input, stored_weight
 from tests.kits import random, same_bytes
 
 pytestmark = pytest.mark.gpu
@@ -20,11 +20,10 @@ def torch(torch_gpu):
     return torch_gpu.lib
 
 
-@pytest.fixture
-def layer(torch_gpu, rng):
-    return torch_gpu.layer(
-        random(rng, (1024, 1024), "bfloat16", 0.03), "wint4", random(rng, 1024, "bfloat16")
-    )
+@pytest.fixture(params=["wint4", "block_wise_fp8", "tensor_wise_fp8", "mxfp8"])
+def layer(torch_gpu, rng, request):
+    weight, bias = random(rng, (1024, 1024), "bfloat16", 0.03), random(rng, 1024, "bfloat16")
+    return torch_gpu.layer(weight, request.param, bias)
 
 
 @few_and_many
@@ -56,18 +55,21 @@ def test_graph_replays_with_new_x_and_new_weights(torch_gpu, torch, layer, rng, 
         x.copy_(torch_gpu.tensor(random(rng, (tokens, 1024), "bfloat16")))
         graph.replay()
         assert y.isfinite().all() and torch.equal(y, layer(layer(x)))
-        other = torch_gpu.layer(random(rng, (1024, 1024), "bfloat16"), "wint4", random(rng, 1024, "bfloat16"))
+        other = torch_gpu.layer(
+            random(rng, (1024, 1024), "bfloat16"), layer.quant_config, random(rng, 1024, "bfloat16")
+        )
         layer.load_state_dict(other.state_dict())
 
 
 @few_and_many
 def test_overlapping_launches_give_the_bits_of_separate_ones(torch_gpu, torch, rng, tokens):
-    layers = [torch_gpu.layer(random(rng, (2048, 2048), "bfloat16", 0.022), "wint4") for _ in range(3)]
+    schemes = ["wint4", "wint8", "block_wise_fp8", "tensor_wise_fp8", "mxfp8"]
+    layers = [torch_gpu.layer(random(rng, (2048, 2048), "bfloat16", 0.022), scheme) for scheme in schemes]
     x = torch_gpu.tensor(random(rng, (tokens, 2048), "bfloat16"))
 
     def chain(after_each):
         y = x
-        for layer in 10 * layers:
+        for layer in 6 * layers:
             y = layer(y)
             after_each()
         return y
@@ -81,12 +83,14 @@ def test_overlapping_launches_give_the_bits_of_separate_ones(torch_gpu, torch, r
 
 
 @few_and_many
-def test_another_context_being_current(torch_gpu, layer, rng, tokens):
+def test_another_context_being_current(cuda_kit, rng, tokens):
     """To the launcher, this is what another device being current looks like."""
+    weight, bias = random(rng, (1024, 1024), "bfloat16"), random(rng, 1024, "bfloat16")
+    layer = cuda_kit.ql.Linear.from_float(cuda_kit.float_linear(weight, bias), "wint4", method="cuda")
     x = random(rng, (tokens, 1024), "bfloat16")
-    tensor, y = torch_gpu.tensor(x), torch_gpu.lib.zeros(tokens, 1024, device="cuda").bfloat16()
-    expected = assert_layer(torch_gpu, layer, x)
-    (gemm,), seen = layer._weight._engine._gemms.values(), []
+    tensor, y = cuda_kit.tensor(x), cuda_kit.lib.zeros(tokens, 1024, device="cuda").bfloat16()
+    expected = assert_layer(cuda_kit, layer, x)
+    (gemm,), seen = layer._weight._engine._bound.values(), []
 
     def elsewhere():
         other = driver.fetch("cuCtxCreate_v2", ctypes.c_void_p, 0, 0)
@@ -97,16 +101,19 @@ def test_another_context_being_current(torch_gpu, layer, rng, tokens):
     thread = threading.Thread(target=elsewhere)
     thread.start()
     thread.join()
-    assert seen == [True] and same_bytes(torch_gpu.array(y), expected)
+    assert seen == [True] and same_bytes(cuda_kit.array(y), expected)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_outputs_past_2_to_the_31(torch_gpu, rng, dtype):
-    layer, x = torch_gpu.layer(random(rng, (65536, 64), dtype), "wint4"), random(rng, (32769, 64), dtype)
+@pytest.mark.parametrize("scheme, dtype", [("wint4", "bfloat16"), ("wint4", "float32"), ("w8a8", "bfloat16")])
+def test_outputs_past_2_to_the_31(torch_gpu, rng, scheme, dtype):
+    layer, x = torch_gpu.layer(random(rng, (65536, 64), dtype), scheme), random(rng, (32769, 64), dtype)
     rows = [0, 16384, 32767, 32768]
     y = layer(torch_gpu.tensor(x))
     assert y.sum(1).isfinite().all()
-    assert_product(torch_gpu.array(y[rows]), x[rows], stored_weight(torch_gpu.state(layer), "wint4", 64))
+    state = torch_gpu.state(layer)
+    assert_product(
+        torch_gpu.array(y[rows]), seen_input(state, scheme, x[rows]), stored_weight(state, scheme, 64)
+    )
 
 
 def test_weights_past_2_to_the_31(torch_gpu, torch, rng):
@@ -129,9 +136,11 @@ def test_only_the_prepack_stays_allocated(torch_gpu, torch):
     assert torch.cuda.memory_allocated() - before <= 1.03 * 14336 * (4096 // 2 + 32 * 2)
 
 
-def test_cupy_runs_with_no_torch():
+def test_cupy_runs_with_no_torch(torch_gpu):
     pytest.importorskip("cupy")
-    assert "checked 36" in run_python("from tests.cupy_framework import main; main()", blocked=["torch"])
+    if torch_gpu.method == "framework":
+        pytest.skip("this back end is the framework's own ops")
+    assert "checked 48" in run_python("from tests.cupy_framework import main; main()", blocked=["torch"])
 
 
 @pytest.mark.parametrize("scheme", ["wint8", "wint4"])
@@ -146,7 +155,9 @@ def test_a_real_model_matches_its_cpu_result(torch_gpu, torch, scheme, dtype, to
         torch_gpu.ql.quantize_model(AutoModel.from_pretrained(name, dtype=dtype).to(device), scheme)
         for device in ("cpu", "cuda")
     )
-    assert [m.method.name for m in on_gpu.modules() if isinstance(m, torch_gpu.ql.Linear)] == 37 * ["cuda"]
+    assert [m.method.name for m in on_gpu.modules() if isinstance(m, torch_gpu.ql.Linear)] == 37 * [
+        torch_gpu.method
+    ]
     assert same_bytes(torch_gpu.state(on_gpu), torch_gpu.state(on_cpu))
     with torch.no_grad():
         expected = on_cpu.float()(**tokens).last_hidden_state.numpy()

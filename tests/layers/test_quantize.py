@@ -5,9 +5,9 @@ import pytest
 
 from qlayers import get_config
 from qlayers._config import weight_format
-from shared_kernels import cpu
+from shared_kernels.formats import Planes
 from tests import reference
-from tests.checks import CONFIGS, DTYPES, stored_weight
+from tests.checks import CONFIGS, DTYPES, cpu_quantize, stored_weight
 from tests.kits import random, same_bytes
 
 
@@ -28,19 +28,76 @@ def awkward_weight(rng, dtype):
 def test_every_framework_and_device_stores_the_same_bytes(kit, rng, config, dtype):
     weight = awkward_weight(rng, dtype)
     format = weight_format(config, dtype)
-    planes = format.planes(*weight.shape).map(lambda spec: np.empty(spec.shape, spec.dtype))
-    cpu.quantize(format, weight, planes)
+    planes = cpu_quantize(format, weight)
 
     q = kit.ql.quantize(kit.weight(weight), config)
     state = kit.state(q)
+    state.pop("input_scale", None)
     assert all(same_bytes(*pair) for pair in zip(state.values(), planes.present(), strict=True))
 
     stored = stored_weight(state, config, 333)
-    assert same_bytes(kit.weight_array(q.dequantize()), stored.astype(np.float32))
-    # Half a step, and at the ends of a range what rounding the scale adds to that.
-    step = reference.spread(format, state["weight_scale"].astype(np.float64), *weight.shape)
-    slack = 2**format.element.bits * {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-22}[dtype]
-    assert (abs(stored - weight.astype(np.float64)) <= step * (0.5 + slack)).all()
+    assert np.array_equal(kit.weight_array(q.dequantize()), stored.astype(np.float32))
+    if format.element.is_integer:
+        # Half a step, and at the ends of a range what rounding the scale adds to that.
+        step = reference.spread(format, state["weight_scale"].astype(np.float64), *weight.shape)
+        slack = 2**format.element.bits * {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-22}[dtype]
+        assert (abs(stored - weight.astype(np.float64)) <= step * (0.5 + slack)).all()
+
+
+def load_planes(kit, config, dtype, planes, k):
+    layer = kit.layer(
+        np.ones((len(planes.codes), k), reference.dtype(dtype)), get_config(config, activations=None)
+    )
+    kit.load(
+        layer,
+        {
+            name: kit.tensor(plane)
+            for name, plane in zip(layer._weight.state_dict(), planes.present(), strict=True)
+        },
+    )
+    return layer
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "name", ["wint4-g32", "wint8-g-1", "wfp8", "mxfp8", "mxfp6", "e2m3-a6", "mxfp4", "nvfp4"]
+)
+def test_every_code_decodes_exactly(kit, name, dtype):
+    """Each row holds one code, in a column of its own, so that a NaN spoils no other."""
+    format = weight_format(CONFIGS[name], dtype)
+    count = 2**format.element.bits
+    fields = np.full((256, 256), format.element.offset, np.uint8)
+    np.fill_diagonal(fields, np.arange(256) % count)
+    specs = format.planes(256, 256)
+    scales = np.ones(specs.scales.shape, reference.dtype(format.scale_dtype)).view(specs.scales.dtype)
+    planes = Planes(
+        reference.pack(format.element, fields), scales, outer=specs.outer and np.ones(1, np.float32)
+    )
+    layer, expected = (
+        load_planes(kit, CONFIGS[name], dtype, planes, 256),
+        reference.dequantize(format, planes, 256),
+    )
+    assert np.array_equal(kit.weight_array(layer.dequantized_weight()), expected, equal_nan=True)
+    for tokens in (1, 20):
+        y = kit.array(layer(kit.tensor(np.ones((tokens, 256), reference.dtype(dtype)))))
+        assert np.array_equal(y[-1].astype(np.float64), expected.diagonal(), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_every_scale_byte_decodes_exactly(kit, name):
+    format = weight_format(CONFIGS[name], "bfloat16")
+    k, specs = format.block[1], format.planes(256, format.block[1])
+    fields = np.zeros((256, k), np.uint8)
+    fields[:, 3] = 2  # 1.0
+    scales = np.arange(256, dtype=np.uint8).view(specs.scales.dtype)[:, None]
+    planes = Planes(
+        reference.pack(format.element, fields), scales, outer=specs.outer and np.ones(1, np.float32)
+    )
+    layer, expected = load_planes(kit, name, "bfloat16", planes, k), reference.dequantize(format, planes, k)
+    assert np.array_equal(kit.weight_array(layer.dequantized_weight()), expected, equal_nan=True)
+    for tokens in (1, 20):
+        y = kit.array(layer(kit.tensor(np.ones((tokens, k), reference.dtype("bfloat16")))))
+        assert np.array_equal(y[-1].astype(np.float64), expected[:, 3], equal_nan=True)
 
 
 def test_plain_layout(kit):
@@ -64,7 +121,9 @@ def test_strided_weight_is_read_where_it_lies(kit, rng):
 
 
 @pytest.mark.parametrize(
-    "config", ["wint8", "wint4", CONFIGS["wint4-g32-zeros"], CONFIGS["wint4-g-1"]], ids=str
+    "config",
+    ["wint8", "wint4", CONFIGS["wint4-g32-zeros"], CONFIGS["wint4-g-1"], "block_wise_fp8", "mxfp6", "nvfp4"],
+    ids=str,
 )
 def test_a_layer_holds_little_more_than_codes_and_scales(kit, rng, config):
     layer = kit.layer(random(rng, (1024, 4096), "bfloat16"), config)

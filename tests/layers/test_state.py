@@ -26,8 +26,9 @@ def weights(kit, layer):
     return {name: array for name, array in kit.state(layer).items() if not name.endswith("bias")}
 
 
-def test_casts_change_only_inputs_and_bias(kit, rng, make):
-    model = kit.nn.Sequential(make())
+@pytest.mark.parametrize("name", ["wint4-g64-zeros", "static", "block_wise_fp8", "nvfp4"])
+def test_casts_change_only_inputs_and_bias(kit, rng, make, name):
+    model = kit.nn.Sequential(make(CONFIGS[name]))
     before = weights(kit, model)
     casts = [
         ("float16", model.half),
@@ -42,7 +43,9 @@ def test_casts_change_only_inputs_and_bias(kit, rng, make):
             assert_layer(kit, model[0], random(rng, (tokens, 200), dtype))
 
 
-@pytest.mark.parametrize("config", [CONFIG, "wint8", None], ids=["wint4", "wint8", "float"])
+@pytest.mark.parametrize(
+    "config", [CONFIG, CONFIGS["static"], "nvfp4", None], ids=["wint4", "fp8", "nvfp4", "float"]
+)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"]
@@ -61,9 +64,9 @@ def test_moving_prepacks_and_comes_back_exactly(gpu_kit, rng, config):
     linear = gpu_kit.float_linear(random(rng, (131, 333), "float16"), random(rng, 131, "float16")).to("cpu")
     layer = gpu_kit.ql.Linear.from_float(linear, config)
     state = gpu_kit.state(layer)
-    assert layer.to(gpu_kit.device).method.name == "cuda" and same_bytes(gpu_kit.state(layer), state)
+    assert layer.to(gpu_kit.device).method.name == gpu_kit.method and same_bytes(gpu_kit.state(layer), state)
     assert_layer(gpu_kit, layer, random(rng, (2, 333), "float16"))
-    assert layer.to("cpu").method.name == "cpu" and same_bytes(gpu_kit.state(layer), state)
+    assert layer.to("cpu").method.name in ("cpu", "framework") and same_bytes(gpu_kit.state(layer), state)
 
 
 def test_a_state_dict_loads_in_place_through_a_parent(kit, rng, make):
@@ -101,8 +104,9 @@ def test_zero_points_are_not_dropped(kit, make):
         kit.load(target, make().state_dict())
 
 
-def test_files_of_the_framework_round_trip(kit, make, tmp_path):
-    source, target = make(dtype="bfloat16"), make(dtype="bfloat16")
+@pytest.mark.parametrize("name", ["wint4-g64-zeros", "static", "block-pow2", "nvfp4"])
+def test_files_of_the_framework_round_trip(kit, make, tmp_path, name):
+    source, target = make(CONFIGS[name], "bfloat16"), make(CONFIGS[name], "bfloat16")
     kit.lib.save(source.state_dict(), str(tmp_path / "state"))
     kit.load(target, kit.lib.load(str(tmp_path / "state")))
     assert same_bytes(kit.state(target), kit.state(source))

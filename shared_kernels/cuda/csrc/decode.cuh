@@ -5,46 +5,39 @@
 // fp32 activations go through the tensor cores as sums of bf16 terms.
 using Half = Either<SAME<Activation, Float16>, Float16, BFloat16>;
 
-// The scales of a lane's two rows, as a record stores them.
-struct alignas(2 * sizeof(Scale::Bits)) ScalePair {
-  Scale::Bits bits[2];
-  float operator[](int row) const { return Scale::decode(bits[row]); }
-};
+using packed::LaneCodes;
+using packed::ScalePair;
 
-struct LaneCodes {
-  u32 words[packed::WORDS];
+inline u32 mask_and_set(u32 word, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(set));
+  return word;
+}
 
-  void load(const u8* tile, int lane) {
-#pragma unroll
-    for (int v = 0; v < packed::VECTORS; v++)
-      reinterpret_cast<uint4*>(words)[v] = reinterpret_cast<const uint4*>(tile)[v * 32 + lane];
-  }
-};
+// A scale of another type may be too small for fp16, though the weights are not. Codes then
+// shrink to about 1, and scales grow to about the size of the weights.
+constexpr int SHRINK = SAME<Half, Float16> && !SAME<Scale, Half> ? Element::TOP_EXPONENT : 0;
 
-// Gives code - zero, exactly, in units of UNIT.
-//
-// No conversion instruction is used. A byte in the low bits of a bf16 is already a (subnormal)
-// number proportional to it, and in the mantissa of fp16 1024 it counts in ones. One fma then
-// removes the zero point. The second row's nibble is used where it lies, 16 times too large.
-struct CodeDecoder {
+// Both decoders below give code - zero, exactly, in units of UNIT, with no conversion instruction.
+
+// A byte in the low bits of a bf16 is already a (subnormal) number proportional to it, and in the
+// mantissa of fp16 1024 it counts in ones. One fma then removes the zero point. The second row's
+// nibble is used where it lies, 16 times too large.
+struct IntegerDecoder {
   static constexpr bool SUBNORMAL = SAME<Half, BFloat16>;
-  static constexpr int GAIN = SUBNORMAL ? 126 : 0;  // subnormals count in 2^-133
-  static constexpr float UNIT = SUBNORMAL ? two_to(133 - GAIN) : 1;
+  static constexpr int GAIN = SUBNORMAL ? 126 : -SHRINK;  // subnormals count in 2^-133
+  static constexpr float UNIT = two_to((SUBNORMAL ? 133 : 0) - GAIN);
   static constexpr int position(int row) { return Element::BITS == 4 ? 4 * row : 0; }
 
   u32 multiplier[2], addend[2];
 
   static u32 plant(u32 word, int row) {
     const u32 mask = both_halves((1 << Element::BITS) - 1 << position(row));
-    if (SUBNORMAL) return word & mask;
-    u32 pair;
-    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(pair) : "r"(word), "r"(mask), "r"(pair_of_two_to<Half>(10)));
-    return pair;
+    return SUBNORMAL ? word & mask : mask_and_set(word, mask, pair_of_two_to<Half>(10));
   }
 
-  CodeDecoder() = default;
+  IntegerDecoder() = default;
   // `zeros` has a byte for each row.
-  explicit CodeDecoder(u32 zeros) {
+  explicit IntegerDecoder(u32 zeros) {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       multiplier[row] = pair_of_two_to<Half>(GAIN - position(row));
@@ -59,16 +52,44 @@ struct CodeDecoder {
   }
 };
 
+// A small float's fields, moved to where Half has them, give its value but for the exponent's bias.
+struct FloatDecoder {
+  static constexpr float UNIT = two_to(SHRINK);
+  static constexpr int BITS = Element::BITS, REBIAS = Half::BIAS - Element::BIAS - SHRINK;
+
+  FloatDecoder() = default;
+  explicit FloatDecoder(u32) {}
+
+  static u32 shift(u32 word, int left) { return left >= 0 ? word << left : word >> -left; }
+
+  u32 operator()(const LaneCodes& codes, int pair) const {
+    int at = pair * BITS % 16;
+    u32 word = codes.words[pair * BITS / 16];
+    if (at + BITS > 16) {  // the codes run on into the next word
+      const u32 low = both_halves(0xFFFF >> at);
+      word = word >> at & low | codes.words[pair * BITS / 16 + 1] << (16 - at) & ~low;
+      at = 0;
+    }
+    constexpr int LOWEST = Half::MANTISSA - Element::MANTISSA;
+    const u32 magnitude = shift(word, LOWEST - at) & both_halves((1 << BITS - 1) - 1 << LOWEST);
+    const u32 biased = mask_and_set(shift(word, 16 - BITS - at), both_halves(0x8000), magnitude);
+    return REBIAS ? Half::mul(biased, pair_of_two_to<Half>(REBIAS)) : biased;
+  }
+};
+
+using CodeDecoder = Either<Element::IS_INTEGER, IntegerDecoder, FloatDecoder>;
+
 // Gives (code - zero) * scale, rounded once to Half, in units of UNIT.
 struct WeightDecoder {
   // A symmetric zero point is a power of two, so zero * scale is exact and the scale can join the
   // fma. The gain leaves room both ways: scales up to 2^37, products down to 2^-83.
-  static constexpr bool FUSED = SAME<Half, BFloat16> && SAME<Scale, BFloat16> && !ZERO_POINT;
+  static constexpr bool FUSED = Element::IS_INTEGER && SAME<Half, BFloat16> && SAME<Scale, Half> && !ZERO_POINT;
   static constexpr int GAIN = 90;
-  static constexpr float UNIT = FUSED ? two_to(133 - GAIN) : CodeDecoder::UNIT;
+  static constexpr float GROWTH = two_to(SHRINK), UNIT = FUSED ? two_to(133 - GAIN) : CodeDecoder::UNIT / GROWTH;
+  static constexpr bool ONE_TERM = SAME<Scale, Half> || sizeof(Scale::Bits) == 1;
 
   CodeDecoder decode;
-  u32 scale[2], remainder[2];  // a scale of another type takes two terms
+  u32 scale[2], remainder[2];  // a scale that Half cannot hold takes two terms
 
   WeightDecoder() = default;
   WeightDecoder(ScalePair scales, u32 zeros) : decode(zeros) {
@@ -77,22 +98,26 @@ struct WeightDecoder {
       if constexpr (SAME<Scale, Half>) {
         scale[row] = spread_half(reinterpret_cast<const u32&>(scales), row);
       } else {
-        scale[row] = Half::pair(scales[row], scales[row]);
-        const float rest = scales[row] - Half::decode(scale[row]);
+        const float grown = scales[row] * GROWTH;
+        scale[row] = Half::pair(grown, grown);
+        const float rest = grown - Half::decode(scale[row]);
         remainder[row] = Half::pair(rest, rest);
       }
-      if constexpr (FUSED) {
-        constexpr u32 MINUS_ZERO = pair_of_two_to<BFloat16>(Element::BITS - 1 + GAIN - 133) ^ both_halves(0x8000);
-        decode.multiplier[row] = Half::mul(scale[row], pair_of_two_to<Half>(GAIN - CodeDecoder::position(row)));
-        decode.addend[row] = Half::mul(scale[row], MINUS_ZERO);
-      }
+      if (FUSED) fuse(decode, row);
     }
+  }
+
+  void fuse(FloatDecoder&, int) const {}
+  void fuse(IntegerDecoder& integers, int row) const {
+    constexpr u32 MINUS_ZERO = pair_of_two_to<BFloat16>(Element::BITS - 1 + GAIN - 133) ^ both_halves(0x8000);
+    integers.multiplier[row] = Half::mul(scale[row], pair_of_two_to<BFloat16>(GAIN - IntegerDecoder::position(row)));
+    integers.addend[row] = Half::mul(scale[row], MINUS_ZERO);
   }
 
   u32 operator()(const LaneCodes& codes, int pair) const {
     const u32 value = decode(codes, pair);
     if (FUSED) return value;
-    if (SAME<Scale, Half>) return Half::mul(value, scale[pair % 2]);
+    if (ONE_TERM) return Half::mul(value, scale[pair % 2]);
     return Half::fma(value, scale[pair % 2], Half::mul(value, remainder[pair % 2]));
   }
 };

@@ -1,7 +1,8 @@
 // y = x @ W^T on mma.sync, for sm_80 and up. Built for few tokens, where the only job is to keep
 // memory streaming. A block walks down the rows; its warps split K, each with its own ring of copies.
 // Compile-time: TOKENS and TILES (16 rows each) taken at a time, WARPS, DEPTH (steps in flight per
-// warp), RESIDENT (blocks that should fit one SM).
+// warp).
+#include "decode.cuh"
 #include "gemm.cuh"
 using namespace packed;
 
@@ -162,7 +163,7 @@ struct Fetcher {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) gemm_mma(const __grid_constant__ Problem problem) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma(const __grid_constant__ Problem problem) {
   extern __shared__ Shared memory[];
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Stage* stages = memory->stages[warp];

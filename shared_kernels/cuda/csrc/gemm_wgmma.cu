@@ -1,80 +1,7 @@
-// y = x @ W^T on wgmma, for sm_90. The product is transposed, so that decoded weights are the
-// operand that wgmma takes from registers, while TMA lays x out in shared memory as the other.
-// Compile-time: TOKENS per block, CONSUMERS (warpgroups), TILES (16 rows each) per warp, STAGES,
-// BATCH (fragments decoded per wgmma group), SPLIT (blocks of a cluster, which split K),
-// RESIDENT (blocks that should fit one SM).
-#include "hopper.cuh"
-#include "wgmma.cuh"
-using namespace packed;
-
-constexpr int SLABS = CONSUMERS * TILES, ROWS = SLABS * SLAB_ROWS;
-constexpr int CONSUMER_THREADS = CONSUMERS * 128, THREADS = CONSUMER_THREADS + 128;
-constexpr int OCTETS = TOKENS / 8;
-constexpr int BOX = 64;  // columns in a swizzled row of 128 bytes
-
-// Producers hand their registers to the consumers.
-constexpr int REGISTERS = 65536 / (THREADS * RESIDENT) / 8 * 8 * (CONSUMERS + 1);
-constexpr int CONSUMER_REGISTERS = (REGISTERS - 32) / CONSUMERS / 8 * 8;
-constexpr int PRODUCER_REGISTERS = REGISTERS - CONSUMERS * CONSUMER_REGISTERS;
-constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240;
-
-struct Shared {
-  union {
-    struct {
-      Activation::Bits x[STAGES][STEP / BOX][TOKENS][BOX];
-      u8 records[STAGES][SLABS][RECORD_BYTES];
-    };
-    float4 partial_sums[SPLIT > 1 ? TILES * OCTETS : 1][CONSUMER_THREADS];
-  };
-  Barrier full[STAGES], empty[STAGES];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// Calls work(first_slab, first_token, first_step, end_step) for each of this block's tiles. They
-// go by bands of rows, so that the blocks running together share weights and x through L2.
-template <class Work> void for_each_tile(const Problem& problem, Work work) {
-  constexpr u32 BAND = 4096 / ROWS;
-  const u32 down = ceil_div(problem.weights.n, ROWS), across = ceil_div(problem.tokens, TOKENS);
-  const int steps = problem.weights.steps(), rank = blockIdx.x % SPLIT;
-  for (u32 tile = blockIdx.x / SPLIT; tile < down * across; tile += gridDim.x / SPLIT) {
-    const u32 top = tile / (BAND * across) * BAND, height = min(BAND, down - top), place = tile - top * across;
-    work((top + place % height) * SLABS, place / height * TOKENS, steps * rank / SPLIT, steps * (rank + 1) / SPLIT);
-    if (SPLIT > 1) break;  // the sum overwrites the ring, so a cluster gets one tile
-  }
-}
-
-// Calls fill(stage, first_slab, first_token, step) whenever a stage is free.
-template <class Fill> void produce(const Problem& problem, Shared& shared, int bytes, Fill fill) {
-  Cursor at;
-  for_each_tile(problem, [&](int first_slab, int first_token, int first_step, int end_step) {
-#pragma unroll 1
-    for (int step = first_step; step < end_step; step++, at.advance()) {
-      shared.empty[at.stage].wait(at.phase ^ 1);
-      shared.full[at.stage].arrive_expecting(bytes);
-      fill(at.stage, first_slab, first_token, step);
-    }
-  });
-}
-
-inline void produce_weights(const Problem& problem, Shared& shared) {
-  const int last_slab = problem.weights.slabs() - 1;
-  produce(problem, shared, sizeof(shared.records[0]), [&](int stage, int first_slab, int, int step) {
-#pragma unroll
-    for (int s = 0; s < SLABS; s++)
-      copy_bytes(shared.records[stage][s], problem.weights.record(min(first_slab + s, last_slab), step),
-                 RECORD_BYTES, shared.full[stage]);
-  });
-}
-
-inline void produce_x(const Problem& problem, Shared& shared, const TensorMap& x) {
-  prefetch(x);
-  wait_for_previous_kernel();
-  produce(problem, shared, sizeof(shared.x[0]), [&](int stage, int, int first_token, int step) {
-#pragma unroll
-    for (int box = 0; box < STEP / BOX; box++)
-      copy_box(shared.x[stage][box], x, step * STEP + box * BOX, first_token, shared.full[stage]);
-  });
-}
+// y = x @ W^T on wgmma for 16-bit x, on sm_90. Weights are decoded in registers.
+// Compile-time: as in pipeline.cuh, and BATCH (fragments decoded per wgmma group).
+#include "decode.cuh"
+#include "pipeline.cuh"
 
 // Scales that span a row wait for the epilogue.
 using Decoder = Either<GROUPED, WeightDecoder, CodeDecoder>;
@@ -87,130 +14,53 @@ inline void load_group(WeightDecoder& decode, const u8* record, int pair) {
 inline void load_row(CodeDecoder& decode, const Weights& weights, int row) { decode = CodeDecoder(row_zeros(weights, row)); }
 inline void load_row(WeightDecoder&, const Weights&, int) {}
 
-// Every block leaves its sums in its own shared memory, then adds up a share of everyone's, in
-// rank order so that the bits never vary.
-template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES][TOKENS / 2], Store store) {
-  sync_threads<CONSUMER_THREADS>();
+inline void multiply(Consumer& me, int first_slab, int first_token, int first_step, int end_step) {
+  float sums[TILES][TOKENS / 2] = {};
+  Decoder decode[TILES];
+  OutputPair outputs[TILES];
 #pragma unroll
-  for (int i = 0; i < TILES * OCTETS; i++) {
-    const float* sum = &sums[i / OCTETS][i % OCTETS * 4];
-    shared.partial_sums[i][threadIdx.x] = {sum[0], sum[1], sum[2], sum[3]};
+  for (int t = 0; t < TILES; t++) {
+    outputs[t] = me.output(first_slab, first_token, t);
+    load_row(decode[t], me.problem.weights, me.row(first_slab, t));
+    pin(sums[t]);
   }
-  sync_cluster();
-  constexpr int SHARE = ceil_div(OCTETS, SPLIT);
-  const int first = (blockIdx.x + threadIdx.x / 32) % SPLIT;
-  float4 totals[TILES][SHARE] = {};
-#pragma unroll
-  for (int i = 0; i < TILES * SHARE; i++) {
-    const int t = i / SHARE, octet = first + i % SHARE * SPLIT;
-    float4& total = totals[t][i % SHARE];
-    if (OCTETS % SPLIT && octet >= OCTETS) continue;
-#pragma unroll
-    for (int rank = 0; rank < SPLIT; rank++) {
-      const float4 part = load_from_block(&shared.partial_sums[t * OCTETS + octet][threadIdx.x], rank);
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < TILES * SHARE; i++)
-    if (const int octet = first + i % SHARE * SPLIT; octet < OCTETS) store(i / SHARE, octet, totals[i / SHARE][i % SHARE]);
-  meet_cluster();  // nobody leaves while its memory is being read
-}
 
-inline void consume(const Problem& problem, Shared& shared) {
-  const int lane = threadIdx.x % 32, first_tile = __shfl_sync(~0u, threadIdx.x / 32, 0) * TILES;
-  auto release = [&](int stage) {
-    if (lane == 0) shared.empty[stage].arrive();
-  };
-  wait_for_previous_kernel();
-
-  Cursor at;
-  for_each_tile(problem, [&](int first_slab, int first_token, int first_step, int end_step) {
-    float sums[TILES][TOKENS / 2] = {};
-    Decoder decode[TILES];
-    OutputPair outputs[TILES];
-#pragma unroll
-    for (int t = 0; t < TILES; t++) {
-      const int row = first_slab * SLAB_ROWS + (first_tile + t) * TILE_ROWS + lane / 4 * 2;
-      outputs[t] = OutputPair(problem, row, first_token + lane % 4 * 2);
-      load_row(decode[t], problem.weights, row);
-      pin(sums[t]);
-    }
-
-    int previous_stage = -1;
+  int previous_stage = -1;
 #pragma unroll 1
-    for (int step = first_step; step < end_step; step++, at.advance()) {
-      shared.full[at.stage].wait(at.phase);
-      const u64 x = describe_swizzled(shared.x[at.stage]);
-      auto record = [&](int t) { return shared.records[at.stage][(first_tile + t) / SLAB_TILES]; };
-      LaneCodes codes[TILES];
+  for (int step = first_step; step < end_step; step++, me.at.advance()) {
+    me.shared.full[me.at.stage].wait(me.at.phase);
+    const u64 x = describe_swizzled(me.shared.x[me.at.stage]);
+    LaneCodes codes[TILES];
 #pragma unroll
-      for (int t = 0; t < TILES; t++) codes[t].load(record(t) + (first_tile + t) % SLAB_TILES * TILE_BYTES, lane);
+    for (int t = 0; t < TILES; t++) codes[t].load(me.codes(t), me.lane);
 
-      // One batch is decoded while the one before it multiplies.
+    // One batch is decoded while the one before it multiplies.
 #pragma unroll
-      for (int batch = 0; batch < FRAGMENTS; batch += BATCH) {
-        u32 fragments[BATCH * TILES][4];
+    for (int batch = 0; batch < FRAGMENTS; batch += BATCH) {
+      u32 fragments[BATCH * TILES][4];
 #pragma unroll
-        for (int i = 0; i < BATCH * TILES; i++) {
-          const int f = batch + i / TILES, t = i % TILES;
-          if (f * 16 % GROUP == 0)
-            load_group(decode[t], record(t), f * 16 / GROUP * (SLAB_ROWS / 2) + (first_tile + t) % SLAB_TILES * 8 + lane / 4);
+      for (int i = 0; i < BATCH * TILES; i++) {
+        const int f = batch + i / TILES, t = i % TILES;
+        if (f * 16 % GROUP == 0) load_group(decode[t], me.record(t), f * 16 / GROUP * (SLAB_ROWS / 2) + me.pair_in_slab(t));
 #pragma unroll
-          for (int pair = 0; pair < 4; pair++) fragments[i][pair] = decode[t](codes[t], 4 * f + pair);
-          pin(fragments[i]);
-        }
-        wgmma_begin();
-#pragma unroll
-        for (int i = 0; i < BATCH * TILES; i++) {
-          const int column = (batch + i / TILES) * 16;
-          wgmma(sums[i % TILES], fragments[i], x + (column / BOX * sizeof(shared.x[0][0]) + column % BOX * 2) / 16);
-        }
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (batch == 0 && previous_stage >= 0) release(previous_stage);
+        for (int pair = 0; pair < 4; pair++) fragments[i][pair] = decode[t](codes[t], 4 * f + pair);
+        pin(fragments[i]);
       }
-      previous_stage = at.stage;
-    }
-    wgmma_wait<0>();
+      wgmma_begin();
 #pragma unroll
-    for (int t = 0; t < TILES; t++) pin(sums[t]);
-    if (previous_stage >= 0) release(previous_stage);
-
-    auto store = [&](int t, int octet, float4 sum) {
-      outputs[t].store(problem, octet * 8, sum.x, sum.z, Decoder::UNIT);
-      outputs[t].store(problem, octet * 8 + 1, sum.y, sum.w, Decoder::UNIT);
-    };
-    if constexpr (SPLIT > 1) {
-      sum_over_cluster(shared, sums, store);
-    } else {
-#pragma unroll
-      for (int i = 0; i < OCTETS * TILES; i++) {
-        const float* sum = &sums[i % TILES][i / TILES * 4];
-        store(i % TILES, i / TILES, {sum[0], sum[1], sum[2], sum[3]});
+      for (int i = 0; i < BATCH * TILES; i++) {
+        const int column = (batch + i / TILES) * 16;
+        wgmma(sums[i % TILES], fragments[i], x + (column / BOX * sizeof(me.shared.x[0][0]) + column % BOX * 2) / 16, true);
       }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (batch == 0 && previous_stage >= 0) me.release(previous_stage);
     }
-  });
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-gemm_wgmma(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x) {
-  extern __shared__ __align__(1024) u8 memory[];
-  Shared& shared = reinterpret_cast<Shared&>(memory);
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(2);
-    shared.empty[threadIdx.x].init(CONSUMER_THREADS / 32);
+    previous_stage = me.at.stage;
   }
-  publish_barriers();
-  let_next_kernel_start();
-
-  if (threadIdx.x >= CONSUMER_THREADS) {
-    if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
-    // Two warps, so that weights stream while x still waits for the previous kernel.
-    if (threadIdx.x == CONSUMER_THREADS) produce_weights(problem, shared);
-    if (threadIdx.x == CONSUMER_THREADS + 32) produce_x(problem, shared, x);
-  } else {
-    if constexpr (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
-    consume(problem, shared);
-  }
+  wgmma_wait<0>();
+#pragma unroll
+  for (int t = 0; t < TILES; t++) pin(sums[t]);
+  if (previous_stage >= 0) me.release(previous_stage);
+  me.finish(sums, outputs, Decoder::UNIT);
 }

@@ -74,11 +74,50 @@ template <class Half> constexpr u32 pair_of_two_to(int power) {
 
 // Flipping a plain code with TO_UNSIGNED gives its value plus MIDDLE.
 template <int WIDTH, int LOWEST, int FLIP> struct Integer {
-  static constexpr bool IS_INTEGER = true;
-  static constexpr int BITS = WIDTH, MIDDLE = 1 << (BITS - 1), TO_UNSIGNED = FLIP;
+  using Bits = u8;
+  static constexpr bool IS_INTEGER = true, HAS_NAN = false;
+  static constexpr int BITS = WIDTH, MIDDLE = 1 << (BITS - 1), TO_UNSIGNED = FLIP, TOP_EXPONENT = BITS - 1;
+  static constexpr int MANTISSA = 0, BIAS = 0;
   static constexpr float LOW = LOWEST, HIGH = MIDDLE - 1;
   static float decode(u32 code) { return int(code ^ FLIP) - MIDDLE; }
   static u32 encode(float value) { return (__float2int_rn(value) + MIDDLE) ^ FLIP; }
 };
 using Int8 = Integer<8, -127, 0x80>;
 using Int4 = Integer<4, -8, 0>;
+
+// No infinities. Only E4M3 has a NaN, which takes the place of its largest magnitude.
+template <int EXPONENT, int FRACTION> struct SmallFloat {
+  using Bits = u8;
+  static constexpr int MANTISSA = FRACTION, BITS = 1 + EXPONENT + MANTISSA, BIAS = (1 << (EXPONENT - 1)) - 1;
+  static constexpr bool IS_INTEGER = false, HAS_NAN = BITS == 8;
+  static constexpr int MIDDLE = 0, TO_UNSIGNED = 0, TOP_EXPONENT = BIAS + 1;
+  static constexpr Bits MAGNITUDE = (1 << (BITS - 1)) - 1, NOT_A_NUMBER = HAS_NAN ? MAGNITUDE : 0;
+  static constexpr float HIGH = (2 - two_to(HAS_NAN - MANTISSA)) * two_to(TOP_EXPONENT), LOW = -HIGH;
+
+  static float decode(u32 code) {
+    constexpr float REBIAS = two_to(127 - BIAS);
+    if (HAS_NAN && (code & MAGNITUDE) == NOT_A_NUMBER) return __uint_as_float(Float32::NOT_A_NUMBER);
+    return __uint_as_float(code >> (BITS - 1) << 31 | (code & MAGNITUDE) << (23 - MANTISSA)) * REBIAS;
+  }
+  // To nearest even, saturating.
+  static u32 encode(float value) {
+    if (isnan(value)) return NOT_A_NUMBER;
+    const float size = fminf(fabsf(value), HIGH);
+    const int exponent = max(int(__float_as_uint(size) >> 23) - 127, 1 - BIAS);
+    const int steps = __float2int_rn(size * __uint_as_float((127 + MANTISSA - exponent) << 23));
+    return __float_as_uint(value) >> 31 << (BITS - 1) | ((exponent + BIAS - 1 << MANTISSA) + steps);
+  }
+};
+using E4M3 = SmallFloat<4, 3>;
+using E3M2 = SmallFloat<3, 2>;
+using E2M3 = SmallFloat<2, 3>;
+using E2M1 = SmallFloat<2, 1>;
+
+struct E8M0 {
+  using Bits = u8;
+  static constexpr Bits NOT_A_NUMBER = 255;
+  static float decode(u32 bits) {
+    return __uint_as_float(bits << 23 | (bits == 0 || bits == NOT_A_NUMBER) << 22);  // 2^-127 is subnormal
+  }
+  static Bits encode(float power_of_two) { return __float_as_uint(power_of_two) >> 23; }
+};

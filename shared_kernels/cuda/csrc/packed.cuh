@@ -3,10 +3,10 @@
 // The matrix is padded to slabs of 64 rows and steps of 128 columns. Each (slab, step) is one
 // record, steps running fastest, so that one contiguous copy brings a kernel all that it needs:
 //   codes   [4 tiles of 16 rows][VECTORS][32 lanes] 16 bytes
-//   scales  [GROUPS][64 rows]
+//   scales  [GROUPS][64 rows], or half as many where two rows share a float32 scale
 //   zeros   [GROUPS][64 rows] bytes, with zero points only
-// Scales that span a row have no groups. They follow the records as [rows] floats, then the
-// rows' zero points.
+// After the records come a float and a byte for each row. The float is a scale that spans the row,
+// or the outer scale. The byte is a zero point that spans the row, or says that the row has a NaN.
 //
 // A lane holds rows 2g and 2g + 1 of its tile, g = lane / 4, where the hardware's fragment has
 // rows g and g + 8. Its outputs are then neighbours, and leave in one store.
@@ -23,16 +23,41 @@ constexpr bool GROUPED = BLOCK_COLUMNS != 0;
 constexpr int GROUP = GROUPED && BLOCK_COLUMNS < STEP ? BLOCK_COLUMNS : STEP;
 constexpr int GROUPS = GROUPED ? STEP / GROUP : 0;
 
+constexpr int SCALE_ROWS = GROUPED && BLOCK_ROWS > 1 && SAME<Scale, Float32> ? 2 : 1;
+constexpr bool ROW_SCALE = !GROUPED || OUTER_SCALE;
+// Decoding by shifts makes a NaN code finite, and a NaN anywhere in a row decides its outputs.
+constexpr bool ROW_NAN = Element::HAS_NAN && !EIGHT_BIT;
+
 constexpr int TILE_BYTES = VECTORS * 32 * 16;
 constexpr int SCALES_AT = SLAB_TILES * TILE_BYTES;
-constexpr int ZEROS_AT = SCALES_AT + GROUPS * SLAB_ROWS * sizeof(Scale::Bits);
+constexpr int ZEROS_AT = SCALES_AT + GROUPS * SLAB_ROWS / SCALE_ROWS * sizeof(Scale::Bits);
 constexpr int RECORD_BYTES = ZEROS_AT + (ZERO_POINT ? GROUPS * SLAB_ROWS : 0);
 static_assert(RECORD_BYTES == HOST_RECORD_BYTES, "prepack.py sizes the buffer");
 
 // A lane has 32 pairs of codes, four to a fragment. Pair p lies at bit p * BITS of the stream
 // formed by its words' low halves, and likewise of their high halves: one mask frees both codes.
-constexpr int row_of_pair(int lane, int pair) { return lane / 4 * 2 + pair % 2; }
-constexpr int column_of_pair(int lane, int pair) { return pair / 2 * 8 + lane % 4 * 2; }
+// With EIGHT_BIT the tensor cores take codes as they are: a word is four columns of one row.
+constexpr int row_of(int lane, int pair) { return lane / 4 * 2 + (EIGHT_BIT ? pair / 2 : pair) % 2; }
+constexpr int column_of(int lane, int pair, int half) {
+  return EIGHT_BIT ? pair / 4 * 16 + lane % 4 * 4 + half * 2 + pair % 2 : pair / 2 * 8 + lane % 4 * 2 + half;
+}
+constexpr int CODE_FLIP = EIGHT_BIT ? 0 : Element::TO_UNSIGNED;
+
+// The scales of a lane's two rows.
+struct alignas(2 / SCALE_ROWS * sizeof(Scale::Bits)) ScalePair {
+  Scale::Bits bits[2 / SCALE_ROWS];
+  float operator[](int row) const { return Scale::decode(bits[row / SCALE_ROWS]); }
+};
+
+// A lane's share of one tile's step.
+struct LaneCodes {
+  alignas(16) u32 words[WORDS];
+
+  void load(const u8* tile, int lane) {
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) reinterpret_cast<uint4*>(words)[v] = reinterpret_cast<const uint4*>(tile)[v * 32 + lane];
+  }
+};
 
 struct Weights {
   u8* data;
@@ -42,7 +67,7 @@ struct Weights {
   int steps() const { return ceil_div(k, STEP); }
   u8* record(int slab, int step) const { return data + u64(u32(slab * steps() + step)) * RECORD_BYTES; }
   float* row_scales() const { return reinterpret_cast<float*>(record(slabs(), 0)); }
-  u8* row_zeros() const { return reinterpret_cast<u8*>(row_scales() + slabs() * SLAB_ROWS); }
+  u8* row_bytes() const { return reinterpret_cast<u8*>(row_scales() + slabs() * SLAB_ROWS); }
 };
 
 }  // namespace packed

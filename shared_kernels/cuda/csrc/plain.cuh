@@ -1,5 +1,6 @@
 // The plain layout of a quantized [n, k] matrix, as formats.py defines it.
-// Compile-time: Element, Scale, BLOCK_ROWS and BLOCK_COLUMNS (0 spans the axis), ZERO_POINT.
+// Compile-time: Element, Scale, BLOCK_ROWS and BLOCK_COLUMNS (0 spans the axis), ZERO_POINT,
+// OUTER_SCALE.
 #pragma once
 #include "numbers.cuh"
 
@@ -18,6 +19,7 @@ struct Plain {
   Matrix<u8> codes;
   Matrix<Scale::Bits> scales;
   Matrix<signed char> zeros;
+  float* outer;
   int n, k;
 
   static int block_row(int row) { return BLOCK_ROWS ? row / max(BLOCK_ROWS, 1) : 0; }
@@ -27,17 +29,30 @@ struct Plain {
 
   int run_bytes(int column) const { return ceil_div(min(k - column, RUN) * BITS, 8); }
 
+  // Whole runs of 4 and 8 bits move in one access, where the rows are aligned.
+  using Word = Either<BITS == 8, u64, u32>;
+  u8* run_at(int row, int column) const { return codes.data + row * codes.row_stride + column / RUN * BITS; }
+  bool is_word(int row, int column) const { return BITS != 6 && column + RUN <= k && u64(run_at(row, column)) % BITS == 0; }
+
   u64 load_run(int row, int column) const {
+    if (is_word(row, column)) return *reinterpret_cast<const Word*>(run_at(row, column));
     u64 run = 0;
-    for (int i = 0; i < run_bytes(column); i++) run |= u64(codes(row, column / RUN * BITS + i)) << 8 * i;
-    return run;
+#pragma unroll 1
+    for (int i = 0; i < run_bytes(column); i++) run |= u64(run_at(row, column)[i]) << 8 * i;
+    return run & mask(column);
+  }
+
+  void store_run(int row, int column, u64 run) const {
+    if (is_word(row, column)) {
+      *reinterpret_cast<Word*>(run_at(row, column)) = run;
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < run_bytes(column); i++) run_at(row, column)[i] = (run & mask(column)) >> 8 * i;
+    }
   }
 
   // Drops the codes past the end of the row.
-  void store_run(int row, int column, u64 run) const {
-    if (k - column < RUN) run &= (1ull << (k - column) * BITS) - 1;
-    for (int i = 0; i < run_bytes(column); i++) codes(row, column / RUN * BITS + i) = run >> 8 * i;
-  }
+  u64 mask(int column) const { return k - column < RUN ? (1ull << (k - column) * BITS) - 1 : ~0ull; }
 };
 
 inline u32 code_in_run(u64 run, int index) { return run >> index * BITS & (1 << BITS) - 1; }

@@ -33,8 +33,15 @@ template <class Visit> void for_each_piece(Visit visit) {
   for (int at = 0; at < 32 * BITS; at += 2)
 #pragma unroll
     for (int half = 0; half < 2; half++)
-      visit(tile * TILE_ROWS + row_of_pair(lane, at / BITS), column_of_pair(lane, at / BITS) + half,
+      visit(tile * TILE_ROWS + row_of(lane, at / BITS), column_of(lane, at / BITS, half),
             at % BITS, at / 16, 16 * half + at % 16);
+}
+
+inline bool has_nan(const Plain& plain, int row) {
+  constexpr u64 EACH_BYTE = 0x0101010101010101;
+  u64 carries = 0;  // only a magnitude of all ones carries into its sign
+  for (int column = 0; column < plain.k; column += RUN) carries |= (plain.load_run(row, column) & 0x7F * EACH_BYTE) + EACH_BYTE;
+  return carries & 0x80 * EACH_BYTE;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pack(Plain plain, u8* data) {
@@ -44,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(Plain plain, u8* data
     const int row = i / STEP, column = i % STEP;
     const u64 run =
         record.holds(row, column) ? plain.load_run(record.first_row + row, record.first_column + column) : 0;
-    for (int j = 0; j < RUN; j++) codes[row][column + j] = code_in_run(run, j) ^ Element::TO_UNSIGNED;
+    for (int j = 0; j < RUN; j++) codes[row][column + j] = code_in_run(run, j) ^ CODE_FLIP;
   }
   __syncthreads();
   u32 words[WORDS] = {};
@@ -59,12 +66,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(Plain plain, u8* data
     const bool held = row < plain.n && column < plain.k;
     const Scale::Bits scale = held ? plain.scale_at(row, column) : 0;
     const u8 zero = ZERO_POINT && held ? plain.zero_at(row, column) + Element::MIDDLE : 0;
-    if (GROUPED) {
-      record.scales()[i] = scale;
-      if (ZERO_POINT) record.zeros()[i] = zero;
-    } else if (column == 0) {
-      record.weights.row_scales()[row] = Scale::decode(scale);
-      if (ZERO_POINT) record.weights.row_zeros()[row] = zero;
+    if (GROUPED && i % SCALE_ROWS == 0) record.scales()[i / SCALE_ROWS] = scale;
+    if (GROUPED && ZERO_POINT) record.zeros()[i] = zero;
+    if (column == 0) {
+      record.weights.row_scales()[row] = OUTER_SCALE ? *plain.outer : Scale::decode(scale);
+      record.weights.row_bytes()[row] = ROW_NAN ? held && has_nan(plain, row) : zero;
     }
   }
 }
@@ -81,16 +87,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack(Plain plain, u8* da
     const int row = i / STEP, column = i % STEP;
     if (!record.holds(row, column)) continue;
     u64 run = 0;
-    for (int j = 0; j < RUN; j++) run |= u64(codes[row][column + j] ^ Element::TO_UNSIGNED) << j * BITS;
+    for (int j = 0; j < RUN; j++) run |= u64(codes[row][column + j] ^ CODE_FLIP) << j * BITS;
     plain.store_run(record.first_row + row, record.first_column + column, run);
   }
 
   for (int i = threadIdx.x; i < max(GROUPS, 1) * SLAB_ROWS; i += THREADS) {
     const int row = record.first_row + i % SLAB_ROWS, column = record.first_column + i / SLAB_ROWS * GROUP;
     if (row >= plain.n || column >= plain.k || (!GROUPED && column != 0)) continue;
-    plain.scale_at(row, column) = GROUPED ? record.scales()[i] : Scale::encode(record.weights.row_scales()[row]);
+    plain.scale_at(row, column) = GROUPED ? record.scales()[i / SCALE_ROWS] : Scale::encode(record.weights.row_scales()[row]);
     if (ZERO_POINT)
-      plain.zero_at(row, column) = (GROUPED ? record.zeros()[i] : record.weights.row_zeros()[row]) - Element::MIDDLE;
+      plain.zero_at(row, column) = (GROUPED ? record.zeros()[i] : record.weights.row_bytes()[row]) - Element::MIDDLE;
+    if (OUTER_SCALE && row == 0 && column == 0) *plain.outer = record.weights.row_scales()[0];
   }
 }
 

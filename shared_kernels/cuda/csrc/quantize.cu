@@ -1,87 +1,93 @@
-// Floats to the plain layout and back, with the arithmetic of the CPU kernels, bit for bit.
-// Compile-time: Float (the type outside), TEAM (threads that share a block), THREADS.
-#include "plain.cuh"
+// Floats to the plain layout, with the arithmetic of the CPU kernels, bit for bit.
+// Compile-time: Float (the source's type), THREADS, TEAM (threads that share a block), KEPT (runs
+// that a thread keeps in registers between its two passes), GIVEN, ROUNDING.
+#include "floats.cuh"
+#include "overlap.cuh"
+#include "scaling.cuh"
 
-struct Range {
-  float low = 0, high = 0;
+enum class Given { nothing, outer, scales };
+constexpr bool PER_TENSOR = !BLOCK_ROWS && !BLOCK_COLUMNS;
+constexpr bool FINDS_SCALES = Given::GIVEN != Given::scales;
+constexpr bool NEEDS_WHOLE_RANGE = Given::GIVEN == Given::nothing && (PER_TENSOR || OUTER_SCALE);
+constexpr int HEIGHT = BLOCK_ROWS ? BLOCK_ROWS : 1;  // a scale per tensor is applied row by row
 
-  // These forms of min and max keep a NaN.
-  void include(float smallest, float largest) {
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(low) : "f"(smallest));
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(high) : "f"(largest));
-  }
-  bool finite() const { return isfinite(low) && isfinite(high); }
-
-  void merge_team() {
-    for (int distance = 1; distance < min(TEAM, 32); distance *= 2)
-      include(__shfl_xor_sync(~0u, low, distance), __shfl_xor_sync(~0u, high, distance));
-    if constexpr (TEAM > 32) {
-      static_assert(TEAM <= 32 || TEAM == THREADS);
-      __shared__ float2 warps[THREADS / 32];
-      warps[threadIdx.x / 32] = {low, high};
-      __syncthreads();
-      for (const float2 warp : warps) include(warp.x, warp.y);
-    }
-  }
-};
-
-inline float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
-
-struct Quantizer {
-  static constexpr float LOWEST = ZERO_POINT ? -Element::MIDDLE : Element::LOW;
-  Scale::Bits stored = Scale::NOT_A_NUMBER;
-  float scale = 0, zero = 0;
-
-  explicit Quantizer(Range range) {
-    if (!range.finite()) return;
-    constexpr float LEVELS = (1 << BITS) - 1;
-    const float exact = fabsf(ZERO_POINT ? range.high / LEVELS - range.low / LEVELS
-                                         : fmaxf(range.high / Element::HIGH, range.low / Element::LOW));
-    stored = Scale::encode(exact);
-    // Subnormal scales are coarse enough that rounding down would clip.
-    if (stored < Scale::SMALLEST_NORMAL && Scale::decode(stored) < exact) stored++;
-    scale = Scale::decode(stored);
-    if (ZERO_POINT) zero = clamp(LOWEST - rintf(scaled(range.low)), LOWEST, Element::HIGH);
-  }
-  float scaled(float value) const { return scale == 0 ? 0 : value / scale; }
-  u32 code(float value) const {
-    return Element::encode(clamp(rintf(scaled(value)) + zero, LOWEST, Element::HIGH));
-  }
-};
-
-extern "C" __global__ void __launch_bounds__(THREADS) quantize(Plain plain, Matrix<Float::Bits> source) {
-  const int width = BLOCK_COLUMNS ? BLOCK_COLUMNS : plain.k, across = ceil_div(plain.k, width);
-  const i64 block = (i64(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
-  const int row = block / across, first = block % across * width;
-  const int end = row < plain.n ? min(first + width, plain.k) : 0;  // spare threads still join shuffles
-  const int start = first + threadIdx.x % TEAM * RUN;
-  auto value_at = [&](int column) { return column < end ? Float::decode(source(row, column)) : 0.0f; };
-
-  Range range;
-  for (int column = start; column < end; column += TEAM * RUN)
-    for (int i = 0; i < RUN; i++) range.include(value_at(column + i), value_at(column + i));
-  range.merge_team();
-
-  const Quantizer quantizer(range);
-  if (start == first && start < end) {
-    plain.scale_at(row, first) = quantizer.stored;
-    if (ZERO_POINT) plain.zero_at(row, first) = quantizer.zero;
-  }
-  for (int column = start; column < end; column += TEAM * RUN) {
-    u64 run = 0;
-    for (int i = 0; i < RUN; i++) run |= u64(quantizer.code(value_at(column + i))) << i * BITS;
-    plain.store_run(row, column, run);
+template <int SIZE> void merge(Range& range) {
+#pragma unroll
+  for (int distance = 1; distance < min(SIZE, 32); distance *= 2)
+    range.include({__shfl_xor_sync(~0u, range.low, distance), __shfl_xor_sync(~0u, range.high, distance)});
+  if constexpr (SIZE > 32) {
+    static_assert(SIZE == THREADS);
+    __shared__ float2 warps[THREADS / 32];
+    warps[threadIdx.x / 32] = {range.low, range.high};
+    __syncthreads();
+    for (const float2 warp : warps) range.include({warp.x, warp.y});
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) dequantize(Plain plain, Matrix<Float::Bits> out) {
-  const int across = ceil_div(plain.k, RUN);
-  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
-  const int row = index / across, column = index % across * RUN;
-  if (row >= plain.n) return;
-  const u64 run = plain.load_run(row, column);
-  const float scale = Scale::decode(plain.scale_at(row, column));
-  const float zero = ZERO_POINT ? plain.zero_at(row, column) : 0;
-  for (int i = 0; i < RUN && column + i < plain.k; i++)
-    out(row, column + i) = Float::encode((Element::decode(code_in_run(run, i)) - zero) * scale);
+inline void include(Range& range, const FloatRun& run) {
+#pragma unroll
+  for (int i = 0; i < RUN; i++) range.include_value(run[i]);
+}
+
+// Leaves one range for each block of threads. `quantize` merges them.
+extern "C" __global__ void __launch_bounds__(THREADS) find_range(Floats source, int n, int k, Range* ranges) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  Range range;
+  for (int row = blockIdx.x; row < n; row += gridDim.x)
+    for (int column = threadIdx.x * RUN; column < k; column += THREADS * RUN) include(range, FloatRun(source, row, column, k));
+  merge<THREADS>(range);
+  if (threadIdx.x == 0) ranges[blockIdx.x] = range;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+quantize(Plain plain, Floats source, const Range* ranges, int range_count, float eps) {
+  let_next_kernel_start();
+  const u32 width = BLOCK_COLUMNS ? BLOCK_COLUMNS : plain.k, runs = ceil_div(width, RUN);
+  const u32 across = BLOCK_COLUMNS ? ceil_div(plain.k, width) : 1;
+  const u32 block = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, member = threadIdx.x % TEAM;
+  const int top = block / across * HEIGHT, left = block % across * width;
+  // Calls work(slot, row, column) for this thread's runs. The first KEPT have a slot; the rest have -1.
+  auto for_each_run = [&](auto work) {
+    auto visit = [&](int slot, u32 index) {
+      const int row = top + (HEIGHT > 1 ? index / runs : 0), column = left + (HEIGHT > 1 ? index % runs : index) * RUN;
+      if (index < HEIGHT * runs && row < plain.n && column < plain.k) work(slot, row, column);
+    };
+#pragma unroll
+    for (int slot = 0; slot < KEPT; slot++) visit(slot, member + slot * TEAM);
+#pragma unroll 1
+    for (u32 index = member + KEPT * TEAM; index < HEIGHT * runs; index += TEAM) visit(-1, index);
+  };
+  wait_for_previous_kernel();
+
+  Range range{0, eps}, whole{0, eps};
+  FloatRun kept[KEPT] = {};
+  for_each_run([&](int slot, int row, int column) {
+    const FloatRun run(source, row, column, plain.k);
+    if (slot >= 0) kept[slot] = run;
+    else if (FINDS_SCALES && !PER_TENSOR) include(range, run);
+  });
+  if (NEEDS_WHOLE_RANGE) {
+    for (int i = threadIdx.x; i < range_count; i += THREADS) whole.include(ranges[i]);
+    merge<THREADS>(whole);
+  }
+  if (FINDS_SCALES && !PER_TENSOR) {
+#pragma unroll
+    for (const FloatRun& run : kept) include(range, run);
+    merge<TEAM>(range);
+  }
+  if (top >= plain.n) return;
+
+  const float outer = !OUTER_SCALE ? 1 : NEEDS_WHOLE_RANGE ? outer_scale_for(whole) : *plain.outer;
+  const Scale::Bits scale = FINDS_SCALES ? scale_for(PER_TENSOR ? whole : range, outer) : plain.scale_at(top, left);
+  const float zero = !ZERO_POINT ? 0 : FINDS_SCALES ? zero_point_for(range, scale) : plain.zero_at(top, left);
+  if (FINDS_SCALES && member == 0) {
+    if (!PER_TENSOR || block == 0) plain.scale_at(top, left) = scale;
+    if (ZERO_POINT) plain.zero_at(top, left) = zero;
+    if (OUTER_SCALE && NEEDS_WHOLE_RANGE && block == 0) *plain.outer = outer;
+  }
+  const Encoder encode(scale, zero, outer, FINDS_SCALES);
+  for_each_run([&](int slot, int row, int column) {
+    plain.store_run(row, column, encode(slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k)));
+  });
 }

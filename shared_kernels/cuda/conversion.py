@@ -1,0 +1,116 @@
+"""Launches the kernels that quantize, dequantize and copy."""
+
+from functools import cache
+
+from shared_kernels.backend import SCRATCH_FLOATS, Given
+from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
+from shared_kernels.cuda.plain import MATRIX, PLAIN, matrix_arguments, plain_arguments
+from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
+from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
+from shared_kernels.gpu.driver import Device
+from shared_kernels.gpu.launcher import Kernel
+
+_RUN, _THREADS, _COPY_AXES = 8, 256, 9
+
+
+class Conversions:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def quantize(
+        self,
+        format: Format,
+        source: View,
+        out: Planes[View],
+        stream: int,
+        given: Given = "nothing",
+        eps: float = 0.0,
+        scratch: int = 0,
+    ) -> None:
+        (n, k), floats = source.shape, matrix_arguments(source)
+        find_range, quantize, teams = _quantizer(self.device, format, source.dtype, given, k)
+        ranges = min(n, SCRATCH_FLOATS // 2) if scratch else 0
+        if ranges:
+            find_range(ranges, 1, stream, *floats, n, k, scratch)
+        rows, columns = format.block
+        blocks = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
+        quantize(
+            ceil_div(blocks, teams), 1, stream, *plain_arguments(out, n, k), *floats, scratch, ranges, eps
+        )
+
+    def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None:
+        n, k = out.shape
+        kernel, blocks = (
+            _dequantizer(self.device, format, out.dtype),
+            ceil_div(n * ceil_div(k, _RUN), _THREADS),
+        )
+        kernel(blocks, 1, stream, *plain_arguments(planes, n, k), *matrix_arguments(out))
+
+    def copy(self, source: View, out: View, stream: int) -> None:
+        axes = merged_axes(source.shape, source.strides)
+        if len(axes) > _COPY_AXES:
+            raise ValueError(f"a tensor with {len(axes)} separately strided axes must be made contiguous")
+        lengths, strides = zip(*reversed(axes), *[(1, 0)] * (_COPY_AXES - len(axes)), strict=True)
+        rows, columns = out.shape
+        kernel = _copier(self.device, ITEM_BYTES[source.dtype])
+        arguments = source.pointer, *lengths, *strides, out.pointer, out.strides[0], rows, columns
+        kernel(ceil_div(rows * columns, _THREADS), 1, stream, *arguments)
+
+
+def quantize_program(format: Format, dtype: str, given: Given, k: int) -> Program:
+    team, kept, threads = _team(format, k)
+    constants = {
+        "THREADS": threads,
+        "TEAM": team,
+        "KEPT": kept,
+        "GIVEN": given,
+        "ROUNDING": format.scale_rounding,
+    }
+    return Program("quantize.cu", {**format_constants(format), "Float": CUDA_TYPES[dtype], **constants})
+
+
+def dequantize_program(format: Format, dtype: str) -> Program:
+    return Program(
+        "dequantize.cu", {**format_constants(format), "Float": CUDA_TYPES[dtype], "THREADS": _THREADS}
+    )
+
+
+def copy_program(item_bytes: int) -> Program:
+    return Program("copy.cu", {"Item": f"u{8 * item_bytes}", "AXES": _COPY_AXES})
+
+
+def _team(format: Format, k: int) -> tuple[int, int, int]:
+    """The threads that share a block of values, the runs that each keeps, and the threads launched together."""
+    rows, columns = format.block
+    runs = max(rows, 1) * ceil_div(k if columns == WHOLE else columns, _RUN)
+    if columns == WHOLE or runs > 64:
+        threads = 2 * _THREADS if runs > 4 * _THREADS else _THREADS
+        return threads, 2 if runs <= 2 * threads else 4, threads
+    return 1 << (ceil_div(runs, 2) - 1).bit_length(), 2, _THREADS
+
+
+@cache
+def _quantizer(
+    device: Device, format: Format, dtype: str, given: Given, k: int
+) -> tuple[Kernel, Kernel, int]:
+    binary = quantize_program(format, dtype, given, k).binary(device.chip.capability)
+    team, _, threads = _team(format, k)
+    return (
+        Kernel(device, binary, "find_range", [MATRIX, "i", "i", "P"], threads, overlap=True),
+        Kernel(device, binary, "quantize", [PLAIN, MATRIX, "P", "i", "f"], threads, overlap=True),
+        threads // team,
+    )
+
+
+@cache
+def _dequantizer(device: Device, format: Format, dtype: str) -> Kernel:
+    binary = dequantize_program(format, dtype).binary(device.chip.capability)
+    return Kernel(device, binary, "dequantize", [PLAIN, MATRIX], _THREADS, overlap=True)
+
+
+@cache
+def _copier(device: Device, item_bytes: int) -> Kernel:
+    signature = [f"P{2 * _COPY_AXES}q", "P", "q", "q", "q"]
+    return Kernel(
+        device, copy_program(item_bytes).binary(device.chip.capability), "copy", signature, _THREADS
+    )

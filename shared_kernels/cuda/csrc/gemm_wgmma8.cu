@@ -1,0 +1,65 @@
+// y = x @ W^T on the FP8 or INT8 tensor cores of sm_90. Codes go in as they are.
+// Compile-time: as in pipeline.cuh.
+#include "pipeline.cuh"
+static_assert(TILES == 1 && GROUPS <= 1);
+
+// FP8 tensor cores keep only some 14 bits of a running sum, so every step starts a fresh one, which
+// is scaled and added in FP32. Integer sums are exact and run to the end.
+constexpr bool EXACT = Element::IS_INTEGER;
+using Partial = Either<EXACT, u32, float>;
+inline float value_of(float partial) { return partial; }
+inline float value_of(u32 partial) { return int(partial); }
+
+// The scales of a thread's two tokens in one octet.
+struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
+  XScale::Bits bits[2];
+  float operator[](int token) const { return XScale::decode(bits[token]); }
+};
+
+inline void multiply(Consumer& me, int first_slab, int first_token, int first_step, int end_step) {
+  const OutputPair outputs[] = {me.output(first_slab, first_token, 0)};
+  const float tensor_scale = X_BLOCK_ROWS ? 1 : *reinterpret_cast<const float*>(me.problem.x_scales);
+  float sums[1][TOKENS / 2] = {};
+  Partial partial[TOKENS / 2] = {};
+
+#pragma unroll 1
+  for (int step = first_step; step < end_step; step++, me.at.advance()) {
+    me.shared.full[me.at.stage].wait(me.at.phase);
+    const u64 x = describe_swizzled(me.shared.x[me.at.stage]);
+    LaneCodes codes;
+    codes.load(me.codes(0), me.lane);
+    pin(codes.words);
+    pin(partial);
+    wgmma_begin();
+#pragma unroll
+    for (int f = 0; f < STEP / 32; f++) wgmma(partial, &codes.words[4 * f], x + f * 32 / 16, EXACT || f > 0);
+    wgmma_commit();
+
+    const auto* x_scales = reinterpret_cast<const TokenScales*>(me.shared.x_scales[me.at.stage]) + me.lane % 4;
+    float scale[2] = {1, 1};
+    if (GROUPED) {
+      const ScalePair pair = reinterpret_cast<const ScalePair*>(me.record(0) + SCALES_AT)[me.pair_in_slab(0)];
+      scale[0] = pair[0], scale[1] = pair[1];
+    }
+    wgmma_wait<0>();
+    pin(partial);
+
+    const bool last = step + 1 == end_step;
+    if (!EXACT || last) {
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; octet++) {
+        const TokenScales tokens = x_scales[4 * octet];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          sums[0][4 * octet + i] += value_of(partial[4 * octet + i]) * (scale[i / 2] * (X_BLOCK_COLUMNS ? tokens[i % 2] : 1));
+      }
+    }
+    if (X_BLOCK_ROWS && !X_BLOCK_COLUMNS && last) {
+#pragma unroll
+      for (int i = 0; i < TOKENS / 2; i++) sums[0][i] *= x_scales[i / 4 * 4][i % 2];
+    }
+    __syncwarp();
+    me.release(me.at.stage);
+  }
+  me.finish(sums, outputs, tensor_scale);
+}

@@ -1,0 +1,14 @@
+// With dependent launch a kernel starts while the one ahead still runs. Until it has waited,
+// it may touch nothing but prepacked weights.
+#pragma once
+
+inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
