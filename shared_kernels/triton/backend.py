@@ -122,6 +122,7 @@ class TritonBackend:
             source = self._find_extremes(source, stream, scratch)
         n, k = source.shape
         height, width = format.block_shape(n, k)
+        # Extremes are too few to deserve a variant of their own.
         aligned = source.pointer != scratch and is_aligned(source, k) and is_aligned(out.codes, k)
         program = programs.find_scales(format, rule, source.dtype, aligned)
         grid = ceil_div(ceil_div(n, height) * ceil_div(k, width), program.constants["BLOCKS"])

@@ -13,7 +13,7 @@ _E4M3_PTX = (
     "{ .reg .b16 low, high; mov.b32 {low, high}, $2;"
     " cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }"
 )
-# As a float16, a byte below 0x64 is 1024 plus that byte.
+# The float16 whose bytes are 0x64 and b is 1024 + b.
 _INTEGER_PTX = (
     "{{ .reg .b32 bytes, bias; xor.b32 bytes, $2, {flip:#x}; mov.b32 bias, {bias:#x};"
     " prmt.b32 $0, bytes, 0x64646464, 0x4140; prmt.b32 $1, bytes, 0x64646464, 0x4342;"

@@ -1,0 +1,319 @@
+"""The Triton back end under Triton's interpreter, against the CPU quantizer and the float64 reference."""
+
+import importlib
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from shared_kernels import cpu
+from shared_kernels.backend import SCRATCH_FLOATS, Matrix
+from shared_kernels.dlpack import CPU, View
+from shared_kernels.formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E8M0,
+    FLOAT_DTYPES,
+    INT4,
+    INT8,
+    WHOLE,
+    Format,
+    Planes,
+    round_up,
+)
+from shared_kernels.triton.compiler import Target
+from tests import reference
+from tests.checks import assert_product
+from tests.kernels.test_cpu_decode import FORMATS, NVFP4, WINT4, assert_same_floats, every_format, name
+from tests.kernels.test_cpu_quantize import assert_same_bytes, poisoned, quantize, weights
+from tests.reference import dtype, random_planes
+
+triton = pytest.importorskip("triton")
+tl = importlib.import_module("triton.language")
+interpreter = importlib.import_module("triton.runtime.interpreter")
+
+ROUNDED = [
+    Format(element, block, E8M0, scale_rounding=rounding)
+    for element, block in [(E4M3, (128, 128)), (E3M2, (1, 32)), (E2M1, (1, 32))]
+    for rounding in ("up", "even")
+]
+every_rule = pytest.mark.parametrize(
+    "format", [*FORMATS, *ROUNDED, replace(NVFP4, outer_scale=False)], ids=name
+)
+every_element = pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3, E2M1], ids=lambda e: e.name)
+ARRAYS = []  # all that a kernel may touch
+
+
+def view(array):
+    ARRAYS.append(array)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return View(array.ctypes.data, (CPU, 0), array.dtype.name, array.shape, strides)
+
+
+def typed(kind, values):
+    """The next of a launch's flat values as a parameter, which must keep the promise of its type."""
+    if not isinstance(kind, str):
+        return getattr(kind, "_make", tuple)([typed(field, values) for field in kind])
+    (kind, _, multiple), value = kind.partition(":"), next(values)
+    assert not multiple or value % int(multiple) == 0
+    number = np.array([value], {"i32": np.int32, "i64": np.int64, "fp32": np.float32}.get(kind, np.uint64))
+    return tl.tensor(interpreter.TensorHandle(number, tl.str_to_ty(kind, None)), tl.str_to_ty(kind, None))
+
+
+@cache
+def rewritten(function):
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def interpret(function, *arguments, **constants):
+    plain = (argument.value if isinstance(argument, tl.constexpr) else argument for argument in arguments)
+    return rewritten(function.fn)(*plain, **constants)
+
+
+def launch(program, grid, stream, *arguments):
+    values = iter(arguments)
+    parameters = typed(program.types, values)
+    assert next(values, None) is None
+    interpreter.interpreter_builder.set_grid_dim(grid, 1, 1)
+    with np.errstate(all="ignore"):
+        for index in range(grid):
+            interpreter.interpreter_builder.set_grid_idx(index, 0, 0)
+            interpret(program.function, *parameters, **program.constants)
+
+
+def floats(handle):
+    return handle.data.view(dtype("bfloat16")) if handle.dtype.scalar == tl.bfloat16 else handle.data
+
+
+def cast(_, source, target, *rounding):
+    if target.scalar == tl.bfloat16:
+        return interpreter.TensorHandle(source.data.astype(dtype("bfloat16")).view(np.uint16), tl.bfloat16)
+    return interpreter.TensorHandle(floats(source).astype(interpreter._get_np_dtype(target)), target.scalar)
+
+
+def dot(_, a, b, total, *precision):
+    product = floats(a).astype(np.float32) @ floats(b).astype(np.float32)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
+def within_arrays(access, mask_position):
+    def checked(builder, pointers, *rest):
+        addresses = pointers.data[np.broadcast_to(rest[mask_position].data.astype(bool), pointers.data.shape)]
+        if addresses.size:
+            bounds = map(np.lib.array_utils.byte_bounds, ARRAYS)
+            assert any(low <= addresses.min() and addresses.max() < high for low, high in bounds)
+        return access(builder, pointers, *rest)
+
+    return checked
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """Interprets for one test only, checks every address, and repairs bfloat16 and loop bounds."""
+    module, builder = importlib.import_module("shared_kernels.triton.backend"), interpreter.InterpreterBuilder
+    for kernels in ("convert", "gemm", "quantize"):
+        importlib.import_module(f"shared_kernels.triton.kernels.{kernels}")
+    gpu = SimpleNamespace(target=Target("rocm", "gfx942"), launch=launch)
+    monkeypatch.setattr(module, "device", lambda platform, index: gpu)
+    monkeypatch.setattr(triton.JITFunction, "__call__", interpret)
+    monkeypatch.setattr(builder, "cast_impl", cast)
+    monkeypatch.setattr(builder, "create_fp_to_fp", cast)
+    monkeypatch.setattr(builder, "create_dot", dot)
+    monkeypatch.setattr(builder, "create_masked_load", within_arrays(builder.create_masked_load, 0))
+    monkeypatch.setattr(builder, "create_masked_store", within_arrays(builder.create_masked_store, 1))
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+    yield module.TritonBackend("rocm", 0)
+    scope.restore()
+    ARRAYS.clear()
+
+
+def assert_quantizes_as_the_cpu(backend, format, source, start=None, **options):
+    start = start or poisoned(format, *source.shape)
+    ours, expected = start.map(lambda plane: plane.copy("F")), start.map(np.copy)
+    ours = ours._replace(codes=start.codes.copy())
+    scratch = view(np.full(SCRATCH_FLOATS, np.nan, np.float32)).pointer
+    backend.quantize(format, view(source), ours.map(view), 0, scratch=scratch, **options)
+    cpu.quantize(format, source, expected, **options)
+    assert_same_bytes(ours, expected)
+
+
+@every_rule
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (2, 2152), (131, 17), (9, 288)])
+def test_quantize_gives_the_bytes_of_the_cpu(backend, format, n, k):
+    assert_quantizes_as_the_cpu(backend, format, weights(n, k))
+
+
+@every_rule
+def test_quantize_at_the_ends_of_the_range(backend, format):
+    for exponents in (-149, -115), (110, 126):
+        assert_quantizes_as_the_cpu(backend, format, weights(14, 64, exponents))
+    assert_quantizes_as_the_cpu(backend, format, weights(7, 40), eps=1e-4)
+    assert_quantizes_as_the_cpu(backend, format, np.zeros((2, 40), np.float32))
+
+
+@every_rule
+def test_quantize_flags_what_is_not_finite(backend, format):
+    w = weights(5, 150)
+    w[[0, 1, 2, 3], [0, 149, 40, 77]] = np.nan, -np.nan, np.inf, -np.inf
+    assert_quantizes_as_the_cpu(backend, format, w)
+    assert_quantizes_as_the_cpu(backend, format, w, given="outer")
+
+
+@pytest.mark.parametrize("format", [WINT4, NVFP4, Format(E4M3, (128, 128), "float32")], ids=name)
+@pytest.mark.parametrize("source_dtype", FLOAT_DTYPES)
+def test_quantize_takes_any_strides_and_dtype(backend, format, source_dtype):
+    w = weights(10, 66).astype(dtype(source_dtype))
+    for source in (w.T, w[::-1, ::2], w[:, 1:65], np.broadcast_to(w[:, :1], w.shape)):
+        assert_quantizes_as_the_cpu(backend, format, source)
+
+
+def test_quantize_finds_one_scale_in_more_tiles_than_programs(backend, monkeypatch):
+    monkeypatch.setattr("shared_kernels.triton.backend.SCRATCH_FLOATS", 4)
+    w = weights(18, 300)
+    w[-1, -1] = -1e6
+    assert_quantizes_as_the_cpu(backend, Format(INT4, (WHOLE, WHOLE), "float32", zero_point=True), w)
+
+
+@every_element
+def test_given_scales_round_and_saturate(backend, element):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 256)
+    format = Format(element, (WHOLE, WHOLE), "float32")
+    start = poisoned(format, *halves.shape)._replace(scales=np.full((1, 1), 0.5, np.float32))
+    assert_quantizes_as_the_cpu(backend, format, halves, start, given="scales")
+
+
+def dequantize(backend, format, planes, k, out_dtype="float32", order="C"):
+    out = np.full((len(planes.codes), k), 12288, dtype(out_dtype), order)
+    backend.dequantize(format, planes.map(view), view(out), 0)
+    return out
+
+
+@every_element
+def test_every_code_decodes_in_every_lane(backend, element):
+    fields = ((np.arange(5)[:, None] + np.arange(259)) % 2**element.bits).astype(np.uint8)
+    planes = Planes(reference.pack(element, fields), np.ones((1, 1), np.float32))
+    out = dequantize(backend, Format(element, (WHOLE, WHOLE), "float32"), planes, 259)
+    assert_same_floats(out, reference.decode(element, fields))
+
+
+@pytest.mark.parametrize("scale_dtype", ["bfloat16", "float16", E8M0, E4M3.name])
+def test_every_scale_decodes(backend, scale_dtype):
+    size = dtype(scale_dtype).itemsize
+    scales = np.arange(256**size, dtype=f"u{size}").view(dtype(scale_dtype)).reshape(-1, 256)
+    planes = Planes(np.ones(scales.shape, np.int8), scales.view(np.uint8) if scale_dtype == E8M0 else scales)
+    assert_same_floats(dequantize(backend, Format(INT8, (1, 1), scale_dtype), planes, 256), scales)
+
+
+@every_format
+@pytest.mark.parametrize(("out_dtype", "order", "k"), [("float32", "C", 288), ("bfloat16", "F", 259)])
+def test_dequantize_gives_the_values_of_the_cpu(backend, rng, format, out_dtype, order, k):
+    planes, expected = random_planes(format, 7, k, rng), np.empty((7, k), dtype(out_dtype))
+    cpu.dequantize(format, planes, expected)
+    assert_same_floats(dequantize(backend, format, planes, k, out_dtype, order), expected)
+
+
+@pytest.mark.parametrize("item", ["uint8", "float16", "float32", "int64"])
+def test_copy_gathers_any_strides(backend, rng, item):
+    whole = rng.integers(1, 100, (3, 5, 7, 22)).astype(item)
+    for source in (
+        whole,
+        whole.transpose(2, 0, 3, 1)[::-1],
+        whole[0, 0, 0, ::2],
+        whole[0, 0, :1, :1],
+        whole[:0],
+    ):
+        expected = source.reshape(-1, source.shape[-1])
+        padded = np.zeros((len(expected), expected.shape[1] + 3), item)
+        backend.copy(view(source), view(padded[:, :-3]), 0)
+        np.testing.assert_array_equal(padded, np.pad(expected, ((0, 0), (0, 3))))
+
+
+def aligned_rows(array):
+    """Between the rows, all bits are set: that is NaN in each float type."""
+    memory = np.full((len(array), round_up(array.shape[1] + 1, 16) * array.itemsize), 255, np.uint8)
+    rows = memory.view(array.dtype)[:, : array.shape[1]]
+    rows[:] = array
+    return view(rows)
+
+
+def multiply(backend, format, planes, x, bias=None):
+    (tokens, k), n, rows = x.shape, len(planes.codes), aligned_rows(x)
+    y = np.full((tokens, n), 12288, x.dtype)
+    gemm = backend.gemm(Matrix(format, n, k), planes.map(view), x.dtype.name, x.dtype.name)
+    gemm(rows.pointer, tokens, rows.strides[0], 0 if bias is None else view(bias).pointer, view(y).pointer, 0)
+    return y
+
+
+@every_format
+@pytest.mark.parametrize("x_dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize(("tokens", "n", "k"), [(1, 1, 1), (17, 33, 160), (70, 131, 135), (257, 5, 67)])
+def test_gemm(backend, rng, format, x_dtype, tokens, n, k):
+    planes, x = random_planes(format, n, k, rng), rng.standard_normal((tokens, k)).astype(dtype(x_dtype))
+    bias = rng.standard_normal(n).astype(x.dtype) if tokens < 100 else None
+    y = multiply(backend, format, planes, x, bias)
+    assert_product(y, x, reference.dequantize(format, planes, k), bias, rounded_weights=False)
+
+
+def test_gemm_takes_an_outer_scale_for_each_row(backend, rng):
+    planes = random_planes(NVFP4, 35, 48, rng)._replace(outer=rng.uniform(0, 1e-3, 35).astype(np.float32))
+    x = rng.standard_normal((2, 48)).astype(np.float16)
+    y = multiply(backend, NVFP4, planes, x)
+    assert_product(y, x, reference.dequantize(NVFP4, planes, 48), rounded_weights=False)
+
+
+@pytest.mark.parametrize("x_dtype", FLOAT_DTYPES)
+def test_nan_reaches_only_its_own_token_or_output(backend, rng, x_dtype):
+    format = Format(E4M3, (1, 32), E8M0)
+    planes, x = random_planes(format, 6, 70, rng), np.zeros((3, 70), dtype(x_dtype))
+    planes.codes.view(np.uint8)[1, 69], planes.scales[4, 0], x[2, 5] = 0xFF, 255, np.nan
+    expected = np.zeros((3, 6))
+    expected[2], expected[:, [1, 4]] = np.nan, np.nan
+    np.testing.assert_array_equal(multiply(backend, format, planes, x).astype(np.float64), expected)
+
+
+@pytest.mark.parametrize(
+    "x_format",
+    [
+        Format(E4M3, (WHOLE, WHOLE), "float32"),
+        Format(E4M3, (1, 128), "float32"),
+        Format(E4M3, (1, 32), E8M0),
+        Format(INT8, (1, WHOLE), "float32"),
+    ],
+    ids=name,
+)
+@pytest.mark.parametrize("format", [WINT4, NVFP4, Format(E4M3, (128, 128), "float32")], ids=name)
+@pytest.mark.parametrize(("tokens", "n", "k"), [(3, 33, 288), (70, 130, 135)])
+def test_quantized_gemm(backend, rng, x_format, format, tokens, n, k):
+    planes, x = random_planes(format, n, k, rng), random_planes(x_format, tokens, k, rng)
+    bias, y = rng.standard_normal(n).astype(np.float32), np.full((tokens, n), np.nan, np.float32)
+    codes, scales = aligned_rows(x.codes), aligned_rows(x.scales.T)
+    gemm = backend.quantized_gemm(Matrix(format, n, k), planes.map(view), x_format, "float32")
+    addresses = view(bias).pointer, view(y).pointer
+    gemm(codes.pointer, tokens, codes.strides[0], *addresses, 0, scales.pointer, scales.strides[0])
+    assert_product(y, reference.dequantize(x_format, x, k), reference.dequantize(format, planes, k), bias)
+
+
+def test_rows_may_lie_gigabytes_apart(backend, rng):
+    def far_apart(array):
+        memory = np.empty((len(array), 2**30 + 64), array.dtype)  # Untouched pages cost nothing.
+        memory[:, : array.shape[1]] = array
+        return memory[:, : array.shape[1]]
+
+    w, x = weights(3, 64).astype(np.float16), far_apart(rng.standard_normal((3, 64)).astype(np.float16))
+    planes, y = poisoned(WINT4, 3, 64), np.full((3, 3), np.nan, np.float32)
+    planes = planes._replace(codes=far_apart(planes.codes))
+    backend.quantize(WINT4, view(far_apart(w)), planes.map(view), 0)
+    assert_same_bytes(planes, quantize(WINT4, w))
+    gemm = backend.gemm(Matrix(WINT4, 3, 64), planes.map(view), "float16", "float32")
+    gemm(view(x).pointer, 3, view(x).strides[0], 0, view(y).pointer, 0)
+    assert_product(y, x, reference.dequantize(WINT4, planes, 64), rounded_weights=False)
+
+
+def test_other_activations_are_left_to_the_caller(backend, rng):
+    weight = random_planes(NVFP4, 2, 32, rng).map(view)
+    assert backend.quantized_gemm(Matrix(NVFP4, 2, 32), weight, NVFP4, "float32") is None
