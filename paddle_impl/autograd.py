@@ -19,7 +19,7 @@ class _FrozenLinear(paddle.autograd.PyLayer):
         return forward(x, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         for_x, *for_bias = ctx.wanted
         grads = [
             float_matmul(grad, ctx.dequantize(str(grad.dtype).removeprefix("paddle.")).T) if for_x else None

@@ -48,16 +48,16 @@ class PaddleFramework:
         return dlpack.view(tensor)
 
     def stream(self, device: Device) -> int:
-        return paddle.base.core._get_current_stream(device.number).raw_stream
+        return paddle.base.core._get_current_stream(device.number).raw_stream  # type: ignore[attr-defined]
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor:
         # paddle.empty spends three times as long on its arguments as on the allocation.
-        return paddle._C_ops.empty(shape, _DTYPES[dtype], _native(device))
+        return paddle._C_ops.empty(shape, _DTYPES[dtype], _native(device))  # type: ignore[arg-type]
 
     def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
         source = _contiguous(tensor)
         if dtype and dtype != self.dtype(source):
-            source = source.cast(dtype)
+            source = source.cast(dtype)  # type: ignore[arg-type]
         if isinstance(device, Device):
             device = _native(device)
         elif isinstance(device, str):
@@ -66,7 +66,7 @@ class PaddleFramework:
         return copy.clone() if copy._is_shared_buffer_with(tensor) else copy
 
     def assign(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(self.copy(source, target.place, self.dtype(target)), True)
+        target.copy_(self.copy(source, target.place, self.dtype(target)), True)  # type: ignore[call-arg]
 
     def clear(self, tensor: Tensor) -> None:
         if 0 not in tensor.shape:

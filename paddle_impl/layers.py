@@ -72,4 +72,4 @@ def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor
         return set_value
 
     for name, tensor in state.items():
-        tensor.set_value = receiver(name)
+        tensor.set_value = receiver(name)  # type: ignore[method-assign, assignment]

@@ -18,7 +18,8 @@ def quantized_input(
         raise ValueError(f"quantized activations are (codes, scales), or NVFP4's three; got {len(x)} items")
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"out_dtype must be {' or '.join(FLOAT_DTYPES)}, got {dtype}")
-    codes, scales, outer = (*x, None)[:3]
+    codes, scales = x[:2]
+    outer = x[2] if len(x) == 3 else None
     check_tensor(framework, codes, "x's codes", (E4M3.storage, "int8", "uint8"), device)
     check_tensor(framework, scales, "x's scales", ("float32", "uint8", E4M3.storage), device)
     if outer is not None:
@@ -43,7 +44,9 @@ def quantized_input(
             and (outer is None or prod(outer.shape) == 1)
         ):
             given = zip(Planes(codes, scales, None, outer), specs, strict=True)
-            planes = Planes._make(spec and framework.reshape(tensor, spec.shape) for tensor, spec in given)
+            planes: Planes[Tensor] = Planes._make(
+                spec and framework.reshape(tensor, spec.shape) for tensor, spec in given
+            )
             return framework.reshape(
                 engine.quantized_linear(resident, format, planes, bias, dtype), (*leading, n)
             )

@@ -80,7 +80,7 @@ class Models(Protocol):
     """How a framework's models are walked and changed."""
 
     module_type: type
-    linear_type: type
+    linear_type: type[Module]
 
     def children(self, module: Module) -> Iterable[tuple[str, Module]]:
         """Every name, even where two hold the same module."""

@@ -112,7 +112,7 @@ def match_scales(
         if fits:
             return format, Planes(
                 framework.reshape(codes, specs.codes.shape),
-                framework.reshape(_with_an_axis(scales), specs.scales.shape),
+                framework.reshape(scales, specs.scales.shape),
                 outer=None if outer is None else _one_scale(framework, outer, "outer_scale", device),
             )
         shapes.append(str(list(shape)))
@@ -166,9 +166,4 @@ def _one_scale(framework: Framework, scale: Tensor | float, name: str, device: D
     check_beside(framework, tensor, name, "float32", device)
     if prod(tensor.shape) != 1:
         raise ValueError(f"{name} must have one element, got shape {list(tensor.shape)}")
-    return framework.reshape(_with_an_axis(tensor), (1,))
-
-
-def _with_an_axis(tensor: Tensor) -> Tensor:
-    """Paddle cannot view a 0-d tensor as another shape."""
-    return tensor if len(tensor.shape) else tensor[None]
+    return framework.reshape(tensor, (1,))

@@ -110,11 +110,12 @@ class KernelEngine(Engine):
         if run is None:
             self._check_operands(x, bias)
             weight = self._checked_views(resident)
-            run = self._bound[kind] = (
+            self._bound[kind] = (
                 self._bind_product(weight, activations, view.dtype)
                 if activations
                 else self._backend.gemm(self.matrix, weight, view.dtype, view.dtype)
             )
+            run = self._bound[kind]
 
         y = framework.empty((*view.shape[:-1], n), view.dtype, self.device)
         if 0 in view.shape:

@@ -16,7 +16,8 @@ class LinearMixin:
 
     _framework: ClassVar[Framework]
     _models: ClassVar[Models]
-    _parameters: dict[str, Any]
+    training: bool
+    _parameters: Any  # the module's own dict, which each framework types differently
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
         check_weight(self._framework, weight)
@@ -40,7 +41,7 @@ class LinearMixin:
         layer = cls(
             quantize(cls._framework, linear.weight, config, f"the weight of {linear}", method), linear.bias
         )
-        layer.training = linear.training  # type: ignore[attr-defined]
+        layer.training = linear.training
         return layer
 
     @property

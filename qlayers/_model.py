@@ -119,7 +119,7 @@ def _swap(
     for place, linear in zip(places, linears, strict=True):
         if id(linear) not in layers:
             layer = layers[id(linear)] = layer_type(weight, linear.bias)
-            layer.training = linear.training  # type: ignore[attr-defined]
+            layer.training = linear.training
             if linear.bias is not None and users[models.address(linear.bias)] > 1:
                 layer._parameters["bias"] = linear.bias
         models.replace(place.parent, place.name, layers[id(linear)])

@@ -60,7 +60,8 @@ class View(NamedTuple):
         ]
         before = -sum(r for r in reach if r < 0)
         memory = (ctypes.c_char * (sum(map(abs, reach)) + size)).from_address(self.pointer - before)
-        return np.ndarray(self.shape, self.dtype, memory, before, [stride * size for stride in self.strides])
+        strides = [stride * size for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, memory, before, strides)  # type: ignore[arg-type]
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -82,7 +83,8 @@ def merged_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[
 
 
 def view(tensor: Any) -> View:
-    exchange = _exchange(type(tensor))
+    tensor_type: type = type(tensor)
+    exchange = _exchange(tensor_type)
     if exchange:
         described = _DLTensorBuffer()
         exchange(tensor, described)
@@ -94,7 +96,8 @@ def view(tensor: Any) -> View:
 
 def pointer(tensor: Any) -> int:
     """`view(tensor).pointer`, at a third of the cost."""
-    exchange = _exchange(type(tensor))
+    tensor_type: type = type(tensor)
+    exchange = _exchange(tensor_type)
     if not exchange:
         return view(tensor).pointer
     described = _DLTensorBuffer()

@@ -18,7 +18,7 @@ class _FrozenLinear(torch.autograd.Function):
         return forward(x.detach(), bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, _, for_x, for_bias = ctx.needs_input_grad
         grad_x = grad @ ctx.dequantize(str(grad.dtype).removeprefix("torch.")) if for_x else None
         return None, None, grad_x, grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None

@@ -83,6 +83,7 @@ def quantize(
         whole = Weight(n, k, max(n, 1), max(k, 1), 0, 0, matrix(outer), ABSENT, 0, 0)
         run(_find_scales, None, reader, whole, Rule(SYMMETRIC, span, span), eps, **resources)
         out.outer[:] = np.maximum(outer[0], SMALLEST_OUTER)
+    assert out.scales is not None
     if given != "scales" and out.scales.size:
         run(_find_scales, None, reader, weight, rule, eps, **resources)
     if source.size:

@@ -57,6 +57,7 @@ def describe(format: Format, planes: Planes[np.ndarray], n: int, k: int) -> Weig
         raise ValueError(f"expected {name} of a [{n}, {k}] matrix to be {expected}, got {actual}")
     if codes.strides[1] != 1 and codes.shape[1] > 1 and n:
         raise ValueError(f"expected codes with contiguous rows, got strides {codes.strides}")
+    assert scales is not None
     return Weight(
         n,
         k,
