@@ -7,7 +7,7 @@ import pytest
 
 def test_demo(torch_cpu, paddle_cpu, capsys):
     demo = pytest.importorskip("demo")
-    demo.main(["--tokens", "6"])
+    demo.main(["--cpu", "--tokens", "6"])
     sections = dict(section.split("\n", 1) for section in capsys.readouterr().out.strip().split("\n\n"))
     for scheme, most in {"wint8": 0.004, "wint4": 0.37}.items():
         report = sections[scheme]

@@ -3,8 +3,10 @@
 import argparse
 import importlib.util
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -19,15 +21,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class TorchModel:
     """The transformers model, with its layers swapped."""
 
-    def __init__(self, folder: str, scheme: str | None) -> None:
+    def __init__(self, folder: str, config: qlayers.QuantConfig | str | None, cpu: bool = False) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
         import qlayers.torch as ql
 
-        self.torch, self.device = torch, "cuda" if torch.cuda.is_available() else "cpu"
+        self.torch, self.device = torch, "cuda" if torch.cuda.is_available() and not cpu else "cpu"
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(self.device)
-        ql.quantize_model(self.model, scheme, skip=["lm_head"])
+        ql.quantize_model(self.model, config, skip=["lm_head"])
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         with self.torch.no_grad():
@@ -36,23 +38,24 @@ class TorchModel:
     def generate(self, prompt: list[int], limit: int, stop: int) -> list[int]:
         ids = self.torch.tensor([prompt], device=self.device)
         settings = {"max_new_tokens": limit, "do_sample": False, "eos_token_id": stop, "pad_token_id": stop}
-        return self.model.generate(ids, attention_mask=ids.new_ones(ids.shape), **settings)[
-            0, len(prompt) :
-        ].tolist()
+        output = self.model.generate(ids, attention_mask=ids.new_ones(ids.shape), **settings)
+        return output[0, len(prompt) :].tolist()
 
 
 class PaddleModel:
     """The Llama of paddle_llama.py. A GPU build of Paddle uses the GPU by itself."""
 
-    def __init__(self, folder: str, scheme: str | None) -> None:
+    def __init__(self, folder: str, config: qlayers.QuantConfig | str | None, cpu: bool = False) -> None:
         import paddle
         from paddle_llama import Llama
 
         import qlayers.paddle as ql
 
+        if cpu:
+            paddle.set_device("cpu")
         self.paddle, self.device = paddle, paddle.get_device()
         self.model = Llama.from_pretrained(folder)
-        ql.quantize_model(self.model, scheme, skip=["lm_head"] if self.model.lm_head else [])
+        ql.quantize_model(self.model, config, skip=["lm_head"] if self.model.lm_head else [])
         self.generate = self.model.generate
 
     def logits(self, tokens: list[int]) -> np.ndarray:
@@ -85,18 +88,24 @@ def kl_divergence(exact: np.ndarray, other: np.ndarray) -> float:
     return float((np.exp(p) * (p - q)).sum(-1).mean())
 
 
-def megabytes(model: TorchModel | PaddleModel) -> float:
-    return sum(np.prod(tensor.shape) * tensor.element_size() for tensor in model.model.parameters()) / 1e6
+def megabytes(tensors: Iterable[Any]) -> float:
+    return sum(np.prod(tensor.shape) * tensor.element_size() for tensor in tensors) / 1e6
+
+
+def scheme_name(name: str) -> str:
+    try:
+        return qlayers.get_config(name).name
+    except ValueError as error:  # argparse would drop the message, which lists the schemes
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Hub name or a folder")
-    parser.add_argument(
-        "--schemes", nargs="+", default=["wint8", "wint4"], type=lambda s: qlayers.get_config(s).name
-    )
+    parser.add_argument("--schemes", nargs="+", default=["wint8", "wint4"], type=scheme_name)
     parser.add_argument("--prompt", default="What is gravity?")
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--cpu", action="store_true", help="leave the GPU unused")
     options = parser.parse_args(arguments)
 
     logging.disable_progress_bar()
@@ -115,21 +124,19 @@ def main(arguments: list[str] | None = None) -> None:
             if not importlib.util.find_spec(name):
                 print(f"  {name:6} is not installed")
                 continue
-            model = kind(folder, scheme)
+            model = kind(folder, scheme, options.cpu)
             logits[name] = logits_of(model, texts)
             kl = kl_divergence(exact.setdefault(name, logits[name]), logits[name])
             model.generate(prompt, 2, tokenizer.eos_token_id)  # compiles the kernels
             start = time.perf_counter()
             answer = model.generate(prompt, options.tokens, tokenizer.eos_token_id)
             speed = len(answer) / (time.perf_counter() - start)
-            print(
-                f"  {name:6} on {model.device}: {megabytes(model):4.0f} MB, {speed:5.1f} tokens/s, KL {kl:.4f}"
-            )
+            size = megabytes(model.model.parameters())
+            print(f"  {name:6} on {model.device}: {size:4.0f} MB, {speed:5.1f} tokens/s, KL {kl:.4f}")
             print(f"    {tokenizer.decode(answer, skip_special_tokens=True)!r}")
         if len(logits) == 2:
-            print(
-                f"  the two frameworks' logits differ by at most {abs(logits['torch'] - logits['paddle']).max():.1e}"
-            )
+            gap = abs(logits["torch"] - logits["paddle"]).max()
+            print(f"  the two frameworks' logits differ by at most {gap:.1e}")
 
 
 if __name__ == "__main__":
