@@ -94,7 +94,7 @@ def program(problem: Problem, tiling: Tiling) -> Program:
     x = format_constants(problem.x_format) if problem.x_format else {}
     constants["XScale"] = x.get("Scale", "Float32")
     constants |= {f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")}
-    source = "gemm_wgmma8.cu" if problem.x_format else "gemm_wgmma.cu"
+    source = "gemm_block_fp8.cu" if tiling.tokens_left else "gemm_wgmma8.cu" if problem.x_format else "gemm_wgmma.cu"
     return Program(source, constants, {"wgmma.cuh": _wgmma_function(tiling.tokens, operand)})
 
 
@@ -110,15 +110,24 @@ def _kernel(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
 def _wgmma_function(tokens: int, operand: str) -> str:
     """PTX names every accumulator, so each width of wgmma is its own text."""
     count = tokens // 2
-    depth, signs = {"s8": (32, ""), "e4m3": (32, ", 1, 1")}.get(operand, (16, ", 1, 1, 0"))
     ptx_sum, c_sum, constraint = ("s32", "u32", "r") if operand == "s8" else ("f32", "float", "f")
-    sums, fragment = (", ".join(f"%{i}" for i in span) for span in (range(count), range(count, count + 4)))
+    if operand in ("s8", "e4m3"):
+        depth, signs = 32, ", 1, 1" if operand == "e4m3" else ""
+        c_left, ptx_left, left = "u64", f"%{count + 2}", '"l"(a)'
+    else:
+        depth, signs = 16, ", 1, 1, 0"
+        c_left, ptx_left = "const u32*", f"{{{_operands(count + 2, 4)}}}"
+        left = ", ".join(f'"r"(a[{i}])' for i in range(4))
     outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     return f"""
-inline void wgmma({c_sum} (&sums)[{count}], const u32* a, u64 b, bool add) {{
-  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0; "
+inline void wgmma({c_sum} (&sums)[{count}], {c_left} a, u64 b, bool add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 1}, 0; "
                "wgmma.mma_async.sync.aligned.m64n{tokens}k{depth}.{ptx_sum}.{operand}.{operand} "
-               "{{{sums}}}, {{{fragment}}}, %{count + 4}, add{signs}; }}"
+               "{{{_operands(0, count)}}}, {ptx_left}, %{count}, add{signs}; }}"
                : {outputs}
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
+               : "l"(b), "r"(int(add)), {left});
 }}"""
+
+
+def _operands(first: int, count: int) -> str:
+    return ", ".join(f"%{i}" for i in range(first, first + count))

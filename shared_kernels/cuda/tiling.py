@@ -60,6 +60,7 @@ class WgmmaTiling(NamedTuple):
     batch: int
     split: int
     resident: int
+    tokens_left: bool = False  # for gemm_block_fp8.cu
 
     @property
     def rows(self) -> int:
@@ -74,7 +75,7 @@ class WgmmaTiling(NamedTuple):
 
     def stage_bytes(self, problem: Problem) -> int:
         x = self.tokens * (STEP * ITEM_BYTES[problem.dtype] + (4 if problem.x_format else 0))
-        return x + self.rows // SLAB_ROWS * problem.layout.record_bytes + 32  # with its barriers
+        return x + self.rows // SLAB_ROWS * (problem.layout.record_bytes + 16) + 32  # with its barriers
 
     def shared_bytes(self, problem: Problem) -> int:
         partial_sums = self.rows * self.tokens * 4 + self.stages * 16 if self.split > 1 else 0
@@ -135,6 +136,10 @@ def _wgmma_candidates(chip: Chip, problem: Problem, tokens: int) -> Iterator[Wgm
         tiling = tiling._replace(stages=min(budget // tiling.stage_bytes(problem), 16), resident=resident)
         if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
             yield tiling
+    if problem.x_format and problem.x_format.block[1] == STEP and problem.layout.format.block == (STEP, STEP):
+        for tiles in (1, 2):
+            tiling = WgmmaTiling(128, 2, tiles, 0, 2, 1, 1, tokens_left=True)
+            yield tiling._replace(stages=chip.shared_bytes // tiling.stage_bytes(problem))
 
 
 def _usable(chip: Chip, split: int) -> int:
@@ -147,12 +152,15 @@ def _microseconds(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling
     rounds = ceil_div(tiling.blocks(problem, tokens), _usable(chip, tiling.split))
     slabs, width = tiling.rows // SLAB_ROWS, tiling.tokens
     if problem.x_format:
-        cycles = max(slabs * 2.1 * width, (200 + 3.3 * width) / tiling.resident)
+        # Shared memory is the limit: TMA fills it, wgmma reads it, and so may a scale for each token.
+        scale_reads = problem.x_format.block[1] == STEP and not tiling.tokens_left
+        traffic = tiling.stage_bytes(problem) / 128 + slabs * (64 + width * (2 if scale_reads else 1))
+        cycles = max(1.1 * traffic, (330 + 3 * width) / tiling.resident)
     else:
         # One wgmma waits for the tensor cores, for decoding, or for lack of other warps to run.
         warpgroups = tiling.consumers * tiling.resident
         cycles = slabs * 8 * max(width / 2 + 1, 20 + 26 / warpgroups**1.3 + width / 4.5)
-    cycles = max(cycles, tiling.stage_bytes(problem) / 42) * (1.1 if tiling.stages == 2 else 1)
+    cycles = max(cycles, tiling.stage_bytes(problem) / 44) * (1.1 if tiling.stages == 2 else 1)
     compute = rounds * ceil_div(problem.steps, tiling.split) * cycles / 1755
     memory = problem.layout.size(problem.n, problem.k) / 3.0e6
 

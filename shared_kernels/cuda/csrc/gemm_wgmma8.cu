@@ -1,10 +1,9 @@
 // y = x @ W^T on the FP8 or INT8 tensor cores of sm_90. Codes go in as they are.
 // Compile-time: as in pipeline.cuh.
-#include "pipeline.cuh"
+#include "step8.cuh"
 static_assert(TILES == 1 && GROUPS <= 1);
 
-// FP8 tensor cores keep only some 14 bits of a running sum, so every step starts a fresh one, which
-// is scaled and added in FP32. Integer sums are exact and run to the end.
+// Integer sums are exact, so they run to the end.
 constexpr bool EXACT = Element::IS_INTEGER;
 using Partial = Either<EXACT, u32, float>;
 inline float value_of(float partial) { return partial; }
@@ -25,21 +24,14 @@ inline void multiply(Consumer& me, int first_slab, int first_token, int first_st
 #pragma unroll 1
   for (int step = first_step; step < end_step; step++, me.at.advance()) {
     me.shared.full[me.at.stage].wait(me.at.phase);
-    const u64 x = describe_swizzled(me.shared.x[me.at.stage]);
-    LaneCodes codes;
-    codes.load(me.codes(0), me.lane);
-    pin(codes.words);
-    pin(partial);
-    wgmma_begin();
-#pragma unroll
-    for (int f = 0; f < STEP / 32; f++) wgmma(partial, &codes.words[4 * f], x + f * 32 / 16, EXACT || f > 0);
-    wgmma_commit();
+    const int slab = me.first_tile / SLAB_TILES;
+    start_step(partial, me.shared.records[me.at.stage][slab], me.shared.x[me.at.stage], EXACT);
 
     const auto* x_scales = reinterpret_cast<const TokenScales*>(me.shared.x_scales[me.at.stage]) + me.lane % 4;
     float scale[2] = {1, 1};
     if (GROUPED) {
-      const ScalePair pair = reinterpret_cast<const ScalePair*>(me.record(0) + SCALES_AT)[me.pair_in_slab(0)];
-      scale[0] = pair[0], scale[1] = pair[1];
+      const ScalePair pair = reinterpret_cast<const ScalePair*>(me.shared.tails[me.at.stage][slab])[me.pair_in_slab(0)];
+      scale[0] = pair[0], scale[1] = pair[BLOCK_ROWS == 1];
     }
     wgmma_wait<0>();
     pin(partial);

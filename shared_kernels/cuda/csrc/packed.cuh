@@ -36,10 +36,15 @@ static_assert(RECORD_BYTES == HOST_RECORD_BYTES, "prepack.py sizes the buffer");
 
 // A lane has 32 pairs of codes, four to a fragment. Pair p lies at bit p * BITS of the stream
 // formed by its words' low halves, and likewise of their high halves: one mask frees both codes.
-// With EIGHT_BIT the tensor cores take codes as they are: a word is four columns of one row.
-constexpr int row_of(int lane, int pair) { return lane / 4 * 2 + (EIGHT_BIT ? pair / 2 : pair) % 2; }
+// With EIGHT_BIT the tensor cores read codes straight from shared memory, as either operand. A tile
+// is then 16 lines of 128 bytes, even rows before odd ones, swizzled as TMA would leave them.
+constexpr int row_of(int lane, int pair) {
+  const int line = pair / 8 * 4 + lane / 8;
+  return EIGHT_BIT ? line % 8 * 2 + line / 8 : lane / 4 * 2 + pair % 2;
+}
 constexpr int column_of(int lane, int pair, int half) {
-  return EIGHT_BIT ? pair / 4 * 16 + lane % 4 * 4 + half * 2 + pair % 2 : pair / 2 * 8 + lane % 4 * 2 + half;
+  const int line = pair / 8 * 4 + lane / 8;
+  return EIGHT_BIT ? (lane ^ line) % 8 * 16 + pair % 8 / 2 * 4 + half * 2 + pair % 2 : pair / 2 * 8 + lane % 4 * 2 + half;
 }
 constexpr int CODE_FLIP = EIGHT_BIT ? 0 : Element::TO_UNSIGNED;
 

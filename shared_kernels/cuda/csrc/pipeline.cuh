@@ -1,6 +1,6 @@
-// The frame of both wgmma kernels: producer warps fill a ring by TMA, and consumer warpgroups
-// multiply. The product is transposed, so that weights are the operand that wgmma takes from
-// registers, while x is the one in shared memory.
+// The frame of the wgmma kernels: producer warps fill a ring by TMA, and consumer warpgroups
+// multiply. Weights are normally the left operand, which wgmma can take from registers, and
+// tokens the right one, which may be as few as eight.
 // Compile-time: TOKENS per block, CONSUMERS (warpgroups), TILES (16 rows each) per warp, STAGES,
 // SPLIT (blocks of a cluster, which split K), RESIDENT (blocks that should fit one SM), and for
 // quantized x, XScale and X_BLOCK_ROWS and X_BLOCK_COLUMNS (0 spans the axis).
@@ -18,13 +18,17 @@ constexpr int BOX = 128 / sizeof(Activation::Bits);  // columns in a swizzled ro
 constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8, REGISTERS = EVEN_SHARE * (CONSUMERS + 1);
 constexpr int CONSUMER_REGISTERS = (REGISTERS - 32) / CONSUMERS / 8 * 8;
 constexpr int PRODUCER_REGISTERS = REGISTERS - CONSUMERS * CONSUMER_REGISTERS;
-constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (EIGHT_BIT ? 2 : TILES) * TOKENS / 2 + 64 >= EVEN_SHARE;
+constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
+
+// Codes that wgmma reads in place must follow each other, so their scales are copied apart.
+constexpr int HEAD_BYTES = EIGHT_BIT ? SCALES_AT : RECORD_BYTES, TAIL_BYTES = RECORD_BYTES - HEAD_BYTES;
 
 struct Shared {
   union {
     struct {
       Activation::Bits x[STAGES][STEP / BOX][TOKENS][BOX];
-      u8 records[STAGES][SLABS][RECORD_BYTES];
+      u8 records[STAGES][SLABS][HEAD_BYTES];
+      u8 tails[STAGES][SLABS][TAIL_BYTES ? TAIL_BYTES : 16];
       XScale::Bits x_scales[STAGES][EIGHT_BIT ? TOKENS : 1];
     };
     float4 partial_sums[SPLIT > 1 ? TILES * OCTETS : 1][CONSUMER_THREADS];
@@ -61,11 +65,13 @@ template <class Fill> void produce(const Problem& problem, Shared& shared, Fill 
 inline void produce_weights(const Problem& problem, Shared& shared) {
   const int last_slab = problem.weights.slabs() - 1;
   produce(problem, shared, [&](int stage, int first_slab, int, int step) {
-    shared.full[stage].arrive_expecting(sizeof(shared.records[0]));
+    shared.full[stage].arrive_expecting(SLABS * RECORD_BYTES);
 #pragma unroll
-    for (int s = 0; s < SLABS; s++)
-      copy_bytes(shared.records[stage][s], problem.weights.record(min(first_slab + s, last_slab), step),
-                 RECORD_BYTES, shared.full[stage]);
+    for (int s = 0; s < SLABS; s++) {
+      const u8* record = problem.weights.record(min(first_slab + s, last_slab), step);
+      copy_bytes(shared.records[stage][s], record, HEAD_BYTES, shared.full[stage]);
+      if (TAIL_BYTES) copy_bytes(shared.tails[stage][s], record + HEAD_BYTES, TAIL_BYTES, shared.full[stage]);
+    }
   });
 }
 
