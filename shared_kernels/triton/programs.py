@@ -4,14 +4,14 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
-from shared_kernels.formats import WHOLE, Format
+from shared_kernels.formats import E2M1, E4M3, WHOLE, Format
 from shared_kernels.triton.codec import Rule, codec
 from shared_kernels.triton.compiler import Program
 from shared_kernels.triton.operands import POINTERS, Strided, quantized_type, strided_type
 
 TILE = {"HEIGHT": 4, "WIDTH": 256}  # of the kernels that treat each element alone
 ITEMS = TILE["HEIGHT"] * TILE["WIDTH"]
-_SHORTEST_STEP = 16  # that a dot takes
+_SHORTEST_STEP = 32  # a 16-bit dot of 16 unpacked nibbles gives wrong sums on Triton 3.6
 
 
 class GemmTile(NamedTuple):
@@ -69,9 +69,14 @@ def fits_steps(format: Format) -> bool:
     return format.block[1] == WHOLE or format.block[1] % _SHORTEST_STEP == 0
 
 
+def _scaled_is_exact(format: Format) -> bool:
+    return format.element == E2M1 and format.scale_dtype == E4M3.name
+
+
 def gemm_tiles(format: Format, x: str | Format) -> tuple[GemmTile, ...]:
     """From the smallest to the largest. `x` is the dtype of float activations, or the format of others."""
-    return _TENSOR_CORE_TILES if x != "float32" and fits_steps(format) else _FLOAT32_TILES
+    in_16_bits = x != "float32" and (fits_steps(format) or _scaled_is_exact(format))
+    return _TENSOR_CORE_TILES if in_16_bits else _FLOAT32_TILES
 
 
 @cache
@@ -90,6 +95,7 @@ def gemm(format: Format, x: str | Format, out_dtype: str, tile: GemmTile, aligne
         "X_CODEC": codec(x, ptx) if isinstance(x, Format) else None,
         "CODEC": codec(format, ptx),
         "SCALE_FIRST": not fits_steps(format),
+        "SCALED_IS_EXACT": _scaled_is_exact(format),
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,
         "STEP": step,

@@ -293,6 +293,9 @@ def test_quantized_gemm(backend, rng, x_format, format, tokens, n, k):
     bias, y = rng.standard_normal(n).astype(np.float32), np.full((tokens, n), np.nan, np.float32)
     codes, scales = aligned_rows(x.codes), aligned_rows(x.scales.T)
     gemm = backend.quantized_gemm(Matrix(format, n, k), planes.map(view), x_format, "float32")
+    assert (gemm is None) == (format == NVFP4)  # its blocks are shorter than a step
+    if gemm is None:
+        return
     addresses = view(bias).pointer, view(y).pointer
     gemm(codes.pointer, tokens, codes.strides[0], *addresses, 0, scales.pointer, scales.strides[0])
     assert_product(y, reference.dequantize(x_format, x, k), reference.dequantize(format, planes, k), bias)

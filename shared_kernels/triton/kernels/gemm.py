@@ -22,11 +22,15 @@ def gemm(
     X_CODEC: tl.constexpr,
     CODEC: tl.constexpr,
     SCALE_FIRST: tl.constexpr,
+    SCALED_IS_EXACT: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """X_CODEC is None for float x. SCALE_FIRST serves blocks that no step fits, with a float32 dot."""
+    """X_CODEC is None for float x.
+
+    SCALE_FIRST serves blocks that no step fits. Its dot is in float32, unless SCALED_IS_EXACT in 16 bits.
+    """
     down = tl.cdiv(tokens, TOKENS)
     rows = tl.program_id(0) % down * TOKENS + tl.arange(0, TOKENS)
     outputs = tl.program_id(0) // down * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -45,7 +49,9 @@ def gemm(
             values = load_codes(weight, outputs[:, None], start, columns, STEP, CODEC).to(tl.float32)
             values *= load_scales(weight, outputs[:, None], columns, CODEC)
             values = tl.where(columns < weight.columns, values, 0.0)
-            total = tl.dot(inputs.to(tl.float32), tl.trans(values), total, input_precision="ieee")
+            if not SCALED_IS_EXACT:
+                inputs = inputs.to(tl.float32)
+            total = tl.dot(inputs, tl.trans(values.to(inputs.dtype)), total, input_precision="ieee")
         else:
             codes = load_codes(weight, outputs[:, None], start, start, STEP, CODEC).to(inputs.dtype)
             partial = tl.dot(inputs, tl.trans(codes), input_precision="ieee")
