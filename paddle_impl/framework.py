@@ -58,6 +58,8 @@ class PaddleFramework:
         source = _contiguous(tensor)
         if dtype and dtype != self.dtype(source):
             source = source.cast(dtype)  # type: ignore[arg-type]
+            if device is None:  # already a copy, and made without waiting for the device
+                return source
         if isinstance(device, Device):
             device = _native(device)
         elif isinstance(device, str):

@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 from paddle_impl.framework import PaddleFramework
 from paddle_impl.models import PaddleModels
 from qlayers._layer import LinearMixin
+from qlayers._stamp import STAMP
 
 
 class Linear(LinearMixin, nn.Layer):
@@ -26,8 +27,9 @@ class Linear(LinearMixin, nn.Layer):
             super()._apply(func, device, dtype, blocking, include_sublayers)
 
     def set_state_dict(self, state_dict: Any, use_structured_name: bool = True) -> Any:
-        # Paddle itself would pass over a tensor that this layer has no use for, such as zero points.
-        if given := self._weight_in(state_dict, ""):
+        # With no stamp to refuse, Paddle would pass over a tensor too many, such as zero points.
+        given = self._weight_in(state_dict, "")
+        if given and STAMP not in given:
             self._weight._check_names(given, "")
         return super().set_state_dict(state_dict, use_structured_name)
 
@@ -44,7 +46,7 @@ class Linear(LinearMixin, nn.Layer):
     ) -> Any:
         prefix = structured_name_prefix
         destination = OrderedDict() if destination is None else destination
-        state = self._weight.state_dict()
+        state = self._weight_state()
         if not use_hook:  # as `set_state_dict` asks, to find where values go
             _divert_set_value(state, lambda arrived: self._load_weight(arrived, prefix))
         # The codes come last, when all that belongs with them has arrived.

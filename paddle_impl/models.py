@@ -19,8 +19,6 @@ class PaddleModels:
         return tensor.data_ptr() if tensor._is_initialized() else 0
 
     def obstacle(self, linear: nn.Layer) -> str | None:
-        if type(linear).forward is not nn.Linear.forward or "forward" in vars(linear):
-            return "it has a forward of its own"
         if linear._forward_post_hooks or linear._forward_pre_hooks:
             return "it has hooks"
         return None

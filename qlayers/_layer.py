@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from qlayers._config import ConfigLike, QuantConfig
 from qlayers._framework import Device, Framework, Models, Module, Tensor, check_shape, check_tensor
 from qlayers._methods import Method
+from qlayers._stamp import STAMP, check_stamp, stamp_tensor
 from qlayers._weight import NAMES, QuantizedWeight, check_weight, quantize
 from shared_kernels.formats import FLOAT_DTYPES
 
@@ -38,6 +39,10 @@ class LinearMixin:
         if not isinstance(linear, cls._models.linear_type):
             given = f"{type(linear).__module__}.{type(linear).__name__}"
             raise TypeError(f"expected a {cls._framework.name}.nn.Linear, got {given}")
+        if has_own_forward(cls._models, linear):
+            raise TypeError(
+                f"{type(linear).__name__} has a forward of its own, which a quantized layer would drop"
+            )
         layer = cls(
             quantize(cls._framework, linear.weight, config, f"the weight of {linear}", method), linear.bias
         )
@@ -67,8 +72,9 @@ class LinearMixin:
     def forward(self, x: Tensor | tuple[Tensor, ...], out_dtype: Any = None) -> Tensor:
         """x is a float tensor, or `(codes, scales)`, for which `out_dtype` defaults to the layer's dtype."""
         framework, weight, parameters = self._framework, self._weight, self._parameters
-        if parameters["weight"] is not weight._tensors["weight"]:
-            self._follow_weight()
+        for name, tensor in weight._tensors.items():
+            if parameters.get(name) is not tensor:
+                self._follow_weight()
         bias = parameters["bias"]
         if isinstance(x, tuple):
             dtype = self._input_dtype if out_dtype is None else framework.dtype_name(out_dtype)
@@ -97,8 +103,11 @@ class LinearMixin:
 
     def _follow_weight(self) -> None:
         """Catches up with a layer that shares the weight and has moved it."""
-        if self._parameters["weight"] is not self._registered["weight"]:
-            raise RuntimeError("a quantized layer's weight cannot be assigned; load a state dict into it")
+        for name, tensor in self._registered.items():
+            if self._parameters.get(name) is not tensor:
+                raise RuntimeError(
+                    f"a quantized layer's {name} cannot be assigned; load a state dict into it"
+                )
         self._register_weight()
 
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
@@ -108,12 +117,19 @@ class LinearMixin:
         self._register_weight()
         self._input_dtype = self._framework.dtype(probe)
 
+    def _weight_state(self) -> dict[str, Tensor]:
+        self._follow_weight()
+        state, stamp = self._weight.state_dict(), self._weight._stamp()
+        return {**state, STAMP: stamp_tensor(self._framework, stamp)} if stamp else state
+
     def _load_weight(self, state: Mapping[str, Tensor], prefix: str) -> None:
-        self._weight._load(state, prefix)
+        if STAMP in state:
+            check_stamp(self._framework, state[STAMP], self._weight._stamp() or "a float weight", prefix)
+        self._weight._load({name: tensor for name, tensor in state.items() if name != STAMP}, prefix)
         self._register_weight()
 
     def _weight_in(self, state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-        return {name: state[prefix + name] for name in NAMES if prefix + name in state}
+        return {name: state[prefix + name] for name in (*NAMES, STAMP) if prefix + name in state}
 
     @contextmanager
     def _weight_hidden(self) -> Iterator[None]:
@@ -133,6 +149,11 @@ class LinearMixin:
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
         self._register_weight()
+
+
+def has_own_forward(models: Models, linear: Module) -> bool:
+    plain: Any = models.linear_type
+    return type(linear).forward is not plain.forward or "forward" in vars(linear)
 
 
 def check_bias(framework: Framework, bias: Tensor, name: str, dtype: str, device: Device, n: int) -> None:

@@ -178,7 +178,7 @@ def _describe_cuda(capability: int, weight: Format, activations: Format | None) 
     if activations is None:
         return kernels
     if hopper and _multiply_in_8_bits(weight, activations):
-        return f"{kernels}, on the 8-bit tensor cores"
+        return "wgmma on the 8-bit tensor cores"
     if activations.scale_dtype == E8M0:
         return f"activations are decoded to bfloat16 first, in an extra pass, then {kernels}"
     return "activations are decoded to float32 first, which takes the slow mma.sync path at any size"

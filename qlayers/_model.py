@@ -1,17 +1,20 @@
 """Swaps a model's float linears for quantized ones."""
 
+import dis
+import inspect
 import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
 from qlayers._config import ConfigLike, QuantConfig, get_config
 from qlayers._framework import Models, Module
-from qlayers._layer import LinearMixin, check_bias
+from qlayers._layer import LinearMixin, check_bias, has_own_forward
 from qlayers._weight import quantize, recipe_for
 
 
@@ -71,8 +74,6 @@ def _plan(
     for place, linear in _linears(models, model, ""):
         sharing[models.address(linear.weight) or id(linear)].append((place, linear))
     paths = [place.path for group in sharing.values() for place, _ in group]
-    if not paths:
-        _warn("the model has no float linear layer, so nothing was quantized")
     for pattern, _ in configs:
         if paths and not any(_matches(pattern, path) for path in paths):
             _warn(f"the pattern {pattern!r} matches no float linear layer")
@@ -87,11 +88,53 @@ def _plan(
             raise ValueError(
                 f"{' and '.join(p.path for p in places)} share a weight but have different configs"
             )
-        if obstacle := next(filter(None, map(models.obstacle, linears.values())), None):
+        if obstacle := _obstacle(models, group, [pattern for pattern, config in configs if config]):
             _warn(f"{places[0].path} stays float because {obstacle}")
-        elif len({tuple(linear.weight.shape) for linear in linears.values()}) == 1:
+        else:
             work += [(places, config) for config in wanted if config]
+    if default and not work:
+        _warn("no layer was quantized: the model has no float linear that is neither skipped nor tied")
     return work
+
+
+def _obstacle(models: Models, group: list[tuple[_Place, Module]], insisted: list[str]) -> str | None:
+    """Why swapping these linears, which share a weight, would change what the model does."""
+    weights = {id(linear.weight): linear.weight for _, linear in group}.values()
+    if len(weights) > 1 and not all(
+        w.is_contiguous() and w.shape == group[0][1].weight.shape for w in weights
+    ):
+        return "another linear holds a different view of its weight"
+    for place, linear in group:
+        if has_own_forward(models, linear):
+            return "it has a forward of its own"
+        if obstacle := models.obstacle(linear):
+            return obstacle
+        if list(models.children(linear)) or len(list(models.own_tensors(linear))) > 1 + (
+            linear.bias is not None
+        ):
+            return "it holds more than a weight and a bias"
+        if place.name in _weights_read_by(type(place.parent)) and not any(
+            _matches(p, place.path) for p in insisted
+        ):
+            return (
+                f"{type(place.parent).__name__} reads its weight directly; name it in `overrides` to insist"
+            )
+    return None
+
+
+@cache
+def _weights_read_by(parent_type: type) -> frozenset[str]:
+    """The children whose `.weight` a module's code uses once it is built, as some routers and T5 do."""
+    names: set[str] = set()
+    for owner in parent_type.__mro__:
+        if owner.__module__.startswith(("torch.nn.", "paddle.nn.")):
+            continue  # `Models` knows these
+        for name, function in vars(owner).items():
+            if inspect.isfunction(function) and not re.search("init|reset|tie|load|embeddings", name):
+                words = [word.argval for word in dis.get_instructions(inspect.unwrap(function))]
+                triples = zip(words, words[1:], words[2:], strict=False)
+                names |= {a for a, b, c in triples if b == "weight" and isinstance(a, str) and c != "device"}
+    return frozenset(names)
 
 
 def _check(layer_type: type[LinearMixin], place: _Place, config: QuantConfig, method: str | None) -> None:

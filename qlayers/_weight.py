@@ -11,6 +11,7 @@ from qlayers._config import ConfigLike, QuantConfig, activation_format, get_conf
 from qlayers._engine import Engine, check_operands
 from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor
 from qlayers._methods import UNQUANTIZED, Method, make_engine
+from qlayers._stamp import stamp_text
 from shared_kernels.backend import Matrix
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import FLOAT_DTYPES, Planes, TensorSpec
@@ -135,6 +136,9 @@ class QuantizedWeight(ABC):
             check_shape(state[name], prefix + name, shape)
         self._overwrite({name: self._framework.copy(tensor, self._device) for name, tensor in state.items()})
 
+    def _stamp(self) -> str | None:
+        return None
+
     def _check_names(self, state: State, prefix: str) -> None:
         if state.keys() != self._specs().keys():
             needs, given = ([prefix + name for name in names] for names in (self._specs(), state))
@@ -172,6 +176,9 @@ class _Quantized(QuantizedWeight):
         state = self._recipe.by_name(self._engine.plain(self._resident))
         return state if self._input_scale is None else {**state, "input_scale": self._input_scale.detach()}
 
+    def _stamp(self) -> str:
+        return stamp_text(self._engine.matrix.format, self._specs())
+
     def _specs(self) -> dict[str, TensorSpec]:
         format, n, k, _ = self._engine.matrix
         specs = self._recipe.by_name(format.planes(n, k))
@@ -188,6 +195,9 @@ class _Quantized(QuantizedWeight):
         state = {
             name: framework.copy(t, dtype="float32") if name in widen else t for name, t in state.items()
         }
+        if self._input_scale is not None:
+            self.config = get_config(recipe.config, input_scale=state["input_scale"].tolist()[0])
+            self._recipe = recipe = recipe._replace(config=self.config)
         if scale_dtype != self._engine.matrix.format.scale_dtype:
             self.__dict__.update(vars(recipe.build(state)))
             return

@@ -60,6 +60,11 @@ def kit(request, monkeypatch):
     return make_kit(*request.param, monkeypatch)
 
 
+@pytest.fixture(params=[kit for kit in CPU_KITS + GPU_KITS if kit.id.endswith("framework")])
+def framework_kit(request, monkeypatch):
+    return make_kit(*request.param, monkeypatch)
+
+
 @pytest.fixture(params=CPU_KITS)
 def cpu_kit(request, monkeypatch):
     return make_kit(*request.param, monkeypatch)

@@ -47,6 +47,11 @@ class CupyFramework:
         return False
 
 
+def plain(q):
+    """`state_dict()`, but for the `detach()` that CuPy does not have."""
+    return q.state_dict() if q.method.name == "cuda" else q._tensors
+
+
 def main():
     rng, checked = np.random.default_rng(0), 0
     configs = [CONFIGS[name] for name in ("wint4-g128", "wint8-g-1", "wint4-g32-zeros", "w8a8")]
@@ -54,7 +59,7 @@ def main():
         for config, dtype in itertools.product(configs, ("float16", "float32")):
             weight, bias = random(rng, (712, 200), dtype, 0.05), random(rng, 200, dtype)
             q = quantize(CupyFramework(), cupy.asarray(weight), config, "weight")
-            stored = stored_weight({name: t.get() for name, t in q.state_dict().items()}, config, 712)
+            stored = stored_weight({name: t.get() for name, t in plain(q).items()}, config, 712)
             assert np.array_equal(q.dequantize().get(), stored.T.astype(np.float32))
             assert np.linalg.norm(stored.T - weight) < 0.15 * np.linalg.norm(weight.astype(np.float64))
             for tokens, first in itertools.product((1, 16, 70), (0, 1)):

@@ -38,6 +38,8 @@ class TorchFramework:
         return str(dtype).removeprefix("torch.")
 
     def view(self, tensor: Tensor) -> dlpack.View:
+        if torch._C._get_tracing_state() or (torch._C._len_torch_dispatch_stack() and _is_traced_by_fx()):
+            raise RuntimeError("quantized layers cannot be traced: a trace would not record their kernels")
         if tensor.is_neg():  # DLPack would drop the sign.
             raise ValueError("a lazily negated tensor has no memory to read; call resolve_neg() on it")
         return dlpack.view(tensor)
@@ -85,6 +87,12 @@ def _device(native: torch.device) -> Device:
     if getattr(torch.version, "maca", None) or "metax" in torch.__version__:
         return Device("maca", number)
     return Device("xpu" if find_spec("torch_xmlir") else "gpu", number)
+
+
+def _is_traced_by_fx() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
 @cache

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from torch import Tensor, nn
+from torch.compiler import disable, is_compiling
 
 from qlayers._layer import LinearMixin
 from torch_impl.framework import TorchFramework
@@ -16,13 +17,18 @@ class Linear(LinearMixin, nn.Module):
     _framework = TorchFramework()
     _models = TorchModels()
 
+    def forward(self, x: Tensor | tuple[Tensor, ...], out_dtype: Any = None) -> Tensor:
+        if is_compiling():  # Dynamo cannot follow raw pointers, so the graph breaks around the layer.
+            return disable(LinearMixin.forward)(self, x, out_dtype)
+        return LinearMixin.forward(self, x, out_dtype)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._convert(fn)
         with self._weight_hidden():
             return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._weight.state_dict().items()})
+        destination.update({prefix + name: tensor for name, tensor in self._weight_state().items()})
         with self._weight_hidden():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 

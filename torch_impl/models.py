@@ -23,8 +23,6 @@ class TorchModels:
     def obstacle(self, linear: nn.Module) -> str | None:
         if isinstance(linear, NonDynamicallyQuantizableLinear):
             return "its parent reads its weight directly"
-        if type(linear).forward is not nn.Linear.forward or "forward" in vars(linear):
-            return "it has a forward of its own"
         if linear._forward_hooks or linear._forward_pre_hooks or is_parametrized(linear):
             return "it has hooks or parametrizations"
         return None

@@ -80,7 +80,7 @@ def copy_program(item_bytes: int) -> Program:
 
 
 def _team(format: Format, k: int) -> tuple[int, int, int]:
-    """The threads that share a block of values, the runs that each keeps, and the threads launched together."""
+    """Threads that share a block of values, runs that each keeps, and threads launched together."""
     rows, columns = format.block
     runs = max(rows, 1) * ceil_div(k if columns == WHOLE else columns, _RUN)
     if columns == WHOLE or runs > 64:

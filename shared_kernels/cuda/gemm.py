@@ -94,7 +94,13 @@ def program(problem: Problem, tiling: Tiling) -> Program:
     x = format_constants(problem.x_format) if problem.x_format else {}
     constants["XScale"] = x.get("Scale", "Float32")
     constants |= {f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")}
-    source = "gemm_block_fp8.cu" if tiling.tokens_left else "gemm_wgmma8.cu" if problem.x_format else "gemm_wgmma.cu"
+    source = (
+        "gemm_block_fp8.cu"
+        if tiling.tokens_left
+        else "gemm_wgmma8.cu"
+        if problem.x_format
+        else "gemm_wgmma.cu"
+    )
     return Program(source, constants, {"wgmma.cuh": _wgmma_function(tiling.tokens, operand)})
 
 

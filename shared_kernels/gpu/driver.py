@@ -79,7 +79,7 @@ device = cache(Device)
 def tensor_map(
     gpu: Device, pointer: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int
 ) -> bytes:
-    """Describes a matrix to TMA, in swizzled boxes 128 bytes wide. Allocators reuse addresses, so this caches well."""
+    """Describes a matrix to TMA, in swizzled rows of 128 bytes. Cached, as addresses recur."""
     space = ctypes.create_string_buffer(128 + 64)
     aligned = -(-ctypes.addressof(space) // 64) * 64
     unsigned_type, no_interleave, swizzle_128, promote_128, zero_fill = item_bytes // 2, 0, 3, 2, 0

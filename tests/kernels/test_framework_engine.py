@@ -42,6 +42,11 @@ def small_slices(monkeypatch):
     monkeypatch.setattr(_framework_decoder, "SLICE_VALUES", 8000)
 
 
+@pytest.fixture
+def kit(framework_kit):
+    return framework_kit
+
+
 def engine(kit, format, n, k, activations=None):
     device = kit.framework.device(kit.tensor(np.zeros(1, np.float32)))
     return FrameworkEngine(kit.framework, device, Matrix(format, n, k, activations), METHOD)

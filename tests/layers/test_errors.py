@@ -94,6 +94,26 @@ def test_assigning_the_weight_is_refused(kit, rng):
         layer(kit.tensor(random(rng, (1, 64))))
 
 
+def test_assigning_a_scale_is_refused(kit, rng):
+    layer = kit.layer(random(rng, (8, 64)), {"name": "tensor_wise_fp8", "input_scale": 0.1})
+    layer.input_scale = kit.float_linear(random(rng, (1, 1)), random(rng, 1)).bias
+    for use in (lambda: layer(kit.tensor(random(rng, (1, 64)))), layer.state_dict):
+        with pytest.raises(RuntimeError, match="input_scale cannot be assigned"):
+            use()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused_and_compiling_goes_around(torch_cpu, rng):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    torch, layer = torch_cpu.lib, torch_cpu.layer(random(rng, (8, 64)), "wint8")
+    x = torch_cpu.tensor(random(rng, (64, 3))).T
+    for trace in (lambda: torch.jit.trace(layer, x), lambda: make_fx(layer)(x)):
+        with pytest.raises(RuntimeError, match="cannot be traced"):
+            trace()
+    assert torch.equal(torch.compile(lambda x: layer(x) + 1, backend="eager")(x), layer(x) + 1)
+
+
 def test_swapping_a_tensors_memory_is_noticed(torch_cpu, rng):
     layer, x = torch_cpu.layer(random(rng, (8, 64)), "wint8"), random(rng, (1, 64))
     assert_layer(torch_cpu, layer, x)

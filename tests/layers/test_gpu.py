@@ -48,6 +48,7 @@ def test_runs_on_the_callers_stream_without_waiting(torch_gpu, torch, layer, rng
 @pytest.mark.parametrize("offset", [0, 1])
 def test_graph_replays_with_new_x_and_new_weights(torch_gpu, torch, layer, rng, tokens, offset):
     x = torch.zeros(tokens, 1032, dtype=torch.bfloat16, device="cuda")[:, offset : offset + 1024]
+    x.float() @ x.float().T  # cuBLAS, which the framework back end uses, cannot start inside a capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = layer(layer(x))

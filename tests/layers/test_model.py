@@ -114,6 +114,42 @@ def test_a_linear_that_does_more_stays_float(kit, model):
     assert floats(kit, model) == ["lm_head"]
 
 
+def test_a_weight_that_its_parent_reads_stays_float(kit, rng, model):
+    class Router(kit.Module):
+        def forward(self, x):
+            return x.to(self.gate.weight.device) @ self.classifier.weight
+
+    model.router = Router()
+    model.router.gate, model.router.classifier = (kit.float_linear(random(rng, (8, 8))) for _ in range(2))
+    with pytest.warns(UserWarning, match="router.classifier stays float because Router reads its weight"):
+        kit.ql.quantize_model(model, "wint8")
+    assert floats(kit, model) == ["router.classifier"]
+    assert not floats(kit, kit.ql.quantize_model(model, None, overrides={"classifier": "wint8"}))
+
+
+def test_a_transposed_tie_stays_float(torch_cpu):
+    nn = torch_cpu.nn
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    model[1].weight = nn.Parameter(model[0].weight.T)
+    with pytest.warns(UserWarning, match="a different view of its weight"):
+        assert floats(torch_cpu, torch_cpu.ql.quantize_model(model, "wint8")) == ["0", "1"]
+
+
+def test_a_linear_with_its_own_forward_is_not_converted(kit):
+    class Doubled(kit.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(TypeError, match="Doubled has a forward of its own"):
+        kit.ql.Linear.from_float(Doubled(8, 8), "wint8")
+    with pytest.warns(UserWarning) as caught:
+        kit.ql.quantize_model(kit.nn.Sequential(Doubled(8, 8)), "wint8")
+    assert ["forward of its own" in str(caught[0].message), "no layer was" in str(caught[1].message)] == [
+        True,
+        True,
+    ]
+
+
 def test_progress_bar(kit, model, capsys):
     kit.ql.quantize_model(model, "wint8", progress=True)
     assert "/23" in capsys.readouterr().err

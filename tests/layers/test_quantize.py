@@ -11,6 +11,9 @@ from tests.checks import CONFIGS, DTYPES, cpu_quantize, stored_weight
 from tests.kits import random, same_bytes
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:Skip loading for weight_format")
+
+
 def awkward_weight(rng, dtype):
     weight = random(rng, (70, 333), dtype, 0.05)
     weight[0] = 0
@@ -101,14 +104,20 @@ def test_every_scale_byte_decodes_exactly(kit, name):
 
 
 def test_plain_layout(kit):
-    state = kit.state(kit.layer(np.array([[-16, 14, 2, 0, -2]], np.float32), "wint4"))
-    assert state["weight"].tolist() == [[0xF0, 0x89, 0x07]] and state["weight_scale"].tolist() == [[2.0]]
-    state = kit.state(kit.layer(np.array([[-1, 254, 0]], np.float32), get_config("wint8", symmetric=False)))
-    assert {name: array.tolist() for name, array in state.items()} == {
-        "weight": [[-128, 127, -127]],
-        "weight_scale": [[1.0]],
-        "weight_zero_point": [[-127]],
-    }
+    def state(weight, config):
+        arrays = kit.state(kit.layer(np.array([weight], np.float32), config))
+        return arrays.pop("weight_format").tobytes().decode().strip(), {
+            k: a.tolist() for k, a in arrays.items()
+        }
+
+    assert state([-16, 14, 2, 0, -2], "wint4") == (
+        "v1 int4 1x128 weight_scale",
+        {"weight": [[0xF0, 0x89, 0x07]], "weight_scale": [[2.0]]},
+    )
+    assert state([-1, 254, 0], get_config("wint8", symmetric=False)) == (
+        "v1 int8 1x-1 weight_scale weight_zero_point",
+        {"weight": [[-128, 127, -127]], "weight_scale": [[1.0]], "weight_zero_point": [[-127]]},
+    )
 
 
 def test_strided_weight_is_read_where_it_lies(kit, rng):

@@ -98,10 +98,36 @@ def test_a_state_dict_of_another_config_is_refused_whole(kit, make, other):
     assert same_bytes(weights(kit, target), before)
 
 
-def test_zero_points_are_not_dropped(kit, make):
-    target = make(CONFIGS["wint4-g64"])
+@pytest.mark.parametrize(
+    "saved, own",
+    [
+        ("wint4-g64-zeros", "wint4-g64"),
+        ("static", "tensor_wise_fp8"),
+        ("e2m3-a6", "mxfp6"),
+        ("wfp8", "wint8-g-1"),
+        ("wint8-g-1", "wfp8"),
+    ],
+)
+def test_formats_that_look_alike_are_told_apart(kit, make, tmp_path, saved, own):
+    kit.lib.save(kit.nn.Sequential(make(CONFIGS[saved])).state_dict(), str(tmp_path / "state"))
+    target = kit.nn.Sequential(make(CONFIGS[own]))
+    before = weights(kit, target)
+    with pytest.raises((RuntimeError, ValueError), match=r"0\.weight_format says"):
+        kit.load(target, kit.lib.load(str(tmp_path / "state")))
+    assert same_bytes(weights(kit, target), before)
+
+
+def test_zero_points_are_not_dropped_from_a_dict_with_no_stamp(kit, make):
     with pytest.raises((RuntimeError, ValueError), match="weight_zero_point"):
-        kit.load(target, make().state_dict())
+        kit.load(make(CONFIGS["wint4-g64"]), make()._weight.state_dict())
+
+
+def test_a_loaded_input_scale_is_checked_and_shown(kit, make):
+    layer = make(CONFIGS["static"])
+    kit.load(layer, make({**layer.quant_config.to_dict(), "input_scale": 0.5}).state_dict())
+    assert layer.quant_config.input_scale == 0.5
+    with pytest.raises((RuntimeError, ValueError), match="input_scale must be a positive"):
+        kit.load(layer, {**layer.state_dict(), "input_scale": kit.tensor(np.zeros(1, np.float32))})
 
 
 @pytest.mark.parametrize("name", ["wint4-g64-zeros", "static", "block-pow2", "nvfp4"])
