@@ -144,7 +144,9 @@ def _wgmma_candidates(chip: Chip, problem: Problem, tokens: int) -> Iterator[Wgm
 
 def _usable(chip: Chip, split: int) -> int:
     """A cluster stays within a group of 16 or 18 SMs, which strands some unless its size is 1 or 2."""
-    return chip.multiprocessors if split <= 2 else chip.multiprocessors * 10 // 11
+    if split <= 2:
+        return chip.multiprocessors
+    return chip.multiprocessors * 10 // 11 - (split if split % 2 else 0)
 
 
 def _microseconds(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling) -> float:
@@ -161,6 +163,7 @@ def _microseconds(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling
         warpgroups = tiling.consumers * tiling.resident
         cycles = slabs * 8 * max(width / 2 + 1, 20 + 26 / warpgroups**1.3 + width / 4.5)
     cycles = max(cycles, tiling.stage_bytes(problem) / 44) * (1.1 if tiling.stages == 2 else 1)
+    cycles *= 1.1 if width < min(tokens, 64) else 1  # each narrow tile fetches the weights again
     compute = rounds * ceil_div(problem.steps, tiling.split) * cycles / 1755
     memory = problem.layout.size(problem.n, problem.k) / 3.0e6
 

@@ -88,7 +88,7 @@ def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
     # K below one step, around one turn of the ring, and several turns; then more tiles than SMs.
     for n, k, tokens in [
         (2, 16, 1),
-        (tiling.rows + 2, 400, tiling.tokens),
+        (tiling.rows + 3, 400, tiling.tokens),
         (3 * tiling.rows - 2, 7008, tiling.tokens + 1),
         (140 * tiling.rows * getattr(tiling, "resident", 1) + 6, 272, min(tiling.tokens, 20)),
         (4400, 144, 9 * tiling.tokens - 1),

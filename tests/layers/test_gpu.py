@@ -105,16 +105,19 @@ def test_another_context_being_current(cuda_kit, rng, tokens):
     assert seen == [True] and same_bytes(cuda_kit.array(y), expected)
 
 
-@pytest.mark.parametrize("scheme, dtype", [("wint4", "bfloat16"), ("wint4", "float32"), ("w8a8", "bfloat16")])
+@pytest.mark.parametrize(
+    "scheme, dtype",
+    [("wint4", "bfloat16"), ("wint4", "float32"), ("w8a8", "bfloat16"), ("block_wise_fp8", "bfloat16")],
+)
 def test_outputs_past_2_to_the_31(torch_gpu, rng, scheme, dtype):
     layer, x = torch_gpu.layer(random(rng, (65536, 64), dtype), scheme), random(rng, (32769, 64), dtype)
     rows = [0, 16384, 32767, 32768]
     y = layer(torch_gpu.tensor(x))
     assert y.sum(1).isfinite().all()
     state = torch_gpu.state(layer)
-    assert_product(
-        torch_gpu.array(y[rows]), seen_input(state, scheme, x[rows]), stored_weight(state, scheme, 64)
-    )
+    seen, weight = seen_input(state, scheme, x[rows]), stored_weight(state, scheme, 64)
+    fp8_sums = scheme == "block_wise_fp8" and torch_gpu.method == "cuda"
+    assert_product(torch_gpu.array(y[rows]), seen, weight, fp8_sums=fp8_sums)
 
 
 def test_weights_past_2_to_the_31(torch_gpu, torch, rng):
