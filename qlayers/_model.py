@@ -113,12 +113,9 @@ def _obstacle(models: Models, group: list[tuple[_Place, Module]], insisted: list
             linear.bias is not None
         ):
             return "it holds more than a weight and a bias"
-        if place.name in _weights_read_by(type(place.parent)) and not any(
-            _matches(p, place.path) for p in insisted
-        ):
-            return (
-                f"{type(place.parent).__name__} reads its weight directly; name it in `overrides` to insist"
-            )
+        parent: type = type(place.parent)
+        if place.name in _weights_read_by(parent) and not any(_matches(p, place.path) for p in insisted):
+            return f"{parent.__name__} reads its weight directly; name it in `overrides` to insist"
     return None
 
 
