@@ -52,7 +52,8 @@ class Engine(ABC):
         """In place, so that captured graphs see the new weights."""
 
     @abstractmethod
-    def plain(self, resident: Planes[Tensor]) -> Planes[Tensor]: ...
+    def plain(self, resident: Planes[Tensor]) -> Planes[Tensor]:
+        """It may be `resident` itself."""
 
     @abstractmethod
     def linear(

@@ -77,7 +77,7 @@ class FrameworkEngine(Engine):
 
     def plain(self, resident: Planes[Tensor]) -> Planes[Tensor]:
         self._check(resident)
-        return resident.map(lambda tensor: tensor.detach())
+        return resident
 
     def linear(
         self, resident: Planes[Tensor], x: Tensor, bias: Tensor | None, input_scale: Tensor | None = None

@@ -89,7 +89,7 @@ class KernelEngine(Engine):
     def plain(self, resident: Planes[Tensor]) -> Planes[Tensor]:
         packed = self._checked_views(resident).codes
         if not self._prepack:
-            return resident.map(lambda tensor: tensor.detach())
+            return resident
         format, n, k, _ = self.matrix
         plain = self._allocate(format.planes(n, k))
         self._prepack.unpack(self.matrix, packed, self._views(plain), self._stream())

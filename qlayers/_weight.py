@@ -174,7 +174,9 @@ class _Quantized(QuantizedWeight):
 
     def state_dict(self) -> dict[str, Tensor]:
         state = self._recipe.by_name(self._engine.plain(self._resident))
-        return state if self._input_scale is None else {**state, "input_scale": self._input_scale.detach()}
+        if self._input_scale is not None:
+            state["input_scale"] = self._input_scale
+        return {name: tensor.detach() for name, tensor in state.items()}
 
     def _stamp(self) -> str:
         return stamp_text(self._engine.matrix.format, self._specs())

@@ -48,8 +48,8 @@ class CupyFramework:
 
 
 def plain(q):
-    """`state_dict()`, but for the `detach()` that CuPy does not have."""
-    return q.state_dict() if q.method.name == "cuda" else q._tensors
+    """`state_dict()`, less the `detach()` that CuPy does not have."""
+    return q._recipe.by_name(q._engine.plain(q._resident))
 
 
 def main():

@@ -83,6 +83,15 @@ def test_overlapping_launches_give_the_bits_of_separate_ones(torch_gpu, torch, r
             assert torch.equal(chain(lambda: None), expected)
 
 
+def test_a_layer_on_a_device_that_is_not_current(torch_gpu, torch, layer, rng):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = random(rng, (20, 1024), "bfloat16")
+    expected = assert_layer(torch_gpu, layer, x)
+    y = layer.to("cuda:1")(torch_gpu.tensor(x).to("cuda:1"))
+    assert torch.cuda.current_device() == 0 and same_bytes(torch_gpu.array(y), expected)
+
+
 @few_and_many
 def test_another_context_being_current(cuda_kit, rng, tokens):
     """To the launcher, this is what another device being current looks like."""

@@ -10,7 +10,6 @@ from tests import reference
 from tests.checks import CONFIGS, DTYPES, cpu_quantize, stored_weight
 from tests.kits import random, same_bytes
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:Skip loading for weight_format")
 
 
