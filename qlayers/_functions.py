@@ -1,5 +1,6 @@
 """The public functions, written once and bound to a framework by each entry point."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -59,4 +60,16 @@ class Functions:
         The progress bar shows on a terminal, unless `progress` says otherwise.
         """
         _model.quantize_model(self._layer_type, model, config, skip or (), overrides or {}, progress, method)
+        return model
+
+    def load_checkpoint(self, model: Module, folder: str | os.PathLike[str]) -> Module:
+        """Loads safetensors from a folder or a Hub name into the model, and returns the model.
+
+        Linear layers that the files hold quantized become `Linear`s with those codes and scales.
+        Whatever cannot be loaded as it is stored is refused before the model is touched.
+        """
+        # Imported late, so that layers run where safetensors is not installed.
+        from qlayers._checkpoints.loading import load_checkpoint
+
+        load_checkpoint(self._layer_type, model, folder)
         return model

@@ -18,7 +18,7 @@ from qlayers._layer import LinearMixin, check_bias, has_own_forward
 from qlayers._weight import quantize, recipe_for
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a linear hangs. It holds no reference to the linear, which is freed once replaced."""
 
     path: str
@@ -67,10 +67,10 @@ def _plan(
     users: Counter[int],
     default: QuantConfig | None,
     rules: list[tuple[str, ConfigLike | None]],
-) -> list[tuple[list[_Place], QuantConfig]]:
+) -> list[tuple[list[Place], QuantConfig]]:
     """The weights to quantize, each with every place that uses it."""
     configs = [(pattern, get_config(config)) for pattern, config in rules]
-    sharing: dict[int, list[tuple[_Place, Module]]] = defaultdict(list)
+    sharing: dict[int, list[tuple[Place, Module]]] = defaultdict(list)
     for place, linear in _linears(models, model, ""):
         sharing[models.address(linear.weight) or id(linear)].append((place, linear))
     paths = [place.path for group in sharing.values() for place, _ in group]
@@ -88,7 +88,7 @@ def _plan(
             raise ValueError(
                 f"{' and '.join(p.path for p in places)} share a weight but have different configs"
             )
-        if obstacle := _obstacle(models, group, [pattern for pattern, config in configs if config]):
+        if obstacle := swap_obstacle(models, group, [pattern for pattern, config in configs if config]):
             _warn(f"{places[0].path} stays float because {obstacle}")
         else:
             work += [(places, config) for config in wanted if config]
@@ -97,7 +97,7 @@ def _plan(
     return work
 
 
-def _obstacle(models: Models, group: list[tuple[_Place, Module]], insisted: list[str]) -> str | None:
+def swap_obstacle(models: Models, group: list[tuple[Place, Module]], insisted: list[str]) -> str | None:
     """Why swapping these linears, which share a weight, would change what the model does."""
     weights = {id(linear.weight): linear.weight for _, linear in group}.values()
     if len(weights) > 1 and not all(
@@ -134,7 +134,7 @@ def _weights_read_by(parent_type: type) -> frozenset[str]:
     return frozenset(names)
 
 
-def _check(layer_type: type[LinearMixin], place: _Place, config: QuantConfig, method: str | None) -> None:
+def _check(layer_type: type[LinearMixin], place: Place, config: QuantConfig, method: str | None) -> None:
     framework, linear = layer_type._framework, place.module(layer_type._models)
     weight = linear.weight
     recipe_for(framework, weight, config, f"the weight of {place.path}", method)
@@ -145,7 +145,7 @@ def _check(layer_type: type[LinearMixin], place: _Place, config: QuantConfig, me
 
 def _swap(
     layer_type: type[LinearMixin],
-    places: list[_Place],
+    places: list[Place],
     config: QuantConfig,
     method: str | None,
     users: Counter[int],
@@ -165,10 +165,10 @@ def _swap(
         models.replace(place.parent, place.name, layers[id(linear)])
 
 
-def _linears(models: Models, parent: Module, prefix: str) -> Iterator[tuple[_Place, Module]]:
+def _linears(models: Models, parent: Module, prefix: str) -> Iterator[tuple[Place, Module]]:
     for name, child in models.children(parent):
         if isinstance(child, models.linear_type):
-            yield _Place(prefix + name, parent, name), child
+            yield Place(prefix + name, parent, name), child
         else:
             yield from _linears(models, child, f"{prefix}{name}.")
 

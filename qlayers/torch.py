@@ -6,11 +6,21 @@ from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 from torch_impl.layers import Linear
 
-__all__ = ["Linear", "QuantizedWeight", "functional", "get_config", "linear", "quantize", "quantize_model"]
+__all__ = [
+    "Linear",
+    "QuantizedWeight",
+    "functional",
+    "get_config",
+    "linear",
+    "load_checkpoint",
+    "quantize",
+    "quantize_model",
+]
 
 functional = _Functional(Linear._framework)
 
 _functions = _Functions(Linear)
 linear = _functions.linear
+load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model

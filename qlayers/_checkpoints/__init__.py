@@ -1,0 +1,1 @@
+"""Reads other libraries' checkpoints. Only `plan` and `loading` meet a model: the rest is NumPy."""

@@ -1,0 +1,29 @@
+"""AWQ's GEMM layout: codes and zero points packed along N, in an interleaved order."""
+
+import numpy as np
+
+from qlayers._checkpoints.plain import Plain, integer_weight, signed, unpack
+from qlayers._checkpoints.settings import Settings
+from qlayers._checkpoints.stored import StoredLinear
+from shared_kernels.formats import ceil_div
+
+_NIBBLE_OF_COLUMN = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
+
+
+class AwqReader:
+    def __init__(self, settings: Settings) -> None:
+        settings.choice("bits", "w_bit", among=(4,))
+        settings.choice("version", "format", "checkpoint_format", among=("gemm",), default="gemm")
+        settings.choice("zero_point", among=(True,), default=True)
+        self.block = 1, settings.size("group_size", "q_group_size")
+
+    def read(self, layer: StoredLinear) -> Plain:
+        groups = layer.blocks(self.block)[1]
+        codes, zeros = _unpacked(layer, "qweight", layer.k), _unpacked(layer, "qzeros", groups)
+        return integer_weight(layer, 4, self.block, codes, layer.scales("scales", (groups, layer.n)).T, zeros)
+
+
+def _unpacked(layer: StoredLinear, name: str, rows: int) -> np.ndarray:
+    """As `[N, rows]`."""
+    nibbles = unpack(layer.take(name, (rows, ceil_div(layer.n, 8)), "int32"), 4).reshape(rows, -1, 8)
+    return signed(nibbles[..., _NIBBLE_OF_COLUMN].reshape(rows, -1)[:, : layer.n], 4).T

@@ -1,0 +1,51 @@
+"""A checkpoint: its tensors, and the reader for its format."""
+
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+from qlayers._checkpoints.ascend import AscendReader
+from qlayers._checkpoints.awq import AwqReader
+from qlayers._checkpoints.compressed_tensors import CompressedTensorsReader
+from qlayers._checkpoints.folder import find_folder
+from qlayers._checkpoints.fp8 import Fp8Reader
+from qlayers._checkpoints.gptq import GptqReader
+from qlayers._checkpoints.modelopt import ModelOptReader
+from qlayers._checkpoints.plain import Plain
+from qlayers._checkpoints.settings import Settings, read_settings
+from qlayers._checkpoints.stored import StoredLinear
+from qlayers._checkpoints.tensors import Tensors
+
+
+class Reader(Protocol):
+    """Making one refuses the options that it cannot honour."""
+
+    def read(self, layer: StoredLinear) -> Plain: ...
+
+
+_READERS: dict[str, Callable[[Settings], Reader]] = {
+    "ascend": AscendReader,
+    "awq": AwqReader,
+    "compressed-tensors": CompressedTensorsReader,
+    "compressed_tensors": CompressedTensorsReader,
+    "fp8": Fp8Reader,
+    "gptq": GptqReader,
+    "modelopt": ModelOptReader,
+    "modelopt_fp4": ModelOptReader,
+}
+
+
+class Checkpoint:
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        folder = find_folder(source)
+        self._reader: Reader | None = None
+        if found := read_settings(folder):
+            settings, implied = found
+            method = settings.choice("quant_method", among=_READERS, default=implied)
+            self._reader = _READERS[method](settings)
+        self.tensors = Tensors(folder)
+
+    def read(self, layer: StoredLinear) -> Plain:
+        if self._reader is None:
+            raise layer.error(str(layer.mark()), "is quantized, but no quantization_config says how")
+        return self._reader.read(layer)

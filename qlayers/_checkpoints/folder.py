@@ -1,0 +1,43 @@
+"""Finds a checkpoint's folder, and reads its JSON files."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+CONFIG_BYTES = 8 << 20
+LISTING_BYTES = 64 << 20  # for files with a line per tensor
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def find_folder(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{path} is a file; give the checkpoint's folder")
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
+        raise FileNotFoundError(f"there is no folder {path}")
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError as error:
+        raise ImportError(
+            f"there is no folder {source}; to fetch it from the Hub, `pip install huggingface_hub`"
+        ) from error
+    try:
+        return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors"]))
+    except OSError as error:
+        raise FileNotFoundError(f"there is no folder {source}, and the Hub gave none: {error}") from error
+
+
+def read_json(path: Path, limit: int) -> dict[str, Any]:
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(f"{path} is too large: {size} bytes, where at most {limit} are read")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not {type(content).__name__}")
+    return content

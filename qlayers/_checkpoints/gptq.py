@@ -1,0 +1,37 @@
+"""GPTQ, as AutoGPTQ and GPTQModel write it: codes packed along K, zero points along N."""
+
+import numpy as np
+
+from qlayers._checkpoints.plain import Plain, integer_weight, signed, unpack
+from qlayers._checkpoints.settings import Settings
+from qlayers._checkpoints.stored import StoredLinear
+from shared_kernels.formats import ceil_div
+
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+
+
+class GptqReader:
+    def __init__(self, settings: Settings) -> None:
+        settings.forbid("dynamic", "is_marlin_format", "adapter", "rotation")
+        self.bits = settings.choice("bits", "w_bit", "wbits", among=(4, 8))
+        self.group_size = settings.size("group_size", "q_group_size", "groupsize")
+        self.symmetric, self.act_order = settings.flag("sym", True), settings.flag("desc_act", False)
+        self.version = settings.choice(
+            "checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq"
+        )
+
+    def read(self, layer: StoredLinear) -> Plain:
+        n, k, bits, block = layer.n, layer.k, self.bits, (1, self.group_size)
+        groups = layer.blocks(block)[1]
+        words = layer.take("qweight", (ceil_div(k * bits, 32), n), "int32")
+        if "g_idx" in layer or (self.act_order and groups > 1):
+            layer.check_group_order("g_idx", self.group_size)
+        zero_words = layer.take("qzeros", (groups, ceil_div(n * bits, 32)), "int32").view(np.uint32)
+        if self.version == "gptq":
+            # It stores zero - 1, which borrows from the next field where a zero point is 0.
+            zero_words = zero_words + np.uint32(_ONE_IN_EACH_FIELD[bits])
+        codes = signed(unpack(words.T, bits)[:, :k], bits)
+        zeros = signed(unpack(zero_words, bits)[:, :n], bits).T
+        scales = layer.scales("scales", (groups, n)).T
+        symmetric = self.symmetric and not zeros.any()
+        return integer_weight(layer, bits, block, codes, scales, None if symmetric else zeros)

@@ -1,0 +1,83 @@
+"""Loads a checkpoint into a model, one tensor and one layer at a time."""
+
+import os
+from collections import Counter
+
+import numpy as np
+
+from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.plan import Copy, Plan, Swap
+from qlayers._config import QuantConfig, get_config
+from qlayers._framework import Device, Framework, Module, Tensor
+from qlayers._layer import LinearMixin
+
+
+def load_checkpoint(layer_type: type[LinearMixin], model: Module, source: str | os.PathLike[str]) -> None:
+    framework, models = layer_type._framework, layer_type._models
+    if not isinstance(model, models.module_type):
+        given = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"expected a {framework.name} model, got {given}")
+    if isinstance(model, (models.linear_type, layer_type)):
+        raise TypeError("a lone linear cannot be loaded; put it in a model, under its name in the checkpoint")
+    checkpoint = Checkpoint(source)
+    # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
+    plan = Plan(layer_type, model, checkpoint)
+
+    # Biases first: a new layer takes its bias from the one that it replaces.
+    for copy in plan.copies:
+        _copy(framework, copy, checkpoint.tensors.read(copy.name))
+    while plan.swaps:
+        _swap(layer_type, plan.swaps.popleft(), checkpoint, plan.users)
+    models.finish(model)
+
+
+def _copy(framework: Framework, copy: Copy, array: np.ndarray) -> None:
+    if array.size:
+        target = copy.target.detach() if array.ndim else copy.target.detach()[None]
+        array = (array.T if copy.transposed else array).astype(framework.dtype(target), copy=False)
+        with framework.ops.scope(target):
+            framework.ops.write(target, _tensor(framework, array, framework.device(target)))
+
+
+def _swap(layer_type: type[LinearMixin], swap: Swap, checkpoint: Checkpoint, users: Counter[int]) -> None:
+    framework, models = layer_type._framework, layer_type._models
+    plain = checkpoint.read(swap.stored)
+    arrays = swap.recipe.by_name(plain.planes)
+    if plain.input_scale is not None:
+        arrays["input_scale"] = plain.input_scale
+    state = {name: _tensor(framework, array, swap.device) for name, array in arrays.items()}
+
+    place, first = swap.sharers[0]
+    reloading = isinstance(first, LinearMixin)
+    if reloading and _same_kind(first.quant_config, plain.config):
+        first._load_weight(state, f"{place.path}.")  # in place, so that captured graphs see it
+        weight = first._weight
+    else:
+        weight = swap.recipe.build(state)
+
+    layers: dict[int, Module] = {}
+    for place, linear in swap.sharers:
+        if reloading:
+            linear._weight = weight
+            linear._register_weight()
+            continue
+        if id(linear) not in layers:
+            layer = layers[id(linear)] = layer_type(weight, linear.bias)
+            layer.training = linear.training
+            if linear.bias is not None and users[models.address(linear.bias)] > 1:
+                layer._parameters["bias"] = linear.bias
+        models.replace(place.parent, place.name, layers[id(linear)])
+
+
+def _same_kind(old: QuantConfig | None, new: QuantConfig) -> bool:
+    """Whether they differ at most in the value of a static scale."""
+    if old and old.input_scale and new.input_scale:
+        return get_config(old, input_scale=new.input_scale) == new
+    return old == new
+
+
+def _tensor(framework: Framework, array: np.ndarray, device: Device) -> Tensor:
+    """A scalar gets one axis, without which Paddle cannot write it."""
+    host = framework.empty(array.shape or (1,), array.dtype.name, Device("cpu"))
+    framework.view(host).numpy()[...] = array
+    return host if device.platform == "cpu" else framework.copy(host, device)

@@ -1,0 +1,96 @@
+"""Re-expresses stored codes and scales in our schemes and plain layout. No value changes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qlayers._checkpoints.stored import Block, StoredLinear
+from qlayers._config import QuantConfig, get_config
+from qlayers._schemes import SCHEMES
+from shared_kernels.formats import E4M3, E8M0, INT4, WHOLE, Planes
+
+
+class Plain(NamedTuple):
+    config: QuantConfig
+    planes: Planes[np.ndarray]
+    input_scale: np.ndarray | None = None
+
+    def with_input_scale(self, scale: np.ndarray) -> "Plain":
+        return Plain(get_config(self.config, input_scale=scale[0]), self.planes, scale)
+
+    def same_as(self, other: "Plain") -> bool:
+        pairs = zip(self.planes.present(), other.planes.present(), strict=True)
+        return self.config == other.config and all(np.array_equal(*pair) for pair in pairs)
+
+
+def unpack(words: np.ndarray, bits: int) -> np.ndarray:
+    """Each row's unsigned fields of 4 or 8 bits, from the low bits up."""
+    octets = np.ascontiguousarray(words).view(np.uint8)
+    return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(len(words), -1)
+
+
+def signed(fields: np.ndarray, bits: int) -> np.ndarray:
+    """Fields that were stored with half their range added."""
+    return (fields - np.uint8(2 ** (bits - 1))).view(np.int8)
+
+
+def integer_weight(
+    layer: StoredLinear,
+    bits: int,
+    block: Block,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray | None,
+    activations: str | None = None,
+) -> Plain:
+    """`codes` and `zeros` are signed, one to a byte."""
+    name, group = f"wint{bits}", block[1]
+    sizes = [size for size in SCHEMES[name].group_sizes if size != WHOLE and group % size == 0]
+    if group not in sizes and layer.blocks(block)[1] == 1:
+        group = WHOLE
+    elif sizes:
+        group = max(sizes)
+    else:
+        raise layer.error(str(layer.mark()), f"has groups of {group}; only multiples of 32 are supported")
+    if (bits, group, activations) == (8, WHOLE, "int8_per_token") and zeros is None:
+        name, scales = "w8a8", scales.astype(np.float32)
+    if bits == 4:
+        fields = np.pad(codes + INT4.offset, [(0, 0), (0, layer.k % 2)]).view(np.uint8)
+        codes = fields[:, ::2] | fields[:, 1::2] << 4
+    config = get_config(name, group_size=group, symmetric=zeros is None, activations=activations)
+    scales = _refine(layer, scales, block, (1, group))
+    zeros = None if zeros is None else _refine(layer, zeros, block, (1, group))
+    return Plain(config, Planes(codes, scales, zeros))
+
+
+def fp8_weight(layer: StoredLinear, block: Block, scales: np.ndarray, activations: str | None) -> Plain:
+    if block == (WHOLE, WHOLE):
+        name, finer = "tensor_wise_fp8", block
+    elif block[1] == WHOLE:
+        name, finer = "wfp8afp8" if activations else "wfp8", (1, WHOLE)
+    elif block[0] % 128 == block[1] % 128 == 0:
+        name, finer = "block_wise_fp8", (128, 128)
+    else:
+        raise layer.error("weight", f"has FP8 blocks of {list(block)}; only multiples of 128 are supported")
+    scales = _refine(layer, scales.astype(np.float32), block, finer)
+    return Plain(get_config(name, activations=activations), Planes(layer.fp8_codes(), scales))
+
+
+def mx_weight(layer: StoredLinear, name: str, codes: np.ndarray, **options: Any) -> Plain:
+    scales = layer.scales("weight_scale", layer.blocks((1, 32)), (E8M0,))
+    return Plain(get_config(name, **options), Planes(codes, scales.view(np.uint8)))
+
+
+def nvfp4_weight(layer: StoredLinear, codes: np.ndarray, outer: np.ndarray, activations: str | None) -> Plain:
+    scales = layer.scales("weight_scale", layer.blocks((1, 16)), (E4M3.name,))
+    if (scales.astype(np.float32) < 0).any():
+        raise layer.error("weight_scale", "holds a negative scale, which NVFP4 does not have")
+    return Plain(get_config("nvfp4", activations=activations), Planes(codes, scales, outer=outer))
+
+
+def _refine(layer: StoredLinear, values: np.ndarray, block: Block, finer: Block) -> np.ndarray:
+    """Repeats each block's value for the finer blocks that tile it."""
+    for axis, count in enumerate(layer.blocks(finer)):
+        repeats = count if values.shape[axis] == 1 else block[axis] // finer[axis]
+        values = values.take(np.arange(count) // repeats, axis)
+    return values
