@@ -25,7 +25,7 @@ inline void multiply(Consumer& me, int first_slab, int first_token, int first_st
       pin(scales);
       wgmma_wait<0>();
       pin(partial);
-      if (block == TILES - 1) me.release(stage);
+      if (block == TILES - 1) __syncwarp(), me.release(stage);
 #pragma unroll
       for (int i = 0; i < BLOCK / 2; i++) sums[block][i] += partial[i] * scales[i % 4 / 2];
     }

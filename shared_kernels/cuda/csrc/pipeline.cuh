@@ -136,6 +136,7 @@ struct Consumer {
   OutputPair output(int first_slab, int first_token, int t) const {
     return OutputPair(problem, row(first_slab, t), first_token + lane % 4 * 2);
   }
+  // One lane speaks for its warp, so the warp must have met since its last read of the stage.
   void release(int stage) const {
     if (lane == 0) shared.empty[stage].arrive();
   }
