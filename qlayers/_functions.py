@@ -73,3 +73,13 @@ class Functions:
 
         load_checkpoint(self._layer_type, model, folder)
         return model
+
+    def save_checkpoint(self, model: Module, folder: str | os.PathLike[str]) -> None:
+        """Writes `model.safetensors` and `config.json`, which `load_checkpoint` reads in either framework.
+
+        The format is compressed-tensors' where that holds every layer exactly, and otherwise our own.
+        A checkpoint already in the folder stays whole until the new one is. Other files are kept.
+        """
+        from qlayers._checkpoints.saving import save_checkpoint
+
+        save_checkpoint(self._layer_type, model, folder)

@@ -15,6 +15,7 @@ __all__ = [
     "load_checkpoint",
     "quantize",
     "quantize_model",
+    "save_checkpoint",
 ]
 
 functional = _Functional(Linear._framework)
@@ -24,3 +25,4 @@ linear = _functions.linear
 load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model
+save_checkpoint = _functions.save_checkpoint

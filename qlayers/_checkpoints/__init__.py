@@ -1,1 +1,1 @@
-"""Reads other libraries' checkpoints. Only `plan` and `loading` meet a model: the rest is NumPy."""
+"""Reads and writes checkpoints. Only `plan`, `loading` and `saving` meet a model: the rest is NumPy."""

@@ -11,8 +11,10 @@ from qlayers._checkpoints.folder import find_folder
 from qlayers._checkpoints.fp8 import Fp8Reader
 from qlayers._checkpoints.gptq import GptqReader
 from qlayers._checkpoints.modelopt import ModelOptReader
+from qlayers._checkpoints.native import NativeReader
 from qlayers._checkpoints.plain import Plain
-from qlayers._checkpoints.settings import Settings, read_settings
+from qlayers._checkpoints.record import settings_for
+from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
 from qlayers._checkpoints.tensors import Tensors
 
@@ -32,18 +34,19 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,
     "modelopt": ModelOptReader,
     "modelopt_fp4": ModelOptReader,
+    "qlayers": NativeReader,
 }
 
 
 class Checkpoint:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         folder = find_folder(source)
+        self.tensors = Tensors(folder)
         self._reader: Reader | None = None
-        if found := read_settings(folder):
+        if found := settings_for(folder, self.tensors):
             settings, implied = found
             method = settings.choice("quant_method", among=_READERS, default=implied)
             self._reader = _READERS[method](settings)
-        self.tensors = Tensors(folder)
 
     def read(self, layer: StoredLinear) -> Plain:
         if self._reader is None:

@@ -102,9 +102,7 @@ class _Scheme:
 
     def read(self, layer: StoredLinear) -> Plain:
         if "weight_shape" in layer:
-            shape = layer.take("weight_shape", (2,), "int64", "int32").tolist()
-            if shape != [layer.n, layer.k]:
-                raise layer.error("weight_shape", f"says {shape}, but the layer is {[layer.n, layer.k]}")
+            layer.check_shape()
         if self.act_order or "weight_g_idx" in layer:
             layer.check_group_order("weight_g_idx", self.block[1])
         if self.symmetric:

@@ -31,6 +31,10 @@ def find_folder(source: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"there is no folder {source}, and the Hub gave none: {error}") from error
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    return read_json(path, CONFIG_BYTES) if (path := folder / "config.json").is_file() else {}
+
+
 def read_json(path: Path, limit: int) -> dict[str, Any]:
     if (size := path.stat().st_size) > limit:
         raise ValueError(f"{path} is too large: {size} bytes, where at most {limit} are read")

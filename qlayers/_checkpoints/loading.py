@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from qlayers._checkpoints.checkpoint import Checkpoint
-from qlayers._checkpoints.plan import Copy, Plan, Swap
+from qlayers._checkpoints.plan import Copy, Plan, Swap, check_model
 from qlayers._config import QuantConfig, get_config
 from qlayers._framework import Device, Framework, Module, Tensor
 from qlayers._layer import LinearMixin
@@ -14,11 +14,7 @@ from qlayers._layer import LinearMixin
 
 def load_checkpoint(layer_type: type[LinearMixin], model: Module, source: str | os.PathLike[str]) -> None:
     framework, models = layer_type._framework, layer_type._models
-    if not isinstance(model, models.module_type):
-        given = f"{type(model).__module__}.{type(model).__name__}"
-        raise TypeError(f"expected a {framework.name} model, got {given}")
-    if isinstance(model, (models.linear_type, layer_type)):
-        raise TypeError("a lone linear cannot be loaded; put it in a model, under its name in the checkpoint")
+    check_model(layer_type, model, "loaded")
     checkpoint = Checkpoint(source)
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
     plan = Plan(layer_type, model, checkpoint)

@@ -45,14 +45,8 @@ class Plan:
         )
         self._checkpoint, self._tensors = checkpoint, checkpoint.tensors
         self._used: set[str] = set()
-        state: dict[str, Tensor] = {
-            name: t for name, t in model.state_dict().items() if isinstance(t, self._framework.tensor_type)
-        }
-        for name, tensor in state.items():
-            if prod(tensor.shape) and not self._models.address(tensor):
-                raise ValueError(f"{name} has no memory to load into; build the model on a real device")
-
-        modules = list(_walk(self._models, model, ""))
+        state = tensors_of(layer_type, model, "load into")
+        modules = list(walk(self._models, model, ""))
         linears = [pair for pair in modules if isinstance(pair[1], (self._models.linear_type, layer_type))]
         self.swaps = deque(filter(None, map(self._plan_swap, self._by_weight(linears))))
         swapped = {place.path for swap in self.swaps for place, _ in swap.sharers}
@@ -154,7 +148,27 @@ class Plan:
             warnings.warn(f"{self._tensors.listing}: the model has no place for {some}", stacklevel=5)
 
 
-def _walk(models: Models, parent: Module, prefix: str) -> Iterator[tuple[Place, Module]]:
+def check_model(layer_type: type[LinearMixin], model: Module, done: str) -> None:
+    framework, models = layer_type._framework, layer_type._models
+    if not isinstance(model, models.module_type):
+        given = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"expected a {framework.name} model, got {given}")
+    if isinstance(model, (models.linear_type, layer_type)):
+        raise TypeError(
+            f"a lone linear cannot be {done}; put it in a model, under its name in the checkpoint"
+        )
+
+
+def tensors_of(layer_type: type[LinearMixin], model: Module, purpose: str) -> dict[str, Tensor]:
+    tensor_type = layer_type._framework.tensor_type
+    state: dict[str, Tensor] = {n: t for n, t in model.state_dict().items() if isinstance(t, tensor_type)}
+    for name, tensor in state.items():
+        if prod(tensor.shape) and not layer_type._models.address(tensor):
+            raise ValueError(f"{name} has no memory to {purpose}; build the model on a real device")
+    return state
+
+
+def walk(models: Models, parent: Module, prefix: str) -> Iterator[tuple[Place, Module]]:
     for name, child in models.children(parent):
         yield Place(prefix + name, parent, name), child
-        yield from _walk(models, child, f"{prefix}{name}.")
+        yield from walk(models, child, f"{prefix}{name}.")

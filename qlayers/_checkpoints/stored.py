@@ -68,6 +68,11 @@ class StoredLinear:
             raise self.error("weight", "holds NaN")
         return codes
 
+    def check_shape(self) -> None:
+        shape = self.take("weight_shape", (2,), "int64", "int32").tolist()
+        if shape != [self.n, self.k]:
+            raise self.error("weight_shape", f"says {shape}, but the layer is {[self.n, self.k]}")
+
     def check_group_order(self, name: str, group_size: int) -> None:
         in_order = 0 if group_size == WHOLE else np.arange(self.k) // group_size
         if (self.take(name, (self.k,), "int32", "int64") != in_order).any():

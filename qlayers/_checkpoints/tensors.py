@@ -44,6 +44,13 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
+    def metadata(self) -> dict[str, str]:
+        """That of a checkpoint in one file."""
+        if self.listing.suffix == ".json":
+            return {}
+        with safe_open(self.listing, "numpy") as file:
+            return file.metadata() or {}
+
     def error(self, name: str, problem: str) -> ValueError:
         file = self.entries[name].file if name in self else self.listing
         return ValueError(f"{file}: {name} {problem}")

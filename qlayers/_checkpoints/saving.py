@@ -1,0 +1,123 @@
+"""Gathers a model's tensors and config, and chooses the format that holds them exactly."""
+
+import json
+import os
+from collections import defaultdict
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qlayers._checkpoints import compressed_tensors_writer, native
+from qlayers._checkpoints.commit import commit
+from qlayers._checkpoints.folder import read_config
+from qlayers._checkpoints.native import Layer
+from qlayers._checkpoints.plan import check_model, tensors_of, walk
+from qlayers._framework import Device, Framework, Module, Tensor
+from qlayers._layer import LinearMixin
+from qlayers._stamp import STAMP
+from qlayers._weight import NAMES
+from shared_kernels.formats import FLOAT_DTYPES
+
+_STALE_KEYS = "quantization_config", "compression_config", "qlayers"
+
+
+def save_checkpoint(layer_type: type[LinearMixin], model: Module, target: str | os.PathLike[str]) -> None:
+    check_model(layer_type, model, "saved")
+    framework, models, folder = layer_type._framework, layer_type._models, Path(target).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; give the checkpoint's folder")
+    config = _without_quantization(_own_config(framework, model) or read_config(folder))
+    state = tensors_of(layer_type, model, "save")
+    linears = {
+        place.path: module
+        for place, module in walk(models, model, "")
+        if isinstance(module, (models.linear_type, layer_type))
+    }
+    quantized = {path: linear for path, linear in linears.items() if _is_quantized(linear)}
+    floats = [path for path in linears if path not in quantized]
+
+    layers = _take_layers(framework, quantized, state)
+    arrays = _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
+    # compressed-tensors has no way to tie quantized layers.
+    standard = len(layers) == len(quantized) and all(
+        map(compressed_tensors_writer.expresses, layers.values())
+    )
+    if layers:
+        config["quantization_config"] = (
+            compressed_tensors_writer.options(layers, floats) if standard else native.options(layers)
+        )
+    write = compressed_tensors_writer.tensors if standard else native.tensors
+    for path in list(layers):
+        arrays |= {f"{path}.{name}": array for name, array in write(layers.pop(path)).items()}
+    commit(folder, config, arrays)
+
+
+def _is_quantized(module: Module) -> bool:
+    return isinstance(module, LinearMixin) and module.quant_config is not None
+
+
+def _take_layers(
+    framework: Framework, quantized: dict[str, Module], state: dict[str, Tensor]
+) -> dict[str, Layer]:
+    """Takes their weights out of `state`. A shared weight keeps its first name."""
+    layers, seen = {}, set()
+    for path, linear in quantized.items():
+        state.pop(f"{path}.{STAMP}", None)
+        held = {name: state.pop(key) for name in NAMES if (key := f"{path}.{name}") in state}
+        if "weight" not in held:
+            raise ValueError(f"{path} is quantized, but the model's state dict has no {path}.weight")
+        if id(linear._weight) not in seen:
+            seen.add(id(linear._weight))
+            arrays = {name: _array(framework, tensor) for name, tensor in held.items()}
+            layers[path] = Layer(linear.quant_config, linear.out_features, linear.in_features, arrays)
+    return layers
+
+
+def _other_arrays(
+    layer_type: type[LinearMixin], state: dict[str, Tensor], linear_weights: set[str]
+) -> dict[str, np.ndarray]:
+    """A tied tensor keeps one name: the embedding's rather than the head's, as transformers expects."""
+    framework, arrays = layer_type._framework, {}
+    at_address: dict[int, list[np.ndarray]] = defaultdict(list)
+    for name in sorted(state, key=linear_weights.__contains__):
+        array = _array(framework, state[name])
+        array = array.T if framework.transposed and name in linear_weights else array
+        earlier = at_address[layer_type._models.address(state[name])]
+        if not array.size or not any(_same(array, other) or _same(array.T, other) for other in earlier):
+            earlier.append(array)
+            arrays[name] = array
+    return arrays
+
+
+def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and first.tobytes() == second.tobytes()
+
+
+def _array(framework: Framework, tensor: Tensor) -> np.ndarray:
+    if not prod(tensor.shape):
+        return np.empty(tensor.shape, framework.dtype(tensor))
+    host = framework.copy(tensor, Device("cpu"))
+    return framework.view(host).numpy().copy()
+
+
+def _own_config(framework: Framework, model: Module) -> dict[str, Any] | None:
+    """That of a transformers model, brought up to date with what was done to the model."""
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        return None
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = config.get("architectures") or [type(model).__name__]
+    if hasattr(model, "dtype") and (dtype := framework.dtype_name(model.dtype)) in FLOAT_DTYPES:
+        config["dtype"] = dtype
+    if hasattr(model, "get_output_embeddings") and _is_quantized(model.get_output_embeddings()):
+        config["tie_word_embeddings"] = False
+    return config
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.lower() not in _STALE_KEYS
+    }
