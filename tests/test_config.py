@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from qlayers import get_config
+from qlayers import get_config, register_scheme
+from tests.kits import random
 
 
 def test_defaults():
@@ -33,3 +34,15 @@ def test_every_spelling_gives_the_same_config():
 def test_bad_configs(config, options, message):
     with pytest.raises(ValueError, match=message):
         get_config(config, **options)
+
+
+def test_a_registered_name_works_wherever_a_config_does(cpu_kit, rng, monkeypatch):
+    monkeypatch.setattr("qlayers._config._registered", {})
+    config = register_scheme("Mine", "wint4", group_size=32, activations="fp8")
+    assert get_config("mine") == config == get_config(config.to_dict())
+    assert get_config({"name": "MINE", "symmetric": False}).group_size == 32
+    assert cpu_kit.layer(random(rng, (8, 64)), "mine").quant_config == config
+    for taken in ("mine", "wint8", "fp8"):
+        with pytest.raises(ValueError, match="is taken"):
+            register_scheme(taken, "mxfp4")
+    assert get_config("mine") == config
