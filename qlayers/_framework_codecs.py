@@ -3,37 +3,15 @@
 A field is the bits of one narrow number, held in an int32.
 """
 
-from functools import cache, reduce
+from functools import reduce
 from math import gcd
 from operator import or_
-from typing import NamedTuple
-
-import ml_dtypes
 
 from qlayers._framework_arrays import Array, concat
-from shared_kernels.formats import E4M3, E8M0, Element, ceil_div
+from shared_kernels.formats import E4M3, E8M0, Element, FloatLayout, ceil_div, float_layout
 
 SIGN_BIT, MAGNITUDE_BITS, INFINITY_BITS = -(2**31), 2**31 - 1, 0x7F800000
 NAN_FIELDS = {"float32": 0x7FC00000, "bfloat16": 0x7FC0, "float16": 0x7E00, E4M3.name: 0x7F, E8M0: 0xFF}
-
-
-class FloatLayout(NamedTuple):
-    exponent: int  # bits
-    mantissa: int
-
-    @property
-    def bias(self) -> int:
-        return 2 ** (self.exponent - 1) - 1
-
-    @property
-    def smallest_normal(self) -> float:
-        return 2.0 ** (1 - self.bias)
-
-
-@cache
-def float_layout(name: str) -> FloatLayout:
-    info = ml_dtypes.finfo(getattr(ml_dtypes, name, name))
-    return FloatLayout(info.nexp, info.nmant)
 
 
 def is_nan(values: Array) -> Array:

@@ -13,7 +13,6 @@ from qlayers._framework_codecs import (
     INFINITY_BITS,
     NAN_FIELDS,
     SIGN_BIT,
-    float_layout,
     is_nan,
     is_zero,
     narrow,
@@ -22,7 +21,7 @@ from qlayers._framework_codecs import (
     to_small_float,
 )
 from qlayers._framework_decoder import Tiling, decode_scales, row_slices
-from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format, float_layout
 
 # The reciprocal of this outer scale, divided by the smallest block scale, is still finite.
 SMALLEST_OUTER = 2.0**-120

@@ -23,10 +23,10 @@ from qlayers._platforms import (
     wrong_platform,
 )
 from shared_kernels.backend import Backend, Matrix
-from shared_kernels.formats import E4M3, E8M0, INT8, WHOLE, Format
+from shared_kernels.cuda.prepack import multiplies_in_8_bits
+from shared_kernels.formats import E8M0, Format
 
 _VARIABLE = "QLAYERS_METHOD"
-_PER_TENSOR_OR_ROW = (WHOLE, WHOLE), (1, WHOLE)
 _warned: set[str] = set()
 
 
@@ -169,31 +169,18 @@ def _describe(method: str, target: Target, weight: Format, activations: Format |
 
 
 def _describe_cuda(capability: int, weight: Format, activations: Format | None) -> str:
-    hopper = capability == 90
     kernels = (
         "mma.sync up to 4 tokens and wgmma above"
-        if hopper
+        if capability == 90
         else "only mma.sync, which is slow for many tokens"
     )
     if activations is None:
         return kernels
-    if hopper and _multiply_in_8_bits(weight, activations):
+    if multiplies_in_8_bits(weight, activations, capability):
         return "wgmma on the 8-bit tensor cores"
     if activations.scale_dtype == E8M0:
         return f"activations are decoded to bfloat16 first, in an extra pass, then {kernels}"
     return "activations are decoded to float32 first, which takes the slow mma.sync path at any size"
-
-
-def _multiply_in_8_bits(weight: Format, activations: Format) -> bool:
-    return (
-        weight.element in (E4M3, INT8)
-        and not weight.zero_point
-        and weight.block in (*_PER_TENSOR_OR_ROW, (128, 128))
-        and activations.element == weight.element
-        and (
-            activations.block in _PER_TENSOR_OR_ROW or (weight.element, activations.block) == (E4M3, (1, 128))
-        )
-    )
 
 
 @cache

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from qlayers._config import ConfigLike, QuantConfig, get_config
 from qlayers._framework import Models, Module
 from qlayers._layer import LinearMixin, check_bias, has_own_forward
-from qlayers._weight import quantize, recipe_for
+from qlayers._weight import QuantizedWeight, quantize, recipe_for
 
 
 class Place(NamedTuple):
@@ -155,8 +155,19 @@ def _swap(
     weight = quantize(
         layer_type._framework, linears[0].weight, config, f"the weight of {places[0].path}", method
     )
+    replace_linears(layer_type, zip(places, linears, strict=True), weight, users)
+
+
+def replace_linears(
+    layer_type: type[LinearMixin],
+    sharers: Iterable[tuple[Place, Module]],
+    weight: QuantizedWeight,
+    users: Counter[int],
+) -> None:
+    """Puts layers over `weight` in the places of these float linears. Tied modules and biases stay tied."""
+    models = layer_type._models
     layers: dict[int, Module] = {}
-    for place, linear in zip(places, linears, strict=True):
+    for place, linear in sharers:
         if id(linear) not in layers:
             layer = layers[id(linear)] = layer_type(weight, linear.bias)
             layer.training = linear.training

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401  Teaches NumPy the names of the small floats.
 import numpy as np
 
-CPU, CUDA = 1, 2  # DLDeviceType
+CPU = 1  # DLDeviceType
 
 _DTYPES = {
     **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},

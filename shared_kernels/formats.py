@@ -5,7 +5,10 @@ Every value is `(decode(code) - zero) * block_scale * outer_scale`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Generic, Literal, NamedTuple, TypeVar
+
+import ml_dtypes
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -50,6 +53,25 @@ E2M3 = Element("float6_e2m3fn", 6, "uint8", -7.5, 7.5)
 E2M1 = Element("float4_e2m1fn", 4, "uint8", -6, 6)
 
 E8M0 = "float8_e8m0fnu"
+
+
+class FloatLayout(NamedTuple):
+    exponent: int  # bits
+    mantissa: int
+
+    @property
+    def bias(self) -> int:
+        return 2 ** (self.exponent - 1) - 1
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+
+@cache
+def float_layout(name: str) -> FloatLayout:
+    info = ml_dtypes.finfo(getattr(ml_dtypes, name, name))
+    return FloatLayout(info.nexp, info.nmant)
 
 
 class TensorSpec(NamedTuple):

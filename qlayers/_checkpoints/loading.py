@@ -10,6 +10,7 @@ from qlayers._checkpoints.plan import Copy, Plan, Swap, check_model
 from qlayers._config import QuantConfig, get_config
 from qlayers._framework import Device, Framework, Module, Tensor
 from qlayers._layer import LinearMixin
+from qlayers._model import replace_linears
 
 
 def load_checkpoint(layer_type: type[LinearMixin], model: Module, source: str | os.PathLike[str]) -> None:
@@ -36,7 +37,7 @@ def _copy(framework: Framework, copy: Copy, array: np.ndarray) -> None:
 
 
 def _swap(layer_type: type[LinearMixin], swap: Swap, checkpoint: Checkpoint, users: Counter[int]) -> None:
-    framework, models = layer_type._framework, layer_type._models
+    framework = layer_type._framework
     plain = checkpoint.read(swap.stored)
     arrays = swap.recipe.by_name(plain.planes)
     if plain.input_scale is not None:
@@ -51,18 +52,12 @@ def _swap(layer_type: type[LinearMixin], swap: Swap, checkpoint: Checkpoint, use
     else:
         weight = swap.recipe.build(state)
 
-    layers: dict[int, Module] = {}
-    for place, linear in swap.sharers:
-        if reloading:
+    if reloading:
+        for _, linear in swap.sharers:
             linear._weight = weight
             linear._register_weight()
-            continue
-        if id(linear) not in layers:
-            layer = layers[id(linear)] = layer_type(weight, linear.bias)
-            layer.training = linear.training
-            if linear.bias is not None and users[models.address(linear.bias)] > 1:
-                layer._parameters["bias"] = linear.bias
-        models.replace(place.parent, place.name, layers[id(linear)])
+    else:
+        replace_linears(layer_type, swap.sharers, weight, users)
 
 
 def _same_kind(old: QuantConfig | None, new: QuantConfig) -> bool:

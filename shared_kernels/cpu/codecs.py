@@ -1,15 +1,12 @@
 """Conversions between float32 vectors and the bits of narrower numbers."""
 
 import operator
-from functools import cache, reduce
+from functools import reduce
 from math import gcd
-from typing import NamedTuple
-
-import ml_dtypes
 
 from shared_kernels.cpu.jit import FEATURES, TRIPLE
 from shared_kernels.cpu.simd import F16, F32, I8, I16, I32, Pointer, Value, is_nan, join, math, minimum, where
-from shared_kernels.formats import E4M3, Element
+from shared_kernels.formats import E4M3, Element, FloatLayout, float_layout
 
 STEP = 16  # Values handled at a time. The codes of a step fill whole bytes, whatever their width.
 
@@ -20,26 +17,7 @@ NAN_BITS = 0x7FC00000
 _CONVERTS_HALVES = "f16c" in FEATURES or TRIPLE.startswith(("aarch64", "arm64"))
 
 
-class FloatLayout(NamedTuple):
-    exponent: int  # bits
-    mantissa: int
-
-    @property
-    def bias(self) -> int:
-        return 2 ** (self.exponent - 1) - 1
-
-    @property
-    def smallest_normal(self) -> float:
-        return 2.0 ** (1 - self.bias)
-
-
 HALF = FloatLayout(5, 10)
-
-
-@cache
-def float_layout(element: Element) -> FloatLayout:
-    info = ml_dtypes.finfo(getattr(ml_dtypes, element.name))
-    return FloatLayout(info.nexp, info.nmant)
 
 
 def _shift_and_round(bits: Value, count: int) -> Value:
@@ -95,7 +73,7 @@ def to_e8m0(power_of_two: Value) -> Value:
 
 def from_small_float(element: Element, fields: Value) -> Value:
     """Decode fields at the top of int16 lanes by way of float16, which has room for all of them."""
-    layout = float_layout(element)
+    layout = float_layout(element.name)
     magnitude_mask = 2 ** (element.bits - 1) - 1 << HALF.mantissa - layout.mantissa
     half = fields >> HALF.exponent - layout.exponent & (magnitude_mask | -(2**15))
     if element == E4M3:
@@ -106,7 +84,7 @@ def from_small_float(element: Element, fields: Value) -> Value:
 def to_small_float(element: Element, value: Value) -> Value:
     """Int32 fields, saturating. NaN becomes 0 in the elements that cannot hold it."""
     bounded = math("copysign", minimum(math("fabs", value), element.high), value)
-    return where(is_nan(value), 0x7F if element == E4M3 else 0, _narrow(float_layout(element), bounded))
+    return where(is_nan(value), 0x7F if element == E4M3 else 0, _narrow(float_layout(element.name), bounded))
 
 
 def load_codes(element: Element, address: Value) -> Value:

@@ -13,12 +13,12 @@ from shared_kernels.cpu.codecs import INFINITY_BITS, STEP
 from shared_kernels.cpu.jit import helper, traced
 from shared_kernels.cpu.memory import load, store
 from shared_kernels.cpu.simd import F32, I32, Pointer, Value, clamp, is_nan, math, maximum, switch, where
-from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, Format
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, Format, float_layout
 
 SYMMETRIC, ZERO_POINT, POWER_BELOW, POWER_ABOVE, TWO_LEVEL = range(5)
 
 _NAN = float("nan")
-_SMALLEST_E4M3_SCALE = codecs.float_layout(E4M3).smallest_normal
+_SMALLEST_E4M3_SCALE = float_layout(E4M3.name).smallest_normal
 # The reciprocal of this outer scale, divided by the smallest block scale, is still finite.
 SMALLEST_OUTER = 2.0**-120
 
@@ -50,7 +50,7 @@ def rule_for(format: Format) -> Rule:
         return Rule(TWO_LEVEL, element.high, -element.low)
     if format.scale_rounding == "up":
         return Rule(POWER_ABOVE, element.high, -element.low)
-    carry = 1 << 22 - codecs.float_layout(element).mantissa if format.scale_rounding == "even" else 0
+    carry = 1 << 22 - float_layout(element.name).mantissa if format.scale_rounding == "even" else 0
     return Rule(POWER_BELOW, element.high, -element.low, carry=carry, top_exponent=floor(log2(element.high)))
 
 

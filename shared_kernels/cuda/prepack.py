@@ -49,14 +49,17 @@ class Layout(NamedTuple):
         return Program("prepack.cu", self.constants())
 
 
+def multiplies_in_8_bits(weights: Format, activations: Format | None, capability: int) -> bool:
+    if not activations or capability != 90 or weights.element.bits != 8 or weights.zero_point:
+        return False
+    widths = {WHOLE} if weights.element.is_integer else {WHOLE, STEP}
+    return activations.element == weights.element and {weights.block[1], activations.block[1]} <= widths
+
+
 def layout_of(matrix: Matrix, chip: Chip) -> Layout:
     weights, _, k, activations = matrix
-    if not activations or chip.capability != 90 or weights.element.bits != 8 or weights.zero_point:
-        return Layout(weights)
-    integers = weights.element.is_integer
-    widths = {WHOLE} if integers else {WHOLE, STEP}
-    alike = activations.element == weights.element and {weights.block[1], activations.block[1]} <= widths
-    return Layout(weights, alike and not (integers and k > _LONGEST_INT32_SUM))
+    overflows = weights.element.is_integer and k > _LONGEST_INT32_SUM
+    return Layout(weights, multiplies_in_8_bits(weights, activations, chip.capability) and not overflows)
 
 
 class CudaPrepack:
