@@ -13,7 +13,7 @@ def quantized_input(
     engine: Engine, resident: Planes[Tensor], x: tuple[Tensor, ...], bias: Tensor | None, dtype: str
 ) -> Tensor:
     """Checks `x`, works out its format, and multiplies. Codes are `[..., bytes of K]`."""
-    framework, device, (_, n, k, _) = engine.framework, engine.device, engine.matrix
+    framework, device, (n, k) = engine.framework, engine.device, engine.matrix[1:3]
     if len(x) not in (2, 3):
         raise ValueError(f"quantized activations are (codes, scales), or NVFP4's three; got {len(x)} items")
     if dtype not in FLOAT_DTYPES:

@@ -30,8 +30,10 @@ class QuantConfig:
                     f"{self.name} takes {option} {' or '.join(map(repr, choices))}, not {value!r}"
                 )
         if (scale := self.input_scale) is not None:
-            if self.activations != "fp8_per_tensor":
-                raise ValueError(f"input_scale needs activations='fp8_per_tensor', not {self.activations!r}")
+            if self.activations not in ("fp8_per_tensor", "nvfp4"):
+                raise ValueError(
+                    f"input_scale needs activations='fp8_per_tensor' or 'nvfp4', not {self.activations!r}"
+                )
             if type(scale) is not float or not _SCALE_RANGE[0] <= scale <= _SCALE_RANGE[1]:
                 raise ValueError(f"input_scale must be a positive, finite number, not {scale!r}")
 

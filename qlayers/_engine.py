@@ -61,7 +61,7 @@ class Engine(ABC):
     ) -> Tensor:
         """x @ W^T + bias in x's dtype, x being quantized first if the matrix has `activations`.
 
-        `input_scale` is a static float32 scale of shape [1] for that.
+        `input_scale` is a static float32 scale of shape [1] for that: the outer one, if there is one.
         """
 
     @abstractmethod

@@ -64,7 +64,10 @@ class Decoder:
         if zeros:
             tiles -= tiling.share(zeros).to("float32")
         tiles *= decode_scales(format, tiling.share(scales))
-        return tiling.join(tiles * outer if outer else tiles)
+        values = tiling.join(tiles)
+        if outer and format.outer_by_row:
+            outer = outer[rows].reshape(values.shape[0], 1)
+        return values * outer if outer else values
 
     def _values(self, codes: Array) -> Array:
         if not self._table:

@@ -26,7 +26,7 @@ class FrameworkEngine(Engine):
         eps: float = 0.0,
         into: Tensor | None = None,
     ) -> Planes[Tensor]:
-        format, n, k, _ = self.matrix
+        format, n, k = self.matrix[:3]
         provided = {"scales": into if scales is None else scales, "outer": outer}
         with self._workspace(source) as space:
             plain = self._allocate(format.planes(n, k))._replace(
@@ -50,7 +50,7 @@ class FrameworkEngine(Engine):
         return plain
 
     def dequantize(self, plain: Planes[Tensor], dtype: str, *, transposed: bool = False) -> Tensor:
-        format, n, k, _ = self.matrix
+        format, n, k = self.matrix[:3]
         out = self.framework.empty((k, n) if transposed else (n, k), dtype, self.device)
         if n and k:
             with self._workspace(out) as space:
@@ -84,7 +84,7 @@ class FrameworkEngine(Engine):
     ) -> Tensor:
         self._check_operands(x, bias)
         self._check(resident)
-        _, n, k, activations = self.matrix
+        _, n, k, activations = self.matrix[:4]
         leading, dtype = tuple(x.shape[:-1]), self.framework.dtype(x)
         tokens = prod(leading)
         if not (tokens and k):
@@ -92,7 +92,7 @@ class FrameworkEngine(Engine):
         with self._workspace(x) as space:
             values = space.array(x).to("float32").reshape(tokens, k)
             if activations:
-                scale = None if input_scale is None else space.array(input_scale).reshape(1, 1)
+                scale = None if input_scale is None else space.array(input_scale)
                 values = _decode(activations, _quantize(activations, values, scale), k)
             y = self._multiply(resident, values, bias, dtype)
             return self.framework.reshape(y, (*leading, n))
@@ -107,7 +107,7 @@ class FrameworkEngine(Engine):
             return self._multiply(resident, _decode(x_format, _arrays(space, x), self.matrix.k), bias, dtype)
 
     def _multiply(self, resident: Planes[Tensor], x: Array, bias: Tensor | None, dtype: str) -> Tensor:
-        (format, n, k, _), tokens = self.matrix, x.shape[0]
+        (format, n, k), tokens = self.matrix[:3], x.shape[0]
         decoder = Decoder(format, _arrays(x.space, resident), k)
         y = self.framework.empty((tokens, n), dtype, self.device)
         # With many tokens, a slice's sums outgrow its weights.
@@ -142,7 +142,10 @@ def _arrays(space: Workspace, planes: Planes[Tensor]) -> Planes[Array]:
 
 
 def _quantize(format: Format, x: Array, scale: Array | None) -> Planes[Array]:
-    found = Quantizer(format, x, scale)
+    if format.outer_scale:
+        found = Quantizer(format, x, None, scale)
+    else:
+        found = Quantizer(format, x, scale and scale.reshape(1, 1))
     codes = concat([codes for _, codes in found.codes()], 0)
     signed = format.element.storage == "int8"
     return Planes(codes.view("int8") if signed else codes, found.scales, found.zeros, found.outer)

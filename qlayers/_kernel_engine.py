@@ -42,7 +42,7 @@ class KernelEngine(Engine):
         eps: float = 0.0,
         into: Tensor | None = None,
     ) -> Planes[Tensor]:
-        format, n, k, _ = self.matrix
+        format, n, k = self.matrix[:3]
         given: Given = "scales" if scales is not None else "outer" if outer is not None else "nothing"
         provided = {"scales": into if scales is None else scales, "outer": outer}
         plain = self._allocate(format.planes(n, k))._replace(
@@ -60,7 +60,7 @@ class KernelEngine(Engine):
         return plain
 
     def dequantize(self, plain: Planes[Tensor], dtype: str, *, transposed: bool = False) -> Tensor:
-        format, n, k, _ = self.matrix
+        format, n, k = self.matrix[:3]
         out = self.framework.empty((k, n) if transposed else (n, k), dtype, self.device)
         held: list[Tensor] = []
         if n and k:
@@ -90,7 +90,7 @@ class KernelEngine(Engine):
         packed = self._checked_views(resident).codes
         if not self._prepack:
             return resident
-        format, n, k, _ = self.matrix
+        format, n, k = self.matrix[:3]
         plain = self._allocate(format.planes(n, k))
         self._prepack.unpack(self.matrix, packed, self._views(plain), self._stream())
         return plain
@@ -98,7 +98,7 @@ class KernelEngine(Engine):
     def linear(
         self, resident: Planes[Tensor], x: Tensor, bias: Tensor | None, input_scale: Tensor | None = None
     ) -> Tensor:
-        framework, (_, n, _, activations) = self.framework, self.matrix
+        framework, (_, n, _, activations, _) = self.framework, self.matrix
         try:
             view, bias_view = framework.view(x), None if bias is None else framework.view(bias)
         except Exception:
@@ -207,9 +207,12 @@ class KernelEngine(Engine):
         held.append(self.framework.empty((size,), "uint8", self.device))
         base = pointer(held[-1])
         planes = planes.map(lambda view: View(base + view[0], *view[1:]))
-        if scale is not None:
+        given: Given = "nothing" if scale is None else "outer" if format.outer_scale else "scales"
+        if given == "outer":
+            planes = planes._replace(outer=View(pointer(scale), x.device, "float32", (1,), (1,)))
+        elif given == "scales":
             planes = planes._replace(scales=View(pointer(scale), x.device, "float32", (1, 1), (1, 16)))
-        self._quantize(format, x, planes, "nothing" if scale is None else "scales", 0.0, held)
+        self._quantize(format, x, planes, given, 0.0, held)
         return planes
 
     def _quantize(
@@ -253,7 +256,7 @@ class KernelEngine(Engine):
         return copy
 
     def _resident_specs(self) -> Planes[TensorSpec]:
-        format, n, k, _ = self.matrix
+        format, n, k = self.matrix[:3]
         if self._prepack:
             return Planes(TensorSpec((self._prepack.size(self.matrix),), "uint8"))
         return format.planes(n, k)

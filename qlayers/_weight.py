@@ -182,7 +182,7 @@ class _Quantized(QuantizedWeight):
         return stamp_text(self._engine.matrix.format, self._specs())
 
     def _specs(self) -> dict[str, TensorSpec]:
-        format, n, k, _ = self._engine.matrix
+        format, n, k = self._engine.matrix[:3]
         specs = self._recipe.by_name(format.planes(n, k))
         return specs if self._input_scale is None else {**specs, "input_scale": TensorSpec((1,), "float32")}
 

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from shared_kernels.dlpack import View
 from shared_kernels.formats import Format, Planes
+from shared_kernels.mapping import Dispatch, Gate, Load, MappedGemm
 
 SCRATCH_FLOATS = 2048
 
@@ -18,6 +19,7 @@ class Matrix(NamedTuple):
     n: int
     k: int
     activations: Format | None = None
+    gated: bool = False  # its halves are a Gate's, and only mapped products use it
 
 
 class Gemm(Protocol):
@@ -85,3 +87,25 @@ class Backend(Protocol):
         self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
         """Binds a weight to quantized activations. On None, the caller decodes them and uses `gemm`."""
+
+
+class MappingBackend(Backend, Protocol):
+    @property
+    def dispatch(self) -> Dispatch | None:
+        """None if the framework's own ops must route, sort and combine."""
+
+    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+        """The width of Tiles that suits x of this float dtype. It serves any matrix of the same formats."""
+
+    def mapped_gemm(
+        self,
+        matrix: Matrix,
+        experts: tuple[Planes[View], Planes[View]],
+        x: str | Format,
+        out_dtype: str,
+        gate: Gate | None,
+    ) -> MappedGemm | None:
+        """Binds the first two experts to x of a dtype or a format. The others follow at the same distance.
+
+        On None, which only a format gets, the caller decodes x and binds again.
+        """

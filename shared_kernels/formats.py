@@ -6,6 +6,7 @@ Every value is `(decode(code) - zero) * block_scale * outer_scale`.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from math import inf
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import ml_dtypes
@@ -53,6 +54,11 @@ E2M3 = Element("float6_e2m3fn", 6, "uint8", -7.5, 7.5)
 E2M1 = Element("float4_e2m1fn", 4, "uint8", -6, 6)
 
 E8M0 = "float8_e8m0fnu"
+
+# Unquantized weights as elements, for the row mappings: their bytes are the codes.
+WIDE_ELEMENTS = {
+    name: Element(name, 32 if name == "float32" else 16, "uint8", -inf, inf) for name in FLOAT_DTYPES
+}
 
 
 class FloatLayout(NamedTuple):
@@ -104,6 +110,7 @@ class Format:
     zero_point: bool = False
     outer_scale: bool = False
     scale_rounding: ScaleRounding = "floor"  # matters only to quantizing with E8M0 scales
+    outer_by_row: bool = False  # as fused parts need it; nothing is quantized to such a format
 
     def block_shape(self, n: int, k: int) -> tuple[int, int]:
         rows, columns = self.block
@@ -118,5 +125,10 @@ class Format:
             # Paddle has no E8M0 dtype.
             scales=TensorSpec(blocks, "uint8" if self.scale_dtype == E8M0 else self.scale_dtype),
             zeros=TensorSpec(blocks, "int8") if self.zero_point else None,
-            outer=TensorSpec((1,), "float32") if self.outer_scale else None,
+            outer=TensorSpec((n if self.outer_by_row else 1,), "float32") if self.outer_scale else None,
         )
+
+
+def unquantized_format(dtype: str) -> Format:
+    """Its one scale is 1. Back ends keep and multiply such a matrix, but never quantize or dequantize it."""
+    return Format(WIDE_ELEMENTS[dtype], (WHOLE, WHOLE), "float32")

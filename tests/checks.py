@@ -32,16 +32,17 @@ CONFIGS = {
     "e2m3-a6": get_config("mxfp6", element="e2m3", activations="mxfp6"),
     "mxfp4-a4": get_config("mxfp4", activations="mxfp4"),
     "nvfp4-a4": get_config("nvfp4", activations="nvfp4"),
+    "nvfp4-static": get_config("nvfp4", activations="nvfp4", input_scale=0.002),
     "w4afp8": get_config("wint4", activations="fp8"),
 }
 
 
-def cpu_quantize(format, source, scales=None):
+def cpu_quantize(format, source, scales=None, outer=None):
     """The CPU kernels' planes, which their own tests check against the written rules."""
     planes = format.planes(*source.shape).map(lambda spec: np.empty(spec.shape, spec.dtype))
-    if scales is not None:
-        planes = planes._replace(scales=scales)
-    cpu.quantize(format, source, planes, given="nothing" if scales is None else "scales")
+    given = {name: plane for name, plane in {"scales": scales, "outer": outer}.items() if plane is not None}
+    planes = planes._replace(**given)
+    cpu.quantize(format, source, planes, given=next(iter(given), "nothing"))
     return planes
 
 
@@ -57,8 +58,10 @@ def seen_input(state, config, x):
     format = activation_format(get_config(config))
     if not format or not x.size:
         return x
-    static = state["input_scale"].reshape(1, 1) if "input_scale" in state else None
-    planes = cpu_quantize(format, x.reshape(-1, x.shape[-1]), static)
+    static = {}
+    if (scale := state.get("input_scale")) is not None:
+        static = {"outer": scale} if format.outer_scale else {"scales": scale.reshape(1, 1)}
+    planes = cpu_quantize(format, x.reshape(-1, x.shape[-1]), **static)
     return reference.dequantize(format, planes, x.shape[-1]).reshape(x.shape)
 
 

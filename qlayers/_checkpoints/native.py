@@ -73,7 +73,7 @@ class NativeReader:
 def _read_scheme(section: Settings) -> Scheme:
     static = section.flag("static_input_scale", False)
     if static:
-        section.choice("activations", among=("fp8_per_tensor",))
+        section.choice("activations", among=("fp8_per_tensor", "nvfp4"))
     given = {key: section.get(key, default=None) for key in _OPTIONS}
     try:
         return Scheme(get_config(given), static)

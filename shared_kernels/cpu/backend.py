@@ -31,7 +31,7 @@ class CpuBackend:
         np.copyto(out.numpy(), source.numpy().reshape(out.shape))
 
     def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
-        format, n, k, _ = matrix
+        format, n, k = matrix[:3]
         planes = weight.map(View.numpy)
 
         def multiply(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:

@@ -57,7 +57,7 @@ def multiplies_in_8_bits(weights: Format, activations: Format | None, capability
 
 
 def layout_of(matrix: Matrix, chip: Chip) -> Layout:
-    weights, _, k, activations = matrix
+    weights, _, k, activations = matrix[:4]
     overflows = weights.element.is_integer and k > _LONGEST_INT32_SUM
     return Layout(weights, multiplies_in_8_bits(weights, activations, chip.capability) and not overflows)
 

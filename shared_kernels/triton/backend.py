@@ -95,7 +95,7 @@ class TritonBackend:
     def _bind(
         self, matrix: Matrix, weight: Planes[View], x: str | Format, out_dtype: str
     ) -> Callable[[tuple[int, ...], int, int, int, int], None]:
-        format, n, k, _ = matrix
+        format, n, k = matrix[:3]
         tiles, aligned = programs.gemm_tiles(format, x), is_aligned(weight.codes, k)
         variants = {tile: programs.gemm(format, x, out_dtype, tile, aligned, self._ptx) for tile in tiles}
         weight_fields = quantized(weight, n, k)

@@ -13,7 +13,7 @@ from tests.kits import random, same_bytes
 pytestmark = pytest.mark.filterwarnings("error:.*(is not the one saved|has no place)")
 
 SAVED = ROOT / "tests" / "data" / "saved"
-ONLY_OURS = {"mxfp8", "mxfp6", "nvfp4", "nvfp4-a4", "block-pow2"}
+ONLY_OURS = {"nvfp4-static", "mxfp8", "mxfp6", "nvfp4", "nvfp4-a4", "block-pow2"}
 
 
 def options_in(folder):

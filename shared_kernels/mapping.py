@@ -1,0 +1,114 @@
+"""Row mappings: which expert multiplies which row, for MoT and MoE.
+
+A slot is one row of a mapped product: a token in MoT, and one of a token's choices in MoE, where
+slot `token * top_k + choice` belongs to `token`. Plain integers here are addresses, and 0 is none.
+"""
+
+from math import inf
+from typing import Literal, NamedTuple, Protocol
+
+from shared_kernels.dlpack import View
+from shared_kernels.formats import Planes, ceil_div
+
+GateFunction = Literal["silu", "gelu", "gelu_tanh", "swigluoai"]
+
+
+class Gate(NamedTuple):
+    """Joins rows i and i + n / 2 of a product, in float32, as `function(gate) * up`.
+
+    First gate is capped at `limit`, and up is clamped to it on both sides. NaN stays NaN.
+    gpt-oss's "swigluoai" is `gate * sigmoid(1.702 * gate) * (up + 1)`.
+    """
+
+    function: GateFunction = "silu"
+    limit: float = inf
+
+
+class Routing(NamedTuple):
+    """How logits become experts and weights, in float32.
+
+    Experts are chosen by score plus correction bias, best first, and the lower index wins a tie.
+    With several groups, only the `top_groups` best may be chosen from; a group is worth the sum
+    of its best two if there is a bias, else its best. Weights are the scores without the bias,
+    divided by their sum + 1e-20 if `renormalize`, times `scale`.
+    """
+
+    top_k: int
+    renormalize: bool = False
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+
+class Load(NamedTuple):
+    """What the host knows of how slots fall on experts."""
+
+    slots: int  # expected on these experts
+    experts: int
+    counts: tuple[int, ...] = ()  # of each expert, where known
+
+
+class Tiles(NamedTuple):
+    """Slots sorted by expert, each expert's padded to whole tiles. Those in use come first."""
+
+    slots: int  # int32 [capacity, width]; -1 is padding, and may be anywhere
+    experts: int  # int32 [1 + capacity]: how many tiles are in use, then the expert of each
+    capacity: int
+    width: int
+
+
+def most_tiles(slots: int, experts: int, width: int) -> int:
+    """The capacity that any routing fits in."""
+    return min(slots, ceil_div(slots, width) + experts - 1)
+
+
+class MappedGemm(Protocol):
+    def __call__(
+        self,
+        x: Planes[View],
+        tiles: Tiles,
+        fanout: int,
+        factors: int,
+        biases: tuple[int, int],
+        y: int,
+        stream: int,
+    ) -> None:
+        """`y[slot] = gate(factors[slot] * x[slot // fanout] @ W^T + bias)`, by the slot's expert.
+
+        Float x is all in `codes`; its rows and scales lie as a Gemm or a QuantizedGemm wants them.
+        `factors` is float32. `biases` are those of the first two experts, and the others' follow
+        at the same distance. y is dense, and rows that no tile names are left alone.
+        """
+
+
+class Dispatch(Protocol):
+    """The kernels around a mapped product. No size is 0, but for one of `assign`'s lists."""
+
+    def route(self, routing: Routing, logits: View, bias: int, ids: int, weights: int, stream: int) -> None:
+        """Fills int32 `ids` and float32 `weights`, both `[tokens, top_k]`. `bias` is float32.
+
+        Ids are distinct and in range whatever the logits hold. A NaN makes its token's weights NaN.
+        """
+
+    def group(
+        self, ids: View, expert_map: View | None, experts: int, local_ids: int, tiles: Tiles, stream: int
+    ) -> None:
+        """Fills `tiles` from a dense int32 or int64 vector that names each slot's expert.
+
+        int32 `local_ids` receives them after the dense int32 `expert_map`, with -1 for any that is
+        out of range before or after it.
+        """
+
+    def assign(self, lists: tuple[View, View], ids: int, tiles: Tiles, y: View, stream: int) -> None:
+        """Fills `tiles` and int32 `ids` from two experts' lists of tokens, int32 or int64 of any stride.
+
+        The capacity is the sum of the lists' lengths in whole tiles. Indices out of range are passed
+        over, and a token in both lists is the second's. One in neither gets id -1 and a zero row of y.
+        """
+
+    def combine(self, y: View, ids: int, weights: int, addend: int, out: int, stream: int) -> None:
+        """Sums a dense `[tokens, top_k, n]` over its choices, in order and in float32, then adds `addend`.
+
+        Slots with a negative id are not read. With no `weights`, each is 1.
+        """
