@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,15 +18,27 @@ _TENSORS = "model.safetensors"
 
 
 def commit(folder: Path, config: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    commit_written(folder, config, lambda file, metadata: save_file(dense, file, metadata))
+
+
+def commit_written(
+    folder: Path,
+    config: dict[str, Any],
+    write: Callable[[Path, dict[str, str]], None],
+    companions: Sequence[Path] = (),
+) -> None:
+    """`write` makes the tensors' file, with that metadata. `companions` are copied in with the config."""
     config, metadata = with_record(config)
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         new_config, new_tensors = Path(staging, "config"), Path(staging, "tensors")
         new_config.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-        save_file({name: np.asarray(a, order="C") for name, a in arrays.items()}, new_tensors, metadata)
+        copies = {file.name: shutil.copyfile(file, Path(staging, f"+{file.name}")) for file in companions}
+        write(new_tensors, metadata)
         shutil.copymode(new_config, new_tensors)  # safetensors may make its file private
-        _sync(new_config)
-        _sync(new_tensors)
+        for file in (new_config, new_tensors, *copies.values()):
+            _sync(file)
         try:
             # This one step switches checkpoints: the file describes itself, and outranks an index.
             os.replace(new_tensors, folder / _TENSORS)
@@ -33,6 +46,8 @@ def commit(folder: Path, config: dict[str, Any], arrays: dict[str, np.ndarray]) 
         finally:
             if not new_tensors.exists():
                 os.replace(new_config, folder / "config.json")
+                for name, copy in copies.items():
+                    os.replace(copy, folder / name)
     _sync(folder)
     _remove_shards(folder)
 

@@ -11,7 +11,8 @@ LISTING_BYTES = 64 << 20  # for files with a line per tensor
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find_folder(source: str | os.PathLike[str]) -> Path:
+def find_folder(source: str | os.PathLike[str], *also: str) -> Path:
+    """`also` has patterns of further files to fetch from the Hub."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path
@@ -26,7 +27,7 @@ def find_folder(source: str | os.PathLike[str]) -> Path:
             f"there is no folder {source}; to fetch it from the Hub, `pip install huggingface_hub`"
         ) from error
     try:
-        return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors"]))
+        return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", *also]))
     except OSError as error:
         raise FileNotFoundError(f"there is no folder {source}, and the Hub gave none: {error}") from error
 

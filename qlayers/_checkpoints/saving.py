@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -40,18 +41,22 @@ def save_checkpoint(layer_type: type[LinearMixin], model: Module, target: str | 
 
     layers = _take_layers(framework, quantized, state)
     arrays = _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
-    # compressed-tensors has no way to tie quantized layers.
-    standard = len(layers) == len(quantized) and all(
-        map(compressed_tensors_writer.expresses, layers.values())
-    )
+    options, write = choose_format(layers, floats, tied=len(layers) < len(quantized))
     if layers:
-        config["quantization_config"] = (
-            compressed_tensors_writer.options(layers, floats) if standard else native.options(layers)
-        )
-    write = compressed_tensors_writer.tensors if standard else native.tensors
+        config["quantization_config"] = options
     for path in list(layers):
         arrays |= {f"{path}.{name}": array for name, array in write(layers.pop(path)).items()}
     commit(folder, config, arrays)
+
+
+def choose_format(
+    layers: Mapping[str, Layer], float_linears: list[str], tied: bool = False
+) -> tuple[dict[str, Any], Callable[[Layer], dict[str, np.ndarray]]]:
+    """The `quantization_config`, and what gives a layer's tensors in that format."""
+    # compressed-tensors has no way to tie quantized layers.
+    if not tied and all(map(compressed_tensors_writer.expresses, layers.values())):
+        return compressed_tensors_writer.options(layers, float_linears), compressed_tensors_writer.tensors
+    return native.options(layers), native.tensors
 
 
 def _is_quantized(module: Module) -> bool:
