@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from qlayers import _model, _weight
+from qlayers import _exchange, _model, _weight
 from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor
 from qlayers._layer import LinearMixin, check_out_dtype
@@ -62,17 +62,43 @@ class Functions:
         _model.quantize_model(self._layer_type, model, config, skip or (), overrides or {}, progress, method)
         return model
 
-    def load_checkpoint(self, model: Module, folder: str | os.PathLike[str]) -> Module:
+    def load_checkpoint(
+        self, model: Module, folder: str | os.PathLike[str], *, paddle_arch: int | None = None
+    ) -> Module:
         """Loads safetensors from a folder or a Hub name into the model, and returns the model.
 
         Linear layers that the files hold quantized become `Linear`s with those codes and scales.
         Whatever cannot be loaded as it is stored is refused before the model is touched.
+        `paddle_arch` is needed for the output of Paddle's `weight_quantize`: the arch that it was made for.
         """
         # Imported late, so that layers run where safetensors is not installed.
         from qlayers._checkpoints.loading import load_checkpoint
 
-        load_checkpoint(self._layer_type, model, folder)
+        load_checkpoint(self._layer_type, model, folder, paddle_arch)
         return model
+
+    def import_weight(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        config: ConfigLike,
+        *,
+        layout: str,
+        arch: int | None = None,
+        method: str | None = None,
+    ) -> QuantizedWeight:
+        """A weight with exactly these codes and scales, on their device. `config` says what they are.
+
+        `layout` is "paddle" for what `paddle.nn.quant.weight_quantize` returns for `arch`,
+        or "machete" for the int32 packing that FastDeploy hands to Machete's prepack.
+        """
+        return _exchange.import_weight(self._framework, codes, scales, config, layout, arch, method)
+
+    def export_weight(
+        self, weight: QuantizedWeight, *, layout: str, arch: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The inverse of `import_weight`: the codes and scales of a symmetric INT4 or INT8 weight."""
+        return _exchange.export_weight(self._framework, weight, layout, arch)
 
     def save_checkpoint(self, model: Module, folder: str | os.PathLike[str]) -> None:
         """Writes `model.safetensors` and `config.json`, which `load_checkpoint` reads in either framework.

@@ -9,8 +9,10 @@ from qlayers._weight import QuantizedWeight
 __all__ = [
     "Linear",
     "QuantizedWeight",
+    "export_weight",
     "functional",
     "get_config",
+    "import_weight",
     "linear",
     "load_checkpoint",
     "quantize",
@@ -21,6 +23,8 @@ __all__ = [
 functional = _Functional(Linear._framework)
 
 _functions = _Functions(Linear)
+export_weight = _functions.export_weight
+import_weight = _functions.import_weight
 linear = _functions.linear
 load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from qlayers._checkpoints.plain import Plain, integer_weight, signed, unpack
+from qlayers._checkpoints.plain import Plain, integer_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
+from qlayers._fields import signed, unpack
 from shared_kernels.formats import ceil_div
 
 _NIBBLE_OF_COLUMN = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])

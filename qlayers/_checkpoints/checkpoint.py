@@ -12,6 +12,7 @@ from qlayers._checkpoints.fp8 import Fp8Reader
 from qlayers._checkpoints.gptq import GptqReader
 from qlayers._checkpoints.modelopt import ModelOptReader
 from qlayers._checkpoints.native import NativeReader
+from qlayers._checkpoints.paddle_weight_only import PaddleReader, describes_paddle
 from qlayers._checkpoints.plain import Plain
 from qlayers._checkpoints.record import settings_for
 from qlayers._checkpoints.settings import Settings
@@ -39,14 +40,18 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
 
 
 class Checkpoint:
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], paddle_arch: int | None = None) -> None:
         folder = find_folder(source)
         self.tensors = Tensors(folder)
         self._reader: Reader | None = None
+        self.transposed = False  # whether float linears are stored [K, N]
         if found := settings_for(folder, self.tensors):
             settings, implied = found
-            method = settings.choice("quant_method", among=_READERS, default=implied)
-            self._reader = _READERS[method](settings)
+            if describes_paddle(settings):
+                self._reader, self.transposed = PaddleReader(settings, paddle_arch), True
+            else:
+                method = settings.choice("quant_method", among=_READERS, default=implied)
+                self._reader = _READERS[method](settings)
 
     def read(self, layer: StoredLinear) -> Plain:
         if self._reader is None:

@@ -4,17 +4,10 @@ import re
 
 import numpy as np
 
-from qlayers._checkpoints.plain import (
-    Plain,
-    fp8_weight,
-    integer_weight,
-    mx_weight,
-    nvfp4_weight,
-    signed,
-    unpack,
-)
+from qlayers._checkpoints.plain import Plain, fp8_weight, integer_weight, mx_weight, nvfp4_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import Block, StoredLinear
+from qlayers._fields import signed, unpack
 from shared_kernels.formats import E4M3, FLOAT_DTYPES, WHOLE, ceil_div
 
 _FORMATS = (

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from qlayers._checkpoints.native import Layer, Scheme, by_scheme
-from qlayers._checkpoints.plain import signed, unpack
 from qlayers._config import QuantConfig, activation_format, weight_format
+from qlayers._fields import from_plain, pack, unsigned
 from shared_kernels.formats import E8M0, WHOLE, Format
 
 
@@ -44,8 +44,8 @@ def tensors(layer: Layer) -> dict[str, np.ndarray]:
     format, layout = weight_format(config, "float32"), _layout(config)
     scales = state.pop("weight_scale_inv" if config.name == "block_wise_fp8" else "weight_scale")
     state["weight_scale"] = scales.reshape(1) if format.block == (WHOLE, WHOLE) else scales
-    if format.element.is_integer and format.element.bits == 4:
-        state["weight"] = signed(unpack(state["weight"], 4)[:, : layer.k], 4)
+    if format.element.is_integer:
+        state["weight"] = from_plain(state["weight"], format.element.bits, layer.k)
     if layout == "pack-quantized":
         state["weight_packed"] = _pack(state.pop("weight"), format.element.bits)
         state["weight_shape"] = np.array([layer.n, layer.k], np.int64)
@@ -95,7 +95,4 @@ def _arguments(format: Format, per_row: str, dynamic: bool) -> dict[str, Any]:
 
 def _pack(values: np.ndarray, bits: int) -> np.ndarray:
     """Each row's signed values in int32 words, with half their range added."""
-    fields = values.view(np.uint8) + np.uint8(2 ** (bits - 1))
-    fields = np.pad(fields, [(0, 0), (0, -fields.shape[1] % (32 // bits))])
-    octets = fields if bits == 8 else fields[:, ::2] | fields[:, 1::2] << 4
-    return np.ascontiguousarray(octets).view(np.int32)
+    return pack(unsigned(values, bits), bits, "int32")

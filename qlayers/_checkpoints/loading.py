@@ -8,15 +8,18 @@ import numpy as np
 from qlayers._checkpoints.checkpoint import Checkpoint
 from qlayers._checkpoints.plan import Copy, Plan, Swap, check_model
 from qlayers._config import QuantConfig, get_config
-from qlayers._framework import Device, Framework, Module, Tensor
+from qlayers._framework import Framework, Module
+from qlayers._host import to_tensor
 from qlayers._layer import LinearMixin
 from qlayers._model import replace_linears
 
 
-def load_checkpoint(layer_type: type[LinearMixin], model: Module, source: str | os.PathLike[str]) -> None:
+def load_checkpoint(
+    layer_type: type[LinearMixin], model: Module, source: str | os.PathLike[str], paddle_arch: int | None
+) -> None:
     framework, models = layer_type._framework, layer_type._models
     check_model(layer_type, model, "loaded")
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, paddle_arch)
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
     plan = Plan(layer_type, model, checkpoint)
 
@@ -33,7 +36,7 @@ def _copy(framework: Framework, copy: Copy, array: np.ndarray) -> None:
         target = copy.target.detach() if array.ndim else copy.target.detach()[None]
         array = (array.T if copy.transposed else array).astype(framework.dtype(target), copy=False)
         with framework.ops.scope(target):
-            framework.ops.write(target, _tensor(framework, array, framework.device(target)))
+            framework.ops.write(target, to_tensor(framework, array, framework.device(target)))
 
 
 def _swap(layer_type: type[LinearMixin], swap: Swap, checkpoint: Checkpoint, users: Counter[int]) -> None:
@@ -42,7 +45,7 @@ def _swap(layer_type: type[LinearMixin], swap: Swap, checkpoint: Checkpoint, use
     arrays = swap.recipe.by_name(plain.planes)
     if plain.input_scale is not None:
         arrays["input_scale"] = plain.input_scale
-    state = {name: _tensor(framework, array, swap.device) for name, array in arrays.items()}
+    state = {name: to_tensor(framework, array, swap.device) for name, array in arrays.items()}
 
     place, first = swap.sharers[0]
     reloading = isinstance(first, LinearMixin)
@@ -65,10 +68,3 @@ def _same_kind(old: QuantConfig | None, new: QuantConfig) -> bool:
     if old and old.input_scale and new.input_scale:
         return get_config(old, input_scale=new.input_scale) == new
     return old == new
-
-
-def _tensor(framework: Framework, array: np.ndarray, device: Device) -> Tensor:
-    """A scalar gets one axis, without which Paddle cannot write it."""
-    host = framework.empty(array.shape or (1,), array.dtype.name, Device("cpu"))
-    framework.view(host).numpy()[...] = array
-    return host if device.platform == "cpu" else framework.copy(host, device)

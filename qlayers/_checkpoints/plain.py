@@ -6,8 +6,9 @@ import numpy as np
 
 from qlayers._checkpoints.stored import Block, StoredLinear
 from qlayers._config import QuantConfig, get_config
+from qlayers._fields import to_plain
 from qlayers._schemes import SCHEMES
-from shared_kernels.formats import E4M3, E8M0, INT4, WHOLE, Planes
+from shared_kernels.formats import E4M3, E8M0, WHOLE, Planes
 
 
 class Plain(NamedTuple):
@@ -21,17 +22,6 @@ class Plain(NamedTuple):
     def same_as(self, other: "Plain") -> bool:
         pairs = zip(self.planes.present(), other.planes.present(), strict=True)
         return self.config == other.config and all(np.array_equal(*pair) for pair in pairs)
-
-
-def unpack(words: np.ndarray, bits: int) -> np.ndarray:
-    """Each row's unsigned fields of 4 or 8 bits, from the low bits up."""
-    octets = np.ascontiguousarray(words).view(np.uint8)
-    return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(len(words), -1)
-
-
-def signed(fields: np.ndarray, bits: int) -> np.ndarray:
-    """Fields that were stored with half their range added."""
-    return (fields - np.uint8(2 ** (bits - 1))).view(np.int8)
 
 
 def integer_weight(
@@ -54,13 +44,10 @@ def integer_weight(
         raise layer.error(str(layer.mark()), f"has groups of {group}; only multiples of 32 are supported")
     if (bits, group, activations) == (8, WHOLE, "int8_per_token") and zeros is None:
         name, scales = "w8a8", scales.astype(np.float32)
-    if bits == 4:
-        fields = np.pad(codes + INT4.offset, [(0, 0), (0, layer.k % 2)]).view(np.uint8)
-        codes = fields[:, ::2] | fields[:, 1::2] << 4
     config = get_config(name, group_size=group, symmetric=zeros is None, activations=activations)
     scales = _refine(layer, scales, block, (1, group))
     zeros = None if zeros is None else _refine(layer, zeros, block, (1, group))
-    return Plain(config, Planes(codes, scales, zeros))
+    return Plain(config, Planes(to_plain(codes, bits), scales, zeros))
 
 
 def fp8_weight(layer: StoredLinear, block: Block, scales: np.ndarray, activations: str | None) -> Plain:

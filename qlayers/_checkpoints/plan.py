@@ -51,7 +51,8 @@ class Plan:
         self.swaps = deque(filter(None, map(self._plan_swap, self._by_weight(linears))))
         swapped = {place.path for swap in self.swaps for place, _ in swap.sharers}
         replaced = {f"{path}.{name}" for path in swapped for name in (*NAMES, STAMP)}
-        transposed = {f"{place.path}.weight" for place, _ in linears if self._framework.transposed}
+        differ = self._framework.transposed != checkpoint.transposed
+        transposed = {f"{place.path}.weight" for place, _ in linears if differ}
         copies = [Copy(name, t, name in transposed) for name, t in state.items() if name not in replaced]
         self.copies = [self._choose_copy(tied) for tied in self._by_memory(copies)]
         self.users = Counter(self._models.address(copy.target) for copy in copies)

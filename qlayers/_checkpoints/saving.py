@@ -4,7 +4,6 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from qlayers._checkpoints.commit import commit
 from qlayers._checkpoints.folder import read_config
 from qlayers._checkpoints.native import Layer
 from qlayers._checkpoints.plan import check_model, tensors_of, walk
-from qlayers._framework import Device, Framework, Module, Tensor
+from qlayers._framework import Framework, Module, Tensor
+from qlayers._host import to_array
 from qlayers._layer import LinearMixin
 from qlayers._stamp import STAMP
 from qlayers._weight import NAMES
@@ -75,7 +75,7 @@ def _take_layers(
             raise ValueError(f"{path} is quantized, but the model's state dict has no {path}.weight")
         if id(linear._weight) not in seen:
             seen.add(id(linear._weight))
-            arrays = {name: _array(framework, tensor) for name, tensor in held.items()}
+            arrays = {name: to_array(framework, tensor) for name, tensor in held.items()}
             layers[path] = Layer(linear.quant_config, linear.out_features, linear.in_features, arrays)
     return layers
 
@@ -87,7 +87,7 @@ def _other_arrays(
     framework, arrays = layer_type._framework, {}
     at_address: dict[int, list[np.ndarray]] = defaultdict(list)
     for name in sorted(state, key=linear_weights.__contains__):
-        array = _array(framework, state[name])
+        array = to_array(framework, state[name])
         array = array.T if framework.transposed and name in linear_weights else array
         earlier = at_address[layer_type._models.address(state[name])]
         if not array.size or not any(_same(array, other) or _same(array.T, other) for other in earlier):
@@ -98,13 +98,6 @@ def _other_arrays(
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
     return (first.dtype, first.shape) == (second.dtype, second.shape) and first.tobytes() == second.tobytes()
-
-
-def _array(framework: Framework, tensor: Tensor) -> np.ndarray:
-    if not prod(tensor.shape):
-        return np.empty(tensor.shape, framework.dtype(tensor))
-    host = framework.copy(tensor, Device("cpu"))
-    return framework.view(host).numpy().copy()
 
 
 def _own_config(framework: Framework, model: Module) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from qlayers._checkpoints.tensors import Tensors
 from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, ceil_div
 
 Block = tuple[int, int]  # rows and columns that share a scale
-_MARKS = "qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv"
+_MARKS = "qweight", "qzeros", "weight_packed", "quant_weight", "weight_scale", "weight_scale_inv"
 
 
 class StoredLinear:
@@ -30,6 +30,9 @@ class StoredLinear:
     def dtype(self, name: str) -> str:
         return self.tensors.entries[f"{self.path}.{name}"].dtype
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.tensors.entries[f"{self.path}.{name}"].shape if name in self else None
+
     def error(self, name: str, problem: str) -> ValueError:
         return self.tensors.error(f"{self.path}.{name}", problem)
 
@@ -41,8 +44,8 @@ class StoredLinear:
         )
 
     def take(self, name: str, shape: tuple[int, ...], *dtypes: str) -> np.ndarray:
-        # Writers differ on whether to keep a last axis of length 1.
-        squeezed = [(), (1,)] if prod(shape) == 1 else [shape[:-1]] if shape[-1] == 1 else []
+        # Writers differ on whether to keep an axis of length 1.
+        squeezed = [tuple(size for size in shape if size != 1), *([(1,)] if prod(shape) == 1 else [])]
         self.tensors.check(key := f"{self.path}.{name}", dtypes, shape, *squeezed)
         self.taken.add(key)
         return self.tensors.read(key).reshape(shape)
