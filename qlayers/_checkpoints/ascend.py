@@ -12,4 +12,5 @@ class AscendReader:
 
     def read(self, layer: StoredLinear) -> Plain:
         self.settings.choice(f"{layer.path}.weight", among=("w8a8_mxfp8",))
+        layer.widen()
         return mx_weight(layer, "mxfp8", layer.fp8_codes())

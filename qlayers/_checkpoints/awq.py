@@ -5,8 +5,8 @@ import numpy as np
 from qlayers._checkpoints.plain import Plain, integer_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
+from qlayers._checkpoints.tensors import Axis
 from qlayers._fields import signed, unpack
-from shared_kernels.formats import ceil_div
 
 _NIBBLE_OF_COLUMN = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
 
@@ -19,12 +19,15 @@ class AwqReader:
         self.block = 1, settings.size("group_size", "q_group_size")
 
     def read(self, layer: StoredLinear) -> Plain:
-        groups = layer.blocks(self.block)[1]
-        codes, zeros = _unpacked(layer, "qweight", layer.k), _unpacked(layer, "qzeros", groups)
-        return integer_weight(layer, 4, self.block, codes, layer.scales("scales", (groups, layer.n)).T, zeros)
+        layer.widen(self.block)
+        groups = layer.grid(self.block)[1]
+        codes, zeros = _unpacked(layer, "qweight", layer.columns), _unpacked(layer, "qzeros", groups)
+        return integer_weight(
+            layer, 4, self.block, codes, layer.scales("scales", (groups, layer.rows)).T, zeros
+        )
 
 
-def _unpacked(layer: StoredLinear, name: str, rows: int) -> np.ndarray:
+def _unpacked(layer: StoredLinear, name: str, rows: Axis) -> np.ndarray:
     """As `[N, rows]`."""
-    nibbles = unpack(layer.take(name, (rows, ceil_div(layer.n, 8)), "int32"), 4).reshape(rows, -1, 8)
-    return signed(nibbles[..., _NIBBLE_OF_COLUMN].reshape(rows, -1)[:, : layer.n], 4).T
+    nibbles = unpack(layer.take(name, (rows, layer.rows.per(8)), "int32"), 4).reshape(rows.length, -1, 8)
+    return signed(nibbles[..., _NIBBLE_OF_COLUMN].reshape(rows.length, -1)[:, : layer.n], 4).T

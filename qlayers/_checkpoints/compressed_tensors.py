@@ -6,9 +6,10 @@ import numpy as np
 
 from qlayers._checkpoints.plain import Plain, fp8_weight, integer_weight, mx_weight, nvfp4_weight
 from qlayers._checkpoints.settings import Settings
-from qlayers._checkpoints.stored import Block, StoredLinear
+from qlayers._checkpoints.stored import Block, Shape, StoredLinear
+from qlayers._checkpoints.tensors import Axis
 from qlayers._fields import signed, unpack
-from shared_kernels.formats import E4M3, FLOAT_DTYPES, WHOLE, ceil_div
+from shared_kernels.formats import E4M3, FLOAT_DTYPES, WHOLE
 
 _FORMATS = (
     "mixed-precision",
@@ -23,6 +24,8 @@ _ACTIVATIONS = {
     ("float", 8, _PER_ROW, True): "fp8_per_token",
     ("float", 8, (1, 128), True): "fp8_per_group",
     ("int", 8, _PER_ROW, True): "int8_per_token",
+    ("float", 4, _NVFP4, True): "nvfp4",
+    ("float", 4, _NVFP4, "local"): "nvfp4",  # under a static outer scale
     **{("float", bits, _MX, True): f"mxfp{bits}" for bits in (4, 6, 8)},
 }
 
@@ -84,44 +87,47 @@ class _Scheme:
         inputs.choice("symmetric", among=(True,), default=True)
         kind = inputs.choice("type", among=("int", "float"), default="int")
         bits = inputs.choice("num_bits", among=(4, 6, 8))
-        # "local" is NVFP4 under a static outer scale.
-        self.static = inputs.choice("dynamic", among=(True, False, "local"), default=False) is not True
-        self.activations = _ACTIVATIONS.get((kind, bits, _block(inputs), not self.static))
+        dynamic = inputs.choice("dynamic", among=(True, False, "local"), default=False)
+        self.activations = _ACTIVATIONS.get((kind, bits, _block(inputs), dynamic))
+        self.static = dynamic is not True
         if self.activations is None:
-            advice = "a static scale must be FP8 per tensor" if self.static else "no scheme has such inputs"
+            advice = "no scheme has such inputs" if dynamic else "a static scale must be FP8 per tensor"
             raise group.unsupported("input_activations", advice=advice)
         if self.activations.startswith("mx") and (self.integer, self.bits, self.block) != (False, bits, _MX):
             raise group.unsupported("input_activations", advice="MX inputs need weights of the same type")
 
     def read(self, layer: StoredLinear) -> Plain:
+        layer.widen(self.block)
         if "weight_shape" in layer:
             layer.check_shape()
         if self.act_order or "weight_g_idx" in layer:
             layer.check_group_order("weight_g_idx", self.block[1])
         if self.symmetric:
-            _check_no_offset(layer, "weight_zero_point", layer.blocks(self.block))
+            _check_no_offset(layer, "weight_zero_point", layer.grid(self.block))
         _check_no_offset(layer, "input_zero_point", (1,))
         plain = self._read_integers(layer) if self.integer else self._read_floats(layer)
+        if self.static and self.activations == "nvfp4":
+            return plain.with_input_scale(1 / layer.scalar("input_global_scale"))  # It divides.
         return plain.with_input_scale(layer.scalar("input_scale")) if self.static else plain
 
     def _read_integers(self, layer: StoredLinear) -> Plain:
-        bits, blocks = self.bits, layer.blocks(self.block)
+        bits, blocks = self.bits, layer.grid(self.block)
         if "weight" in layer:
-            codes = layer.take("weight", (layer.n, layer.k), "int8")
+            codes = layer.take("weight", (layer.rows, layer.columns), "int8")
             if bits == 4 and not -8 <= codes.min() <= codes.max() <= 7:
                 raise layer.error("weight", "holds codes that do not fit in 4 bits")
         else:
-            words = layer.take("weight_packed", (layer.n, ceil_div(layer.k * bits, 32)), "int32")
+            words = layer.take("weight_packed", (layer.rows, layer.columns.per(32 // bits)), "int32")
             codes = signed(unpack(words, bits)[:, : layer.k], bits)
         scales = layer.scales("weight_scale", blocks)
         zeros = None if self.symmetric else self._read_zeros(layer, *blocks)
         return integer_weight(layer, bits, self.block, codes, scales, zeros, self.activations)
 
-    def _read_zeros(self, layer: StoredLinear, rows: int, groups: int) -> np.ndarray:
+    def _read_zeros(self, layer: StoredLinear, rows: Axis, groups: Axis) -> np.ndarray:
         name, bits = "weight_zero_point", self.bits
         if name in layer and layer.dtype(name) == "int32":
-            words = layer.take(name, (ceil_div(rows * bits, 32), groups), "int32")
-            return signed(unpack(words.T, bits)[:, :rows], bits).T
+            words = layer.take(name, (rows.per(32 // bits), groups), "int32")
+            return signed(unpack(words.T, bits)[:, : rows.length], bits).T
         zeros = layer.take(name, (rows, groups), "int8")
         if bits == 4 and not -8 <= zeros.min() <= zeros.max() <= 7:
             raise layer.error(name, "holds zero points that do not fit in 4 bits")
@@ -130,11 +136,11 @@ class _Scheme:
     def _read_floats(self, layer: StoredLinear) -> Plain:
         bits, block, activations = self.bits, self.block, self.activations
         if bits == 8 and block != _MX:
-            return fp8_weight(layer, block, layer.scales("weight_scale", layer.blocks(block)), activations)
+            return fp8_weight(layer, block, layer.scales("weight_scale", layer.grid(block)), activations)
         if bits == 8:
             codes = layer.fp8_codes()
         else:
-            codes = layer.take("weight_packed", (layer.n, ceil_div(layer.k * bits, 8)), "uint8")
+            codes = layer.take("weight_packed", (layer.rows, layer.columns.per(8, bits)), "uint8")
         if block == _NVFP4:
             # This scale divides, and ours multiplies.
             return nvfp4_weight(layer, codes, 1 / layer.scalar("weight_global_scale"), activations)
@@ -157,7 +163,7 @@ def _block(scheme: Settings) -> Block:
     return 1, scheme.size("group_size")
 
 
-def _check_no_offset(layer: StoredLinear, name: str, shape: tuple[int, ...]) -> None:
+def _check_no_offset(layer: StoredLinear, name: str, shape: Shape) -> None:
     """Older writers saved zero points for symmetric schemes too."""
     if name in layer and layer.take(name, shape, "int8", E4M3.name, *FLOAT_DTYPES).astype(np.float32).any():
         raise layer.error(name, "is not zero, though the scheme is symmetric")

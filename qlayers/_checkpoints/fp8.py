@@ -21,11 +21,12 @@ class Fp8Reader:
         self.powers_of_two = settings.choice("scale_fmt", among=scale_formats, default="float") == "ue8m0"
 
     def read(self, layer: StoredLinear) -> Plain:
+        layer.widen(self.block or (1, 1))
         if self.block is None:
             plain = fp8_weight(layer, (WHOLE, WHOLE), layer.scales("weight_scale", (1, 1)), "fp8_per_tensor")
             return plain.with_input_scale(layer.scalar("input_scale")) if self.static else plain
         # These multiply, despite their name.
-        scales = layer.scales("weight_scale_inv", layer.blocks(self.block), (*FLOAT_DTYPES, E8M0))
+        scales = layer.scales("weight_scale_inv", layer.grid(self.block), (*FLOAT_DTYPES, E8M0))
         plain = fp8_weight(layer, self.block, scales, "fp8_per_group")
         return _with_e8m0_scales(layer, plain) if self.powers_of_two else plain
 

@@ -6,7 +6,6 @@ from qlayers._checkpoints.plain import Plain, integer_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
 from qlayers._fields import signed, unpack
-from shared_kernels.formats import ceil_div
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
@@ -22,17 +21,18 @@ class GptqReader:
         )
 
     def read(self, layer: StoredLinear) -> Plain:
-        n, k, bits, block = layer.n, layer.k, self.bits, (1, self.group_size)
-        groups = layer.blocks(block)[1]
-        words = layer.take("qweight", (ceil_div(k * bits, 32), n), "int32")
-        if "g_idx" in layer or (self.act_order and groups > 1):
+        layer.widen(block := (1, self.group_size))
+        bits, rows = self.bits, layer.rows
+        words = layer.take("qweight", (layer.columns.per(32 // bits), rows), "int32")
+        if "g_idx" in layer or (self.act_order and layer.grid(block)[1].size > 1):
             layer.check_group_order("g_idx", self.group_size)
-        zero_words = layer.take("qzeros", (groups, ceil_div(n * bits, 32)), "int32").view(np.uint32)
+        groups = layer.grid(block)[1]
+        zero_words = layer.take("qzeros", (groups, rows.per(32 // bits)), "int32").view(np.uint32)
         if self.version == "gptq":
             # It stores zero - 1, which borrows from the next field where a zero point is 0.
             zero_words = zero_words + np.uint32(_ONE_IN_EACH_FIELD[bits])
-        codes = signed(unpack(words.T, bits)[:, :k], bits)
-        zeros = signed(unpack(zero_words, bits)[:, :n], bits).T
-        scales = layer.scales("scales", (groups, n)).T
+        codes = signed(unpack(words.T, bits)[:, : layer.k], bits)
+        zeros = signed(unpack(zero_words, bits)[:, : layer.n], bits).T
+        scales = layer.scales("scales", (groups, rows)).T
         symmetric = self.symmetric and not zeros.any()
         return integer_weight(layer, bits, block, codes, scales, None if symmetric else zeros)

@@ -3,7 +3,7 @@
 from qlayers._checkpoints.plain import Plain, fp8_weight, nvfp4_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
-from shared_kernels.formats import WHOLE, ceil_div
+from shared_kernels.formats import WHOLE
 
 _ALGORITHMS = "nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token"
 
@@ -16,15 +16,16 @@ class ModelOptReader:
             settings.choice("group_size", among=(16,), default=16)
 
     def read(self, layer: StoredLinear) -> Plain:
+        layer.widen()
         if self.algorithm == "fp8":
             plain = fp8_weight(layer, (WHOLE, WHOLE), layer.scales("weight_scale", (1, 1)), "fp8_per_tensor")
             return plain.with_input_scale(layer.scalar("input_scale"))
         if self.algorithm == "fp8_per_channel_per_token":
-            return fp8_weight(layer, (1, WHOLE), layer.scales("weight_scale", (layer.n, 1)), "fp8_per_token")
-        activations = "nvfp4" if self.algorithm == "nvfp4" else None
-        if activations and "input_scale" in layer:
-            raise layer.error(
-                "input_scale", "is a static scale for NVFP4 activations, which is not supported"
+            return fp8_weight(
+                layer, (1, WHOLE), layer.scales("weight_scale", (layer.rows, 1)), "fp8_per_token"
             )
-        codes = layer.take("weight", (layer.n, ceil_div(layer.k, 2)), "uint8")
-        return nvfp4_weight(layer, codes, layer.scalar("weight_scale_2"), activations)
+        activations = "nvfp4" if self.algorithm == "nvfp4" else None
+        codes = layer.take("weight", (layer.rows, layer.columns.per(2)), "uint8")
+        plain = nvfp4_weight(layer, codes, layer.scalar("weight_scale_2"), activations)
+        calibrated = activations and "input_scale" in layer
+        return plain.with_input_scale(layer.scalar("input_scale")) if calibrated else plain

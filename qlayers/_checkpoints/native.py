@@ -83,8 +83,10 @@ def _read_scheme(section: Settings) -> Scheme:
 
 def _read_planes(layer: StoredLinear, config: QuantConfig) -> Planes[np.ndarray]:
     format = weight_format(config, "float32")
-    spec, blocks = format.planes(layer.n, layer.k).codes, layer.blocks(format.block)
-    codes = layer.fp8_codes() if format.element == E4M3 else layer.take("weight", spec.shape, spec.dtype)
+    layer.widen(format.block)
+    element, blocks = format.element, layer.grid(format.block)
+    sides = layer.rows, layer.columns.per(8, element.bits)
+    codes = layer.fp8_codes() if element == E4M3 else layer.take("weight", sides, element.storage)
     name = "weight_scale_inv" if config.name == "block_wise_fp8" else "weight_scale"
     dtypes = tuple(dict.fromkeys(weight_format(config, dtype).scale_dtype for dtype in FLOAT_DTYPES))
     scales = layer.scales(name, blocks, dtypes)

@@ -3,7 +3,7 @@
 from qlayers._checkpoints.plain import Plain, integer_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
-from qlayers._paddle_layouts import check_arch, check_sides, unpack_weight_only
+from qlayers._paddle_layouts import LINE_BYTES, LINE_COLUMNS, check_arch, check_sides, unpack_weight_only
 from shared_kernels.formats import WHOLE
 
 # These have no `quant_method`. The first is PaddleFormers' key, and the second FastDeploy's.
@@ -26,16 +26,23 @@ class PaddleReader:
         self.arch = arch
 
     def read(self, layer: StoredLinear) -> Plain:
-        n, k = layer.n, layer.k
+        layer.widen(self.block)
+        n, k = layer.rows.size, layer.columns.size
         # Where the options have both widths, the shape tells which a layer has.
         bits = min(self.bits) if layer.shape("quant_weight") == (n // 2, k) else max(self.bits)
         try:
             check_sides(n, k, bits, arch := check_arch(self.arch, "paddle_arch"))
         except ValueError as error:
             raise layer.error("quant_weight", f"cannot be read: {error}") from None
-        codes = unpack_weight_only(layer.take("quant_weight", (n * bits // 8, k), "int8"), bits, arch)
+        key = layer.check("quant_weight", (n * bits // 8, k), "int8")
+        # Its shape does not follow its order. Seen with these sides, a window is a smaller such weight.
+        if arch == 70:
+            sides = layer.columns, layer.rows.per(8 // bits)
+        else:
+            sides = layer.rows.per(16 // bits), layer.columns.per(LINE_COLUMNS, LINE_BYTES)
+        codes = unpack_weight_only(layer.tensors.read_part(key, *sides).reshape(-1, layer.k), bits, arch)
         name = "quant_scale" if "quant_scale" in layer else "weight_scale"  # PaddleNLP's name for them
-        scales = layer.scales(name, (layer.blocks(self.block)[1], n)).T
+        scales = layer.scales(name, layer.grid(self.block)[::-1]).T
         return integer_weight(layer, bits, self.block, codes, scales, None)
 
 

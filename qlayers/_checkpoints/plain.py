@@ -36,7 +36,7 @@ def integer_weight(
     """`codes` and `zeros` are signed, one to a byte."""
     name, group = f"wint{bits}", block[1]
     sizes = [size for size in SCHEMES[name].group_sizes if size != WHOLE and group % size == 0]
-    if group not in sizes and layer.blocks(block)[1] == 1:
+    if group not in sizes and layer.grid(block)[1].size == 1:
         group = WHOLE
     elif sizes:
         group = max(sizes)
@@ -64,12 +64,12 @@ def fp8_weight(layer: StoredLinear, block: Block, scales: np.ndarray, activation
 
 
 def mx_weight(layer: StoredLinear, name: str, codes: np.ndarray, **options: Any) -> Plain:
-    scales = layer.scales("weight_scale", layer.blocks((1, 32)), (E8M0,))
+    scales = layer.scales("weight_scale", layer.grid((1, 32)), (E8M0,))
     return Plain(get_config(name, **options), Planes(codes, scales.view(np.uint8)))
 
 
 def nvfp4_weight(layer: StoredLinear, codes: np.ndarray, outer: np.ndarray, activations: str | None) -> Plain:
-    scales = layer.scales("weight_scale", layer.blocks((1, 16)), (E4M3.name,))
+    scales = layer.scales("weight_scale", layer.grid((1, 16)), (E4M3.name,))
     if (scales.astype(np.float32) < 0).any():
         raise layer.error("weight_scale", "holds a negative scale, which NVFP4 does not have")
     return Plain(get_config("nvfp4", activations=activations), Planes(codes, scales, outer=outer))

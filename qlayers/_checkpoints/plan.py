@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qlayers._checkpoints.checkpoint import Checkpoint
-from qlayers._checkpoints.stored import StoredLinear
+from qlayers._checkpoints.stored import FLOATS, StoredLinear
 from qlayers._framework import Device, Models, Module, Tensor
 from qlayers._layer import LinearMixin, check_bias
 from qlayers._model import Place, swap_obstacle
@@ -18,7 +18,7 @@ from qlayers._weight import NAMES, Recipe
 from shared_kernels.formats import FLOAT_DTYPES
 
 Sharers = list[tuple[Place, Module]]  # linears with one weight between them
-_FLOATS = (*FLOAT_DTYPES, "float64")
+_KV_SCALES = "k_scale", "v_scale", "kv_scale"
 
 
 class Swap(NamedTuple):
@@ -123,9 +123,7 @@ class Plan:
         first, *others = stored = [copy for copy in tied if copy.name in tensors] or tied[:1]
         for name, target, transposed in stored:
             dtype, shape = self._framework.dtype(target), tuple(target.shape)
-            tensors.check(
-                name, _FLOATS if dtype in _FLOATS else (dtype,), shape[::-1] if transposed else shape
-            )
+            tensors.check(name, FLOATS if dtype in FLOATS else (dtype,), shape[::-1] if transposed else shape)
             self._used.add(name)
         for other in others:
             if not np.array_equal(tensors.read(first.name), tensors.read(other.name)):
@@ -139,6 +137,8 @@ class Plan:
             owner, _, last = name.rpartition(".")
             if owner in linears and last == "bias" and not self._tensors.read(name).any():
                 continue  # AutoGPTQ gave every layer a bias
+            if last in _KV_SCALES:
+                raise self._tensors.error(name, "is for a quantized KV cache, which is not supported")
             if owner in linears or (owner in modules and "scale" in last):
                 raise self._tensors.error(
                     name, "has no place in the model, and dropping it would change results"

@@ -1,6 +1,7 @@
 """A checkpoint's quantization options, wherever they are kept and however they are spelled."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from qlayers._checkpoints.folder import CONFIG_BYTES, LISTING_BYTES, read_json
 
 _REQUIRED: Any = object()
+_WORDS = {"true": True, "false": False}
 # Files of options, each with the method that it implies where no `quant_method` is given.
 _SIDE_FILES = {
     "quantize_config.json": "gptq",
@@ -45,6 +47,7 @@ class Settings:
         for choice in among:
             if value == choice:
                 return choice
+        self.get(*spellings)  # raises if it is missing
         raise self.unsupported(*spellings, advice=f"it must be {' or '.join(map(json.dumps, among))}")
 
     def flag(self, key: str, default: bool) -> bool:
@@ -52,13 +55,13 @@ class Settings:
 
     def size(self, *spellings: str) -> int:
         """A positive count, or -1 for a whole axis."""
-        value = self.get(*spellings)
+        value = _folded(self.get(*spellings))
         if type(value) is not int or (value < 1 and value != -1):
             raise self.unsupported(*spellings, advice="it must be a positive integer or -1")
         return value
 
     def block(self, key: str) -> tuple[int, int]:
-        match self.get(key):
+        match _folded(self.get(key)):
             case [int(rows), int(columns)] if rows > 0 and columns > 0:
                 return rows, columns
         raise self.unsupported(key, advice="it must be two positive integers")
@@ -68,7 +71,7 @@ class Settings:
 
     def forbid(self, *keys: str) -> None:
         for key in keys:
-            if self.get(key, default=None):
+            if _folded(self.get(key, default=None)):
                 raise self.unsupported(key, advice="it must be empty")
 
     def unsupported(self, *spellings: str, advice: str) -> ValueError:
@@ -97,4 +100,12 @@ def read_settings(folder: Path) -> tuple[Settings, str | None] | None:
 
 
 def _folded(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    """One spelling for each value: "4" and 4.0 are 4, and "False" is false."""
+    if isinstance(value, list):
+        return [_folded(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    return int(text) if re.fullmatch(r"-?\d{1,9}", text) else _WORDS.get(text, text)

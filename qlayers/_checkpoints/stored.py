@@ -1,29 +1,44 @@
 """One linear layer as the files hold it."""
 
-from math import prod
+from math import lcm, prod
 
 import numpy as np
 
-from qlayers._checkpoints.tensors import Tensors
-from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, ceil_div
+from qlayers._checkpoints.tensors import Axis, Tensors
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE
 
 Block = tuple[int, int]  # rows and columns that share a scale
+Shape = tuple[int | Axis, ...]
+FLOATS = (*FLOAT_DTYPES, "float64")
 _MARKS = "qweight", "qzeros", "weight_packed", "quant_weight", "weight_scale", "weight_scale_inv"
+_PACKED = 8, 64  # no format packs more rows or columns than these together
 
 
 class StoredLinear:
-    """Hands out a layer's tensors, checked, and notes which were taken so that none is dropped."""
+    """Hands out a layer's tensors, checked, and notes which were taken so that none is dropped.
 
-    def __init__(self, tensors: Tensors, path: str, n: int, k: int) -> None:
-        self.tensors, self.path, self.n, self.k = tensors, path, n, k
+    Only the window of `rows` and `columns` is read, and `n` and `k` are its sides.
+    """
+
+    def __init__(self, tensors: Tensors, path: str, n: int | Axis, k: int | Axis) -> None:
+        self.tensors, self.path, self.rows, self.columns = tensors, path, _axis(n), _axis(k)
         self.taken: set[str] = set()
+        self.g_idx: np.ndarray | None = None  # the group of every column, where they are out of order
+
+    @property
+    def n(self) -> int:
+        return self.rows.length
+
+    @property
+    def k(self) -> int:
+        return self.columns.length
 
     def __contains__(self, name: str) -> bool:
         return f"{self.path}.{name}" in self.tensors
 
     def mark(self) -> str | None:
         """A tensor which shows that the layer is quantized, if it is."""
-        if "weight" in self and self.dtype("weight") not in (*FLOAT_DTYPES, "float64"):
+        if "weight" in self and self.dtype("weight") not in FLOATS:
             return "weight"
         return next((name for name in _MARKS if name in self), None)
 
@@ -36,21 +51,36 @@ class StoredLinear:
     def error(self, name: str, problem: str) -> ValueError:
         return self.tensors.error(f"{self.path}.{name}", problem)
 
-    def blocks(self, block: Block) -> tuple[int, int]:
-        rows, columns = block
-        return (
-            1 if rows == WHOLE else ceil_div(self.n, rows),
-            1 if columns == WHOLE else ceil_div(self.k, columns),
+    def widen(self, block: Block = (1, 1)) -> None:
+        """Grows the window until it cuts no packed word and no such block. A reader begins with this."""
+        self.rows, self.columns = (
+            axis.widened(lcm(packed, side if 0 < side < axis.size else 1))
+            for axis, side, packed in zip((self.rows, self.columns), block, _PACKED, strict=True)
         )
 
-    def take(self, name: str, shape: tuple[int, ...], *dtypes: str) -> np.ndarray:
-        # Writers differ on whether to keep an axis of length 1.
-        squeezed = [tuple(size for size in shape if size != 1), *([(1,)] if prod(shape) == 1 else [])]
-        self.tensors.check(key := f"{self.path}.{name}", dtypes, shape, *squeezed)
-        self.taken.add(key)
-        return self.tensors.read(key).reshape(shape)
+    def grid(self, block: Block) -> tuple[Axis, Axis]:
+        """The sides of a tensor with an entry for each block. Shuffled columns may need any group."""
+        columns = self.columns if self.g_idx is None else Axis.whole(self.columns.size)
+        return self.rows.per(block[0]), columns.per(block[1])
 
-    def scales(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOAT_DTYPES) -> np.ndarray:
+    def blocks(self, block: Block) -> tuple[int, int]:
+        rows, columns = self.grid(block)
+        return rows.length, columns.length
+
+    def check(self, name: str, sizes: tuple[int, ...], *dtypes: str) -> str:
+        """Returns the tensor's full name."""
+        # Writers differ on whether to keep an axis of length 1.
+        squeezed = [tuple(size for size in sizes if size != 1), *([(1,)] if prod(sizes) == 1 else [])]
+        self.tensors.check(key := f"{self.path}.{name}", dtypes, sizes, *squeezed)
+        self.taken.add(key)
+        return key
+
+    def take(self, name: str, shape: Shape, *dtypes: str) -> np.ndarray:
+        axes = [_axis(side) for side in shape]
+        key = self.check(name, tuple(axis.size for axis in axes), *dtypes)
+        return self.tensors.read_part(key, *axes).reshape([axis.length for axis in axes])
+
+    def scales(self, name: str, shape: Shape, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> np.ndarray:
         """E8M0 scales come back as that type, even where they were saved as bytes."""
         scales = self.take(name, shape, *dtypes, *(["uint8"] if E8M0 in dtypes else []))
         scales = scales.view(E8M0) if scales.dtype == np.uint8 else scales
@@ -66,17 +96,24 @@ class StoredLinear:
         return scale
 
     def fp8_codes(self) -> np.ndarray:
-        codes = self.take("weight", (self.n, self.k), E4M3.name)
-        if (codes.view(np.uint8) & 0x7F).max() == 0x7F:
+        codes = self.take("weight", (self.rows, self.columns), E4M3.name)
+        if codes.view(np.int8).max() == 0x7F or codes.view(np.uint8).max() == 0xFF:
             raise self.error("weight", "holds NaN")
         return codes
 
     def check_shape(self) -> None:
-        shape = self.take("weight_shape", (2,), "int64", "int32").tolist()
-        if shape != [self.n, self.k]:
-            raise self.error("weight_shape", f"says {shape}, but the layer is {[self.n, self.k]}")
+        shape, sides = (
+            self.take("weight_shape", (2,), "int64", "int32").tolist(),
+            [self.rows.size, self.columns.size],
+        )
+        if shape != sides:
+            raise self.error("weight_shape", f"says {shape}, but the layer is {sides}")
 
     def check_group_order(self, name: str, group_size: int) -> None:
-        in_order = 0 if group_size == WHOLE else np.arange(self.k) // group_size
-        if (self.take(name, (self.k,), "int32", "int64") != in_order).any():
+        in_order = 0 if group_size == WHOLE else np.arange(self.columns.size) // group_size
+        if (self.take(name, (self.columns.size,), "int32", "int64") != in_order).any():
             raise self.error(name, "shuffles the groups: act-order is not supported")
+
+
+def _axis(side: int | Axis) -> Axis:
+    return side if isinstance(side, Axis) else Axis.whole(side)

@@ -11,7 +11,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from qlayers._checkpoints.folder import LISTING_BYTES, read_json
+from shared_kernels.formats import WHOLE, ceil_div, round_up
 
+_LEAST_SKIP = 128  # bytes of each row; to read fewer is cheaper than to seek past them
 _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -31,6 +33,37 @@ class Entry(NamedTuple):
     dtype: str
     start: int  # in bytes, from the start of the file
     end: int
+
+
+class Axis(NamedTuple):
+    """A side of a tensor, and the stretch of it that is wanted."""
+
+    size: int
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, size: int) -> "Axis":
+        return cls(size, 0, size)
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def per(self, count: int, each: int = 1) -> "Axis":
+        """The side of a tensor that has `each` entries for every `count` of this one."""
+        if count == WHOLE or (each == 1 and count >= self.size):
+            return Axis.whole(1)
+        assert self.start * each % count == 0, "the stretch starts inside an entry"
+        return Axis._make(ceil_div(place * each, count) for place in self)
+
+    def widened(self, multiple: int) -> "Axis":
+        return Axis(
+            self.size, self.start - self.start % multiple, min(round_up(self.stop, multiple), self.size)
+        )
+
+
+_ONE = Axis.whole(1)
 
 
 class Tensors:
@@ -68,6 +101,24 @@ class Tensors:
         # safetensors checks the files, but cannot hand FP8 to NumPy.
         file, shape, dtype, start, _ = self.entries[name]
         return np.fromfile(file, dtype, prod(shape), offset=start).reshape(shape)
+
+    def read_part(self, name: str, rows: Axis, columns: Axis = _ONE) -> np.ndarray:
+        """A window of the tensor, seen as a matrix with these sides. The rest of the file is not read."""
+        file, shape, dtype, start, _ = self.entries[name]
+        assert rows.size * columns.size == prod(shape)
+        size = np.dtype(dtype).itemsize
+        pitch = columns.size * size
+        start += rows.start * pitch
+        if (columns.size - columns.length) * size < _LEAST_SKIP:
+            band = np.fromfile(file, dtype, rows.length * columns.size, offset=start)
+            return np.ascontiguousarray(band.reshape(-1, columns.size)[:, columns.start : columns.stop])
+        part = np.empty((rows.length, columns.length * size), np.uint8)
+        with file.open("rb", buffering=0) as stream:
+            for index, row in enumerate(part):
+                stream.seek(start + index * pitch + columns.start * size)
+                if stream.readinto(row) != len(row):
+                    raise self.error(name, "was cut short while it was read")
+        return part.view(dtype)
 
 
 def _find_listing(folder: Path) -> Path:

@@ -159,6 +159,30 @@ def test_static_fp8(kit, rng, tmp_path, options):
     assert assert_loads(kit, tmp_path, codes.astype(np.float64) / 8).quant_config.input_scale == 0.0625
 
 
+def calibrated_nvfp4(writer):
+    """The sample's weight, under inputs whose outer scale is 1/64."""
+    if writer == "modelopt":
+        options, tensors, expected = sample("modelopt_nvfp4")
+        return (
+            options | {"quant_algo": "NVFP4"},
+            tensors | {"proj.input_scale": np.array(1 / 64, "f4")},
+            expected,
+        )
+    options, tensors, expected = sample("compressed_tensors_nvfp4a16")
+    group = options["config_groups"]["group_0"]
+    group["input_activations"] = group["weights"] | {"dynamic": "local"}
+    return options, tensors | {"proj.input_global_scale": np.array([64], "f4")}, expected
+
+
+@pytest.mark.parametrize("writer", ["modelopt", "compressed-tensors"])
+def test_calibrated_nvfp4(kit, rng, tmp_path, writer):
+    options, tensors, expected = calibrated_nvfp4(writer)
+    layer = kit.ql.load_checkpoint(model_for(kit, tensors, expected), write(tmp_path, options, tensors)).proj
+    assert (layer.quant_config.activations, layer.quant_config.input_scale) == ("nvfp4", 1 / 64)
+    assert kit.state(layer)["input_scale"].tolist() == [1 / 64]
+    assert_layer(kit, layer, random(rng, (3, expected.shape[1]), expected.dtype.name))
+
+
 def test_ascend_mxfp8(kit, rng, tmp_path):
     codes, scales = fp8_codes(rng, 8, 80), rng.integers(118, 126, (8, 3), np.uint8)
     write(tmp_path, None, under("proj", weight=codes, weight_scale=scales))
@@ -179,6 +203,7 @@ def test_ascend_mxfp8(kit, rng, tmp_path):
             {"Quantization_Config": {"QUANT_METHOD": "GPTQ", "Bits": 4, "Group_Size": 128}},
         ),
         ("gptq_v1", "config.json", {"text_config": {"quantization_config": GPTQ | {"group_size": 128}}}),
+        ("gptq_v1", "quantize_config.json", {"bits": "4", "group_size": 128.0, "sym": "False"}),
         ("awq_gemm", "quant_config.json", {"w_bit": 4, "q_group_size": 128, "version": "GEMM"}),
         ("modelopt_nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "W4A16_NVFP4"}}),
     ],

@@ -87,10 +87,11 @@ def test_tensors(kit, tmp_path, name, tensor, change, problem):
     assert_refused(kit, model, write(tmp_path, options, tensors), f"model.safetensors: {key} {problem}")
 
 
-def test_static_nvfp4_activations(kit, tmp_path):
+@pytest.mark.parametrize("name", ["proj.k_scale", "attn.v_scale", "attn.impl.kv_scale"])
+def test_scales_of_a_kv_cache(kit, tmp_path, name):
     options, tensors, expected = sample("modelopt_nvfp4")
-    write(tmp_path, options | {"quant_algo": "NVFP4"}, tensors | {"proj.input_scale": np.ones(1, np.float32)})
-    assert_refused(kit, model_for(kit, tensors, expected), tmp_path, "proj.input_scale is a static scale")
+    write(tmp_path, options, tensors | {name: np.ones(1, np.float32)})
+    assert_refused(kit, model_for(kit, tensors, expected), tmp_path, f"{name} .*KV cache")
 
 
 def test_groups_of_16(kit, rng, tmp_path):
