@@ -25,7 +25,7 @@ class PaddleOps:
     def arange(self, count: int, like: Tensor) -> Tensor:
         # paddle.arange reads its bounds back from the device.
         ones = self.full([count], 1, "int32", like)
-        return ones.cumsum(0, dtype="int32") - ones
+        return self.cumsum(ones) - ones
 
     def is_dense(self, tensor: Tensor) -> bool:
         return bool(tensor.is_contiguous())
@@ -53,8 +53,31 @@ class PaddleOps:
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return paddle.concat(list(tensors), axis)
 
-    def take(self, table: Tensor, indices: Tensor) -> Tensor:
-        return paddle.gather(table, indices)
+    def sum(self, tensor: Tensor, axis: int) -> Tensor:
+        return tensor.sum(axis, keepdim=True)
+
+    def cumsum(self, vector: Tensor) -> Tensor:
+        return vector.cumsum(0, dtype="int32")
+
+    def exp(self, tensor: Tensor) -> Tensor:
+        return paddle.exp(tensor)
+
+    def erf(self, tensor: Tensor) -> Tensor:
+        return paddle.erf(tensor)
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        return self.cast(paddle.argsort(tensor, axis=-1, stable=True), "int32")
+
+    def count_below(self, ascending: Tensor, values: Tensor) -> Tensor:
+        return paddle.searchsorted(ascending, values, out_int32=True)
+
+    def take(self, table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        if table.dtype == paddle.float16:  # which it cannot gather on the CPU
+            return paddle.gather(table.view(paddle.int16), indices, axis).view(paddle.float16)
+        return paddle.gather(table, indices, axis)
+
+    def put(self, vector: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        return paddle.scatter(vector, indices, values)
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         return paddle.matmul(x, weight, transpose_y=True)

@@ -5,7 +5,9 @@ multiplying with a reciprocal, and Paddle would turn -0 into 0, or copy the numb
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 from qlayers._framework import Framework, Tensor
@@ -30,10 +32,19 @@ class Workspace:
         return self.array(self._constants[value, dtype])
 
     def zeros(self, shape: Sequence[int], dtype: str) -> "Array":
-        return self.array(self.ops.full(shape, 0, dtype, self._like))
+        return self.full(shape, 0, dtype)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> "Array":
+        return self.array(self.ops.full(shape, value, dtype, self._like))
 
     def arange(self, count: int) -> "Array":
         return self.array(self.ops.arange(count, self._like))
+
+
+@contextmanager
+def workspace(framework: Framework, like: Tensor) -> Iterator[Workspace]:
+    with framework.ops.scope(like):
+        yield Workspace(framework, like)
 
 
 def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[["Array", "Array | float"], "Array"]:
@@ -48,6 +59,7 @@ class Array:
     __sub__ = _binary(operator.sub)
     __mul__ = _binary(operator.mul)
     __truediv__ = _binary(operator.truediv)
+    __floordiv__ = _binary(operator.floordiv)
     __and__ = _binary(operator.and_)
     __or__ = _binary(operator.or_)
     __xor__ = _binary(operator.xor)
@@ -89,6 +101,9 @@ class Array:
     def reshape(self, *shape: int) -> "Array":
         return self._new(self.space.framework.reshape(self.tensor, shape))
 
+    def column(self) -> "Array":
+        return self.reshape(prod(self.shape), 1)
+
     def resized(self, rows: int, columns: int) -> "Array":
         """This matrix, cut or padded with zeros at its far edges."""
         array = self if self.shape[0] <= rows and self.shape[1] <= columns else self[:rows, :columns]
@@ -107,6 +122,36 @@ class Array:
 
     def max(self, axis: int) -> "Array":
         return self if self.shape[axis] == 1 else self._new(self.space.ops.max(self.tensor, axis))
+
+    def sum(self, axis: int) -> "Array":
+        return self._new(self.space.ops.sum(self.tensor, axis))
+
+    def cumsum(self) -> "Array":
+        return self._new(self.space.ops.cumsum(self.tensor))
+
+    def exp(self) -> "Array":
+        return self._new(self.space.ops.exp(self.tensor))
+
+    def erf(self) -> "Array":
+        return self._new(self.space.ops.erf(self.tensor))
+
+    def order(self) -> "Array":
+        return self._new(self.space.ops.argsort(self.tensor))
+
+    def count_below(self, values: "Array") -> "Array":
+        return self._new(self.space.ops.count_below(self.tensor, values.tensor))
+
+    def pick(self, indices: "Array") -> "Array":
+        """The items of the first axis that a vector names."""
+        return self._new(self.space.ops.take(self.tensor, indices.tensor))
+
+    def pick_in_rows(self, indices: "Array") -> "Array":
+        """`self[i, indices[i, j]]`."""
+        rows, columns = self.shape
+        return self.column().take(indices + self.space.arange(rows).column() * columns)
+
+    def put(self, indices: "Array", values: "Array") -> "Array":
+        return self._new(self.space.ops.put(self.tensor, indices.tensor, values.tensor))
 
     def replaced(self, condition: "Array", value: "Array | float") -> "Array":
         """`value` where `condition` holds, and this array elsewhere."""

@@ -2,9 +2,20 @@
 
 from collections.abc import Iterator
 
-from qlayers._framework_arrays import Array
+from qlayers._framework import Tensor
+from qlayers._framework_arrays import Array, Workspace
 from qlayers._framework_codecs import from_e8m0, from_small_float, unpack
-from shared_kernels.formats import E4M3, E8M0, WHOLE, Element, Format, Planes, ceil_div, round_up
+from shared_kernels.formats import (
+    E4M3,
+    E8M0,
+    WHOLE,
+    WIDE_ELEMENTS,
+    Element,
+    Format,
+    Planes,
+    ceil_div,
+    round_up,
+)
 
 SLICE_VALUES = 2**22  # 16 MB of float32: enough work to hide a launch, and little memory.
 
@@ -70,15 +81,26 @@ class Decoder:
         return values * outer if outer else values
 
     def _values(self, codes: Array) -> Array:
+        if (name := self._format.element.name) in WIDE_ELEMENTS:
+            return codes.view(name).to("float32")
         if not self._table:
             return codes.to("float32")
         bits = self._format.element.bits
         return self._table.take(unpack(bits, codes) if 8 % bits else codes.to("int32"))
 
 
+def decode(format: Format, x: Planes[Array], k: int) -> Array:
+    return Decoder(format, x, k)[slice(0, x.codes.shape[0])]
+
+
+def as_arrays(space: Workspace, planes: Planes[Tensor]) -> Planes[Array]:
+    """FP8 becomes uint8, since a device may be unable even to slice it."""
+    return planes.map(space.array).map(lambda a: a.view("uint8") if a.dtype == E4M3.storage else a)
+
+
 def _table(element: Element, codes: Array) -> Array | None:
     """The values in each byte, or in each field if those straddle bytes. None where a cast will do."""
-    if element.storage == "int8":
+    if element.storage == "int8" or element.name in WIDE_ELEMENTS:
         return None
     count = 2**element.bits if 8 % element.bits else 256
     fields = codes.space.arange(count).reshape(count, 1)

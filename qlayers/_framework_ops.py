@@ -1,4 +1,4 @@
-"""The tensor operations that the `framework` back end asks for, chosen because every device has them."""
+"""The tensor operations that qlayers computes with, chosen because every device has them."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -41,8 +41,27 @@ class Ops(Protocol):
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
 
-    def take(self, table: Tensor, indices: Tensor) -> Tensor:
-        """The rows of `table` that an int32 vector names."""
+    def sum(self, tensor: Tensor, axis: int) -> Tensor:
+        """The axis stays, with length 1."""
+
+    def cumsum(self, vector: Tensor) -> Tensor:
+        """In int32."""
+
+    def exp(self, tensor: Tensor) -> Tensor: ...
+
+    def erf(self, tensor: Tensor) -> Tensor: ...
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        """Along the last axis, ascending and stable, in int32."""
+
+    def count_below(self, ascending: Tensor, values: Tensor) -> Tensor:
+        """For each of a vector of values, how many of a sorted vector are smaller, in int32."""
+
+    def take(self, table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        """The items of an axis that an int32 vector names."""
+
+    def put(self, vector: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        """A copy with `values` at int32 `indices`. Of those for one index, any may win."""
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         """x @ weight^T."""

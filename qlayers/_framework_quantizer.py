@@ -20,8 +20,8 @@ from qlayers._framework_codecs import (
     round_to_even,
     to_small_float,
 )
-from qlayers._framework_decoder import Tiling, decode_scales, row_slices
-from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format, float_layout
+from qlayers._framework_decoder import Tiling, decode, decode_scales, row_slices
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format, Planes, float_layout
 
 # The reciprocal of this outer scale, divided by the smallest block scale, is still finite.
 SMALLEST_OUTER = 2.0**-120
@@ -59,7 +59,10 @@ class Quantizer:
         format, element = self._format, self._format.element
         for rows, tiling, tiles in self._slices():
             scales = decode_scales(format, tiling.share(self.scales))
-            ratios = _unscale(format, tiles, scales, self.outer)
+            outer = self.outer
+            if outer and format.outer_by_row:
+                outer = outer[rows].reshape(tiles.shape[0], 1, 1, 1)
+            ratios = _unscale(format, tiles, scales, outer)
             if element.is_integer:
                 fields = _to_integer(element, ratios, self.zeros and tiling.share(self.zeros))
             else:
@@ -80,7 +83,7 @@ class Quantizer:
         elif dtype == E8M0:
             fields = _power_of_two(format, largest)
         else:
-            fields = _scale_within_outer(format.element, largest, self.outer)
+            fields = _scale_within_outer(format.element, largest, self.outer and self.outer.column())
         fields = _flag_non_finite(fields, largest, dtype)
         return _as_float(fields, dtype) if dtype in FLOAT_DTYPES else fields.to("uint8")
 
@@ -108,6 +111,18 @@ class Quantizer:
         for rows in row_slices(self._format, n, k):
             tiling = Tiling(self._format, rows, k)
             yield rows, tiling, tiling.split(self._source[rows].to("float32"))
+
+
+def round_trip(format: Format, x: Array, scale: Array | None) -> Array:
+    """What quantizing leaves of activations. `scale` is static: one, or one a row if the format has that."""
+    if format.outer_scale:
+        found = Quantizer(format, x, None, scale)
+    else:
+        found = Quantizer(format, x, scale and scale.column())
+    codes = concat([codes for _, codes in found.codes()], 0)
+    signed = format.element.storage == "int8"
+    planes = Planes(codes.view("int8") if signed else codes, found.scales, found.zeros, found.outer)
+    return decode(format, planes, x.shape[1])
 
 
 def _exact_scale(format: Format, ranges: Ranges) -> Array:

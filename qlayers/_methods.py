@@ -22,9 +22,9 @@ from qlayers._platforms import (
     preferred_methods,
     wrong_platform,
 )
-from shared_kernels.backend import Backend, Matrix
+from shared_kernels.backend import MappingBackend, Matrix
 from shared_kernels.cuda.prepack import multiplies_in_8_bits
-from shared_kernels.formats import E8M0, Format
+from shared_kernels.formats import E8M0, Format, unquantized_format
 
 _VARIABLE = "QLAYERS_METHOD"
 _warned: set[str] = set()
@@ -56,8 +56,10 @@ def select_method(
     """
     config, target = get_config(config), named_target(platform, architecture)
     check_layer(layer)
-    if config is None:
+    if config is None and layer == "linear":
         return UNQUANTIZED
+    if config is None:
+        return _select(target, None, layer, unquantized_format("bfloat16"), None, method)[0]
     formats = weight_format(config, "bfloat16"), activation_format(config)
     return _select(target, config.name, layer, *formats, method)[0]
 
@@ -68,11 +70,16 @@ def make_engine(
     matrix: Matrix,
     config: QuantConfig | None,
     forced: str | None = None,
+    layer: str = "linear",
 ) -> Engine:
-    """`config` is None for a matrix that belongs to no layer."""
+    """`config` is None for a matrix that is unquantized, or belongs to no layer.
+
+    `layer` is "linear", "mot" or "moe".
+    """
+    check_layer(layer)
     scheme = config.name if config else None
     method, refusals = _select(
-        device_target(device), scheme, "linear", matrix.format, matrix.activations, forced
+        device_target(device), scheme, layer, matrix.format, matrix.activations, forced
     )
     for refusal in refusals:
         if refusal not in _warned:
@@ -184,7 +191,7 @@ def _describe_cuda(capability: int, weight: Format, activations: Format | None) 
 
 
 @cache
-def _backend(method: str, device: Device, ptx: str | None) -> Backend:
+def _backend(method: str, device: Device, ptx: str | None) -> MappingBackend:
     """`ptx` is only a key: the Triton back end reads that setting when it is made."""
     if method == "cpu":
         from shared_kernels.cpu.backend import CpuBackend

@@ -47,8 +47,29 @@ class TorchOps:
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(tensors), axis)
 
-    def take(self, table: Tensor, indices: Tensor) -> Tensor:
-        return table.index_select(0, indices)
+    def sum(self, tensor: Tensor, axis: int) -> Tensor:
+        return tensor.sum(axis, keepdim=True)
+
+    def cumsum(self, vector: Tensor) -> Tensor:
+        return vector.cumsum(0, dtype=torch.int32)
+
+    def exp(self, tensor: Tensor) -> Tensor:
+        return torch.exp(tensor)
+
+    def erf(self, tensor: Tensor) -> Tensor:
+        return torch.erf(tensor)
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        return tensor.argsort(dim=-1, stable=True).int()
+
+    def count_below(self, ascending: Tensor, values: Tensor) -> Tensor:
+        return torch.searchsorted(ascending, values, out_int32=True)
+
+    def take(self, table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return table.index_select(axis, indices)
+
+    def put(self, vector: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+        return vector.scatter(0, indices.long(), values)
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         return x @ weight.T

@@ -4,13 +4,16 @@ import numpy as np
 
 from shared_kernels import cpu
 from shared_kernels.backend import Gemm, Given, Matrix
+from shared_kernels.cpu.mapped import CpuMappedGemm
 from shared_kernels.dlpack import CPU, View
 from shared_kernels.formats import Format, Planes
+from shared_kernels.mapping import Gate, Load, MappedGemm
 
 
 class CpuBackend:
     x_alignment = 1
     prepack = None
+    dispatch = None
 
     def quantize(
         self,
@@ -47,3 +50,17 @@ class CpuBackend:
 
     def quantized_gemm(self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str) -> None:
         """Decoding the activations costs little beside the product."""
+
+    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+        """Any will do, as an expert's tiles are multiplied together."""
+        return 16
+
+    def mapped_gemm(
+        self,
+        matrix: Matrix,
+        experts: tuple[Planes[View], Planes[View]],
+        x: str | Format,
+        out_dtype: str,
+        gate: Gate | None,
+    ) -> MappedGemm | None:
+        return None if isinstance(x, Format) else CpuMappedGemm(matrix, experts, out_dtype, gate)

@@ -90,6 +90,12 @@ def to_small_float(element: Element, value: Value) -> Value:
 def load_codes(element: Element, address: Value) -> Value:
     """A step of codes as float32. Integers still include the element's offset."""
     bits = element.bits
+    if bits == 32:
+        return Pointer(address).load(STEP)
+    if bits == 16:
+        return (from_bfloat16 if element.name == "bfloat16" else from_float16)(
+            Pointer(address, I16).load(STEP)
+        )
     if element.is_integer and bits == 8:
         return Pointer(address, I8).load(STEP).to(F32)
     if element.is_integer:

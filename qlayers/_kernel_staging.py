@@ -1,0 +1,134 @@
+"""Lays operands out as a back end's kernels want them."""
+
+from functools import lru_cache
+from math import prod
+
+from qlayers._framework import Device, Framework, Tensor
+from shared_kernels.backend import SCRATCH_FLOATS, Backend, Given
+from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes, pointer
+from shared_kernels.formats import FLOAT_DTYPES, WHOLE, Format, Planes, round_up
+
+
+class Staging:
+    """One call's stream and temporaries. Its views are good for as long as it lives."""
+
+    __slots__ = "_backend", "_device", "_framework", "_held", "stream"
+
+    def __init__(self, framework: Framework, device: Device, backend: Backend) -> None:
+        self._framework, self._device, self._backend = framework, device, backend
+        self.stream = 0 if device.platform == "cpu" else framework.stream(device)
+        self._held: list[Tensor] = []
+
+    def as_matrix(self, view: View) -> View:
+        if len(view.shape) == 2:
+            return view
+        leading = merged_axes(view.shape[:-1], view.strides[:-1]) or [(1, view.shape[-1])]
+        if len(leading) > 1:
+            return self.gather(view)
+        return view._replace(shape=(leading[0][0], view.shape[-1]), strides=(leading[0][1], view.strides[-1]))
+
+    def aligned(self, x: View) -> tuple[int, int, int]:
+        """The address, number and stride of x's rows, copied if a GEMM cannot read them as they lie."""
+        alignment = self._backend.x_alignment
+        tokens, stride = _rows(x.shape, x.strides, x.dtype, alignment)
+        if stride and x.pointer % alignment == 0:
+            return x.pointer, tokens, stride
+        copy = self.gather(x)
+        return copy.pointer, tokens, copy.strides[0]
+
+    def aligned_matrix(self, x: View) -> View:
+        address, tokens, stride = self.aligned(x)
+        return View(address, x.device, x.dtype, (tokens, x.shape[-1]), (stride, 1))
+
+    def dense_address(self, vector: View) -> int:
+        return (vector if vector.strides == (1,) else self.gather(vector)).pointer
+
+    def readable(self, plain: Planes[Tensor]) -> Planes[View]:
+        views = plain.map(self._framework.view)
+        return views if views.codes.strides[1] == 1 else views._replace(codes=self.gather(views.codes))
+
+    def gather(self, source: View) -> View:
+        copy = self._padded(prod(source.shape[:-1]), source.shape[-1], source.dtype)
+        self._backend.copy(source, copy, self.stream)
+        return copy
+
+    def quantize(self, format: Format, source: View, out: Planes[View], given: Given, eps: float) -> None:
+        scratch = 0
+        if given == "nothing" and spans_rows(format):
+            scratch = pointer(self._new((SCRATCH_FLOATS,), "float32"))
+        self._backend.quantize(format, source, out, self.stream, given, eps, scratch)
+
+    def quantize_input(self, format: Format, x: View, scale: Tensor | None) -> Planes[View]:
+        """One allocation holds all planes, laid out as a QuantizedGemm wants them.
+
+        The static `scale` is a dense vector: of one item, or of one for each row if the format has that.
+        """
+        x = self.as_matrix(x)
+        size, planes = _input_layout(format, *x.shape, x.device)
+        base = pointer(self._new((size,), "uint8"))
+        planes = planes.map(lambda view: View(base + view[0], *view[1:]))
+        given: Given = "nothing" if scale is None else "outer" if format.outer_scale else "scales"
+        if given == "outer":
+            assert planes.outer
+            planes = planes._replace(outer=planes.outer._replace(pointer=pointer(scale)))
+        elif given == "scales" and format.block[0] == WHOLE:
+            planes = planes._replace(scales=View(pointer(scale), x.device, "float32", (1, 1), (1, 16)))
+        elif given == "scales":  # A kernel may read past the last row, so they move to where it can.
+            assert planes.scales
+            self._backend.copy(self._framework.view(scale), planes.scales.T, self.stream)
+        self.quantize(format, x, planes, given, 0.0)
+        return planes
+
+    def quantized_input(self, x: Planes[Tensor]) -> Planes[View]:
+        """Plain planes as a QuantizedGemm wants them."""
+        views = x.map(self._framework.view)
+        assert views.scales
+        return views._replace(codes=self.aligned_matrix(views.codes), scales=self.gather(views.scales.T).T)
+
+    def decode(self, format: Format, x: Planes[View], k: int) -> View:
+        values = self._padded(x.codes.shape[0], k, exact_dtype(format))
+        self._backend.dequantize(format, x, values, self.stream)
+        return values
+
+    def _padded(self, rows: int, columns: int, dtype: str) -> View:
+        """A new matrix with dense, aligned rows."""
+        stride = round_up(columns, 16)
+        view = self._framework.view(self._new((rows, stride), dtype))
+        return view._replace(shape=(rows, columns), strides=(stride, 1))
+
+    def _new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        self._held.append(self._framework.empty(shape, dtype, self._device))
+        return self._held[-1]
+
+
+def exact_dtype(format: Format) -> str:
+    """A small float times a small scale is exact in bf16, and anything else needs float32."""
+    return "float32" if format.outer_scale or format.scale_dtype in FLOAT_DTYPES else "bfloat16"
+
+
+def spans_rows(format: Format) -> bool:
+    """Whether it has a scale for the whole matrix."""
+    return format.outer_scale or format.block == (WHOLE, WHOLE)
+
+
+@lru_cache(maxsize=4096)
+def _rows(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, alignment: int) -> tuple[int, int]:
+    """How many tokens x has, and their stride; 0 where a kernel cannot read them as they lie."""
+    leading = merged_axes(shape[:-1], strides[:-1])
+    stride = leading[0][1] if leading else round_up(shape[-1], 16)
+    readable = len(leading) <= 1 and strides[-1] == 1 and stride >= shape[-1]
+    return prod(shape[:-1]), stride if readable and stride * ITEM_BYTES[dtype] % alignment == 0 else 0
+
+
+@lru_cache(maxsize=4096)
+def _input_layout(format: Format, tokens: int, k: int, device: tuple[int, int]) -> tuple[int, Planes[View]]:
+    """The bytes that quantized activations take, and their planes as offsets into those."""
+    codes, scales, _, outer = format.planes(tokens, k)
+    assert scales
+    row, column = round_up(codes.shape[1], 16), round_up(scales.shape[0], 16)
+    outer_at = tokens * row + column * scales.shape[1] * ITEM_BYTES[scales.dtype]
+    return outer_at + 4, Planes(
+        View(0, device, codes.dtype, codes.shape, (row, 1)),
+        View(tokens * row, device, scales.dtype, scales.shape, (1, column)),
+        outer=outer and View(outer_at, device, outer.dtype, outer.shape, (1,)),
+    )
