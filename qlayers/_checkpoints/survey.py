@@ -1,0 +1,50 @@
+"""Finds and reads a checkpoint's quantized layers with no model to say what they are."""
+
+from collections.abc import Iterator
+
+from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.plain import Plain
+from qlayers._checkpoints.stored import StoredLinear
+from qlayers._checkpoints.tensors import Tensors
+
+_CODES = "qweight", "weight_packed", "quant_weight", "weight"
+
+
+def quantized_paths(tensors: Tensors) -> list[str]:
+    owners = dict.fromkeys(name.rpartition(".")[0] for name in tensors.entries)
+    return [path for path in owners if StoredLinear(tensors, path, 0, 0).mark()]
+
+
+def read_layer(checkpoint: Checkpoint, path: str) -> tuple[StoredLinear, Plain]:
+    """Most formats do not store N and K. Readers check every shape, so they accept only the right ones."""
+    failures = []
+    for n, k in dict.fromkeys(_possible_sides(checkpoint.tensors, path)):
+        layer = StoredLinear(checkpoint.tensors, path, n, k)
+        try:
+            return layer, checkpoint.read(layer)
+        except ValueError as error:
+            failures.append((len(layer.taken), str(error)))
+    # The attempt that got furthest met the real fault.
+    raise ValueError(max(failures, key=lambda failure: failure[0])[1])
+
+
+def _possible_sides(tensors: Tensors, path: str) -> Iterator[tuple[int, int]]:
+    layer = StoredLinear(tensors, path, 0, 0)
+    if "weight_shape" in layer:
+        n, k = layer.take("weight_shape", (2,), "int64", "int32").tolist()
+        if min(n, k) < 1:
+            raise layer.error("weight_shape", f"must hold two positive sizes, got {[n, k]}")
+        yield n, k
+        return
+    if (name := next((name for name in _CODES if name in layer), None)) is None:
+        raise layer.error(str(layer.mark()), "has no codes beside it")
+    if len(shape := tensors.entries[f"{path}.{name}"].shape) != 2 or 0 in shape:
+        raise layer.error(name, f"must be a matrix, got shape {list(shape)}")
+    rows, columns = shape
+    if name == "qweight":  # [K, N], packed along either side
+        yield from ((columns, rows * 8), (columns, rows * 4), (columns * 8, rows))
+        if (order := tensors.entries.get(f"{path}.g_idx")) and len(order.shape) == 1:
+            yield columns, order.shape[0]  # the last word is not full
+    else:  # [N, K] in bytes or words, with fields of 8, 4 or 6 bits
+        yield from ((rows, k) for k in (columns, columns * 2, columns * 4 // 3, columns * 4, columns * 8))
+        yield rows * 2, columns

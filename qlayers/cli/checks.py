@@ -1,0 +1,92 @@
+"""The numeric checks of `doctor`. Each builds a layer on a device and compares it with float64."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from qlayers import Method, QuantConfig
+from qlayers._arrays import dequantize_array, quantize_array
+from qlayers._config import activation_format, weight_format
+from qlayers._framework import Device, Tensor
+from qlayers.cli.runtime import Runtime, random
+from shared_kernels.formats import Format
+
+# No tile or group divides these. Few tokens and many take different kernels.
+N, K, TOKENS = 200, 712, (1, 70)
+# By bits: about 1.5 times what rounding costs normally distributed weights, relative to their norm.
+_WEIGHT_ERROR = {8: 0.04, 6: 0.08, 4: 0.17}
+
+
+class Case(NamedTuple):
+    runtime: Runtime
+    device: Device
+    config: QuantConfig
+    dtype: str
+    rng: np.random.Generator
+
+    def random(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+        return random(self.rng, shape, self.dtype, scale)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return self.runtime.tensor(array, self.device)
+
+
+def check_linear(case: Case) -> Iterator[Method]:
+    runtime, floats, bias = case.runtime, case.random(N, K, scale=0.05), case.random(N)
+    layer = runtime.ql.Linear(
+        runtime.ql.quantize(runtime.weight(floats, case.device), case.config), case.tensor(bias)
+    )
+    yield layer.method
+    weight = checked_weight(case, floats, runtime.weight_array(layer.dequantized_weight()))
+    for tokens in TOKENS:
+        x = case.random(tokens, K)
+        check_product(case, runtime.array(layer(case.tensor(x))), x, weight, bias)
+
+
+# By kind of layer. A check yields its layer's method, so that a failure can name it, and then raises or ends.
+CHECKS: dict[str, Callable[[Case], Iterator[Method]]] = {"linear": check_linear}
+
+
+def checked_weight(case: Case, floats: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A layer's dequantized `values` in float64, if they are near `floats` and the same as on the CPU."""
+    format = weight_format(case.config, case.dtype)
+    expected, wide = _round_trip(format, floats), floats.astype(np.float64)
+    _compare("weights", values, expected, 2.0**-22 * abs(expected))
+    error = np.linalg.norm(values - wide) / np.linalg.norm(wide)
+    if not error <= _WEIGHT_ERROR[format.element.bits]:
+        raise ValueError(f"the weights are {error:.1%} away from the float ones")
+    return expected
+
+
+def check_product(case: Case, y: np.ndarray, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> None:
+    """Allows each rounding that a kernel may make, and no more."""
+    inputs, on_cpu = activation_format(case.config), case.device.platform == "cpu"
+    seen = _round_trip(inputs, x) if inputs else x.astype(np.float64)
+    product, offset = seen @ weight.T, bias.astype(np.float64)
+    spread = np.sqrt(seen**2 @ weight.T**2)  # independent roundings add in quadrature
+    step = float(ml_dtypes.finfo(x.dtype).eps)
+    allowed = step * abs(product + offset)
+    allowed += 2.0**-24 * (8 + np.sqrt(x.shape[-1])) * (abs(seen) @ abs(weight).T + abs(offset))  # FP32 sums
+    if not on_cpu:
+        allowed += 2 * step * spread  # tensor cores take weights in x's dtype
+        if inputs and inputs.element.name.startswith("float8"):
+            allowed += 2.0**-8 * (spread + abs(product))  # and keep 14 bits of FP8 sums
+    _compare(f"outputs for {len(x)} tokens", y, product + offset, allowed)
+
+
+def _round_trip(format: Format, matrix: np.ndarray) -> np.ndarray:
+    return dequantize_array(format, quantize_array(format, matrix), matrix.shape[1]).astype(np.float64)
+
+
+def _compare(what: str, got: np.ndarray, expected: np.ndarray, allowed: np.ndarray) -> None:
+    if got.shape != expected.shape:
+        raise ValueError(f"the {what} have shape {list(got.shape)}, not {list(expected.shape)}")
+    got = got.astype(np.float64)
+    if (wrong := ~(abs(got - expected) <= allowed)).any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        raise ValueError(
+            f"{wrong.sum()} of {wrong.size} {what} are wrong: "
+            f"{list(at)} is {got[at]:.6g}, not {expected[at]:.6g} within {allowed[at]:.2g}"
+        )

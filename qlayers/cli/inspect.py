@@ -1,0 +1,99 @@
+"""Show a checkpoint's layers: scheme, shape, size, and error against the float model."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from math import prod, sqrt
+
+import numpy as np
+
+from qlayers._arrays import dequantize_array
+from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.folder import find_folder
+from qlayers._checkpoints.plain import Plain
+from qlayers._checkpoints.stored import StoredLinear
+from qlayers._checkpoints.survey import quantized_paths, read_layer
+from qlayers._checkpoints.tensors import Tensors
+from qlayers._config import weight_format
+from qlayers.cli.quantize import open_float
+from qlayers.cli.text import Report, in_order, progress, scheme_label, size, table
+from shared_kernels.formats import FLOAT_DTYPES
+
+_ROWS = 256  # compared at a time, as float64 is large
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="DIR", help="a folder of safetensors, or a Hub name")
+    parser.add_argument("--reference", metavar="MODEL", help="the float model to measure errors against")
+    parser.add_argument(
+        "--paddle-arch", type=int, metavar="N", help="the arch of Paddle's weight-only layout"
+    )
+
+
+def run(arguments: Namespace) -> Report:
+    checkpoint = Checkpoint(arguments.checkpoint, arguments.paddle_arch)
+    reference = open_float(find_folder(arguments.reference)) if arguments.reference else None
+    sizes = {name: entry.end - entry.start for name, entry in checkpoint.tensors.entries.items()}
+    total, layers = sum(sizes.values()), []
+    for path in progress("Reading", in_order(quantized_paths(checkpoint.tensors)), unit="layer"):
+        stored, plain = read_layer(checkpoint, path)
+        layer = {"name": path, "config": plain.config.to_dict(), "shape": [stored.n, stored.k]}
+        layer["bytes"] = sum(sizes.pop(name) for name in stored.taken)
+        layers.append(layer | (_errors(stored, plain, reference, checkpoint.transposed) if reference else {}))
+    entries = checkpoint.tensors.entries
+    others = [
+        {"name": name, "dtype": entries[name].dtype, "shape": list(entries[name].shape), "bytes": sizes[name]}
+        for name in in_order(sizes)
+    ]
+    return {"bytes": total, "layers": layers, "other_tensors": others}
+
+
+def render(report: Report) -> Iterator[str]:
+    layers, others = report["layers"], report["other_tensors"]
+    compared = any("relative_error" in layer for layer in layers)
+    rows = [
+        [*_cells(layer, scheme_label(layer["config"])), *(_error_cells(layer) if compared else [])]
+        for layer in layers
+    ]
+    rows += [[*_cells(t, t["dtype"]), *[None] * 2 * compared] for t in others if len(t["shape"]) > 1]
+    yield from table(["Layer", "Scheme", "Shape", "Size", "Bits", *["Error", "Largest"] * compared], rows)
+    yield ""
+    if layers:
+        held, weights = sum(layer["bytes"] for layer in layers), sum(prod(layer["shape"]) for layer in layers)
+        yield f"Quantized layers: {len(layers)}, {size(held)}, {8 * held / weights:.2f} bits a weight"
+    yield f"Other tensors: {len(others)}, {size(sum(tensor['bytes'] for tensor in others))}"
+    yield f"In all: {size(report['bytes'])}"
+    if measured := [layer for layer in layers if layer.get("relative_error") is not None]:
+        worst = max(measured, key=lambda layer: layer["relative_error"])
+        yield f"Worst error: {worst['relative_error']:.2%} in {worst['name']}"
+
+
+def _errors(stored: StoredLinear, plain: Plain, reference: Tensors, transposed: bool) -> Report:
+    name, sides = f"{stored.path}.weight", (stored.n, stored.k)
+    reference.check(name, (*FLOAT_DTYPES, "float64"), sides[::-1] if transposed else sides)
+    floats = reference.read(name).T if transposed else reference.read(name)
+    if not np.isfinite(floats).all():
+        raise reference.error(name, "holds NaN or inf")
+    assert plain.planes.scales is not None
+    values = dequantize_array(
+        weight_format(plain.config, plain.planes.scales.dtype.name), plain.planes, stored.k
+    )
+    if not np.isfinite(values).all():
+        raise stored.error(str(stored.mark()), "stands for weights beyond the range of float32")
+    wrong = whole = largest = 0.0
+    for top in range(0, stored.n, _ROWS):
+        expected = floats[top : top + _ROWS].astype(np.float64)
+        error = values[top : top + _ROWS] - expected
+        wrong, whole = wrong + np.square(error).sum(), whole + np.square(expected).sum()
+        largest = max(largest, float(abs(error).max()))
+    return {"relative_error": sqrt(wrong / whole) if whole else None, "max_error": largest}
+
+
+def _cells(item: Report, scheme: str) -> list[str | None]:
+    count = prod(item["shape"])
+    bits = f"{8 * item['bytes'] / count:.2f}" if count else None
+    return [item["name"], scheme, "x".join(map(str, item["shape"])), size(item["bytes"]), bits]
+
+
+def _error_cells(layer: Report) -> list[str | None]:
+    relative = layer["relative_error"]
+    return [None if relative is None else f"{relative:.2%}", f"{layer['max_error']:.2e}"]

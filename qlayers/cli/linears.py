@@ -1,0 +1,183 @@
+"""Tells by names, shapes and config which of a float checkpoint's tensors are linear weights.
+
+A tensor is quantized only on evidence that it is one. Whatever is in doubt stays float.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from qlayers._checkpoints.tensors import Tensors
+from qlayers._model import _matches
+from shared_kernels.formats import FLOAT_DTYPES
+
+
+class Reason(NamedTuple):
+    """Why a tensor stays float."""
+
+    code: str
+    text: str
+    firm: bool = False  # `--include` cannot overrule it, as the result would be wrong
+
+
+NOT_A_MATRIX = Reason("not_a_matrix", "not the 2-D weight of a layer", firm=True)
+FUSED_EXPERTS = Reason("fused_experts", "experts fused into one tensor", firm=True)
+DTYPE = Reason("dtype", "not bfloat16, float16 or float32", firm=True)
+EMBEDDING = Reason("embedding", "an embedding", firm=True)
+TRANSPOSED = Reason("transposed", "stored [K, N], as GPT-2's Conv1D is", firm=True)
+TIED = Reason("tied", "a head that may be tied to the embedding", firm=True)
+SKIPPED = Reason("skipped", "matches --skip", firm=True)
+HEAD = Reason("head", "an output head")
+ROUTER = Reason("router", "a router or gate")
+READ_DIRECTLY = Reason("read_directly", "the model's code goes around the plain linear layer")
+UNKNOWN = Reason("unknown", "not a name that linear layers are known by")
+
+# These match the last name in a layer's path that is not a number.
+_LINEAR = re.compile(
+    r".*(proj|dense|linear|qkv).*|(.*_)?(fc|lin)_?\d*(_.*)?|(to_)?([qkvo]|kv|out)|(query|key|value)(_global)?"
+    r"|query_key_value|w([123qkvo]|i|i_\d|(q|kv)_[ab])|[cq]_attn|pooler",
+)
+_EMBEDDING = re.compile(r".*emb.*|wte|wpe|shared|.*_tokens?|.*_bias|codebook")
+_ROUTER = re.compile(r"(.*_)?(gate|gating|router)|wg")
+# A head that is tied is often left out of the files, so the config has to name it unseen.
+TIED_HEADS = (
+    r"(.*\.)?(\w*lm_head|embed_out|proj_out|vocab_projector|output_projection|pred_layer\.proj"
+    r"|lm_loss|unembedding_projection|(\w*predictions|lm_head)\.(decoder|out_proj))|decoder|output"
+)
+_HEAD = re.compile(r"(.*_)?head|classifier|score|qa_outputs|output_layer|seq_relationship")
+_WIDENING = "c_attn", "c_fc"  # In every model that has them, they have more outputs than inputs.
+_FROM_HIDDEN = re.compile(r"(q|k|v|qkv|up|gate|up_gate|gate_up)_proj")
+
+# `quantize_model` leaves these alone once it sees the code. They show by a tensor beside them (T5, Mamba),
+_READ_BESIDE = {
+    "wo": ("wi.weight", "wi_0.weight"),
+    "out_proj": ("in_proj_weight", "D"),
+    "x_proj": ("D",),
+}
+# and by the config's `model_type`.
+_READ_IN = {
+    None: "dt_proj|o_a_proj|weights_proj|project_q|embedding_proj_layer",
+    "bloom": "dense|dense_4h_to_h",
+    "deberta": "in_proj",
+    "falcon": ".*",
+    "ibert": ".*",
+    "nllb-moe": "fc2",
+    "reformer": "value",
+    "seamless_m4t": "fc2",
+    "seamless_m4t_v2": "fc2",
+    "wavlm": "(q|k|v|out)_proj",
+}
+
+
+def classify(
+    tensors: Tensors, config: dict[str, Any], skip: Sequence[str], include: Sequence[str]
+) -> dict[str, Reason | None]:
+    """For each tensor of two axes or more, why it stays float. None means that it is to be quantized."""
+    model = _Model(tensors, config)
+    found = {name: model.reason(name) for name, entry in tensors.entries.items() if len(entry.shape) > 1}
+    for pattern in include:
+        reasons = {name: found[name] for name in _matching("--include", pattern, found)}
+        if not (allowed := [name for name, reason in reasons.items() if not (reason and reason.firm)]):
+            name, reason = next(iter(reasons.items()))
+            raise ValueError(f"--include {pattern} cannot apply to {name}: {reason and reason.text}")
+        found |= dict.fromkeys(allowed)
+    for pattern in skip:
+        found |= {name: found[name] or SKIPPED for name in _matching("--skip", pattern, found)}
+    return found
+
+
+def _matching(flag: str, pattern: str, names: dict[str, Any]) -> list[str]:
+    try:
+        matched = [name for name in names if _matches(pattern, name.removesuffix(".weight"))]
+    except re.error as error:
+        raise ValueError(f"{flag} {pattern} is not a valid regular expression: {error}") from None
+    if not matched:
+        raise ValueError(f"{flag} {pattern} matches no layer")
+    return matched
+
+
+class _Model:
+    def __init__(self, tensors: Tensors, config: dict[str, Any]) -> None:
+        self._entries, sections = tensors.entries, list(_sections(config))
+        self._matrices = {
+            name.removesuffix(".weight"): entry
+            for name, entry in self._entries.items()
+            if name.endswith(".weight") and len(entry.shape) == 2 and 0 not in entry.shape
+        }
+        kinds = [None, *(str(section.get("model_type")) for section in sections)]
+        self._read_directly = re.compile("|".join(_READ_IN[kind] for kind in kinds if kind in _READ_IN))
+        # transformers has long left the key out when it is true.
+        ties = (section["tie_word_embeddings"] for section in sections if "tie_word_embeddings" in section)
+        self._may_tie = bool(next(ties, bool(config)))
+        self._has_conv1d = any(
+            _last(path) in _WIDENING and entry.shape[0] < entry.shape[1]
+            for path, entry in self._matrices.items()
+        )
+        self._check_orientation(tensors, config.get("hidden_size"))
+
+    def reason(self, name: str) -> Reason | None:
+        entry, path = self._entries[name], name.removesuffix(".weight")
+        if path not in self._matrices:
+            return FUSED_EXPERTS if len(entry.shape) == 3 and "expert" in name else NOT_A_MATRIX
+        last = _last(path)
+        if entry.dtype not in FLOAT_DTYPES:
+            return DTYPE
+        if re.fullmatch(TIED_HEADS, path):
+            return TIED if self._may_tie and self._has_twin(path) else HEAD
+        if _EMBEDDING.fullmatch(last) and not _LINEAR.fullmatch(last):
+            return EMBEDDING
+        if self._is_conv1d(path) or self._bias_side(path) == 1:
+            return TRANSPOSED
+        if _HEAD.fullmatch(last) or path.endswith("predictions.dense"):
+            return HEAD
+        if any(map(_ROUTER.fullmatch, path.split("."))):
+            return ROUTER
+        beside = (path.removesuffix(last) + other for other in _READ_BESIDE.get(last, ()))
+        if self._read_directly.fullmatch(last) or any(other in self._entries for other in beside):
+            return READ_DIRECTLY
+        return None if _LINEAR.fullmatch(last) else UNKNOWN
+
+    def _has_twin(self, head: str) -> bool:
+        """Whether something that may be an embedding has this head's shape."""
+        shape = self._matrices[head].shape
+        alike = (path for path, entry in self._matrices.items() if entry.shape == shape and path != head)
+        return any(not _LINEAR.fullmatch(_last(path)) for path in alike)
+
+    def _is_conv1d(self, path: str) -> bool:
+        return self._has_conv1d and _last(path) in (*_WIDENING, "c_proj", "q_attn")
+
+    def _bias_side(self, path: str) -> int | None:
+        bias = self._entries.get(f"{path}.bias")
+        return self._side(path, bias.shape[0]) if bias and len(bias.shape) == 1 else None
+
+    def _side(self, path: str, length: object) -> int | None:
+        """The axis of this weight that has that length, unless both or neither have."""
+        shape = self._matrices[path].shape
+        return shape.index(length) if shape.count(length) == 1 else None
+
+    def _check_orientation(self, tensors: Tensors, hidden_size: object) -> None:
+        """A square weight cannot show which way round it is, so all the others vote."""
+        votes: Counter[bool] = Counter()
+        for path in self._matrices:
+            if (side := self._bias_side(path)) is not None and not self._is_conv1d(path):
+                votes[side == 0] += 1
+            elif _FROM_HIDDEN.fullmatch(_last(path)) and (side := self._side(path, hidden_size)) is not None:
+                votes[side == 1] += 1
+        if votes[False] > votes[True]:
+            raise ValueError(
+                f"{tensors.listing} holds linear weights as [K, N], as Paddle saves them; "
+                "load the model, and use quantize_model and save_checkpoint"
+            )
+
+
+def _last(path: str) -> str:
+    return next((name for name in reversed(path.split(".")) if not name.isdigit()), "").lower()
+
+
+def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A config, and those of the model's parts."""
+    yield config
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from _sections(value)

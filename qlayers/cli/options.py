@@ -1,0 +1,31 @@
+"""Flags that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from qlayers import QuantConfig, get_config
+from qlayers._schemes import SCHEMES
+
+SCHEME_NAMES = ", ".join(SCHEMES)
+
+
+def add_scheme_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("options of the scheme", "Each has the scheme's own default.")
+    group.add_argument("--group-size", type=int, metavar="G", help="inputs per scale; -1 is per channel")
+    group.add_argument("--asymmetric", action="store_true", help="give integer weights zero points")
+    group.add_argument("--activations", metavar="FORMAT", help="how inputs are quantized, or none")
+    group.add_argument("--element", metavar="TYPE", help="e3m2 or e2m3, for mxfp6")
+    group.add_argument("--scale-rounding", metavar="RULE", help="floor, up or even, for power-of-two scales")
+    group.add_argument("--input-scale", type=float, metavar="X", help="a static scale for the inputs")
+
+
+def config_from(scheme: str, arguments: Namespace) -> QuantConfig:
+    names = "group_size", "activations", "element", "scale_rounding", "input_scale"
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    options = {name: None if str(value).lower() == "none" else value for name, value in given.items()}
+    return get_config(scheme, **options, **({"symmetric": False} if arguments.asymmetric else {}))
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)

@@ -1,0 +1,70 @@
+"""`qlayers inspect` reads every format without a model."""
+
+import numpy as np
+import pytest
+
+from tests.checkpoints.files import GPTQ, SAMPLES, gptq, read, write
+from tests.checks import stored_weight
+from tests.cli.models import float_folder, small_model, small_tensors
+
+SAVED = SAMPLES.parent / "saved"
+
+
+@pytest.mark.parametrize(
+    "folder", [*sorted(SAMPLES.iterdir()), *sorted(SAVED.iterdir())], ids=lambda f: f.name
+)
+def test_samples_match_their_writers_weights(qlayers, tmp_path, folder):
+    weights = read(folder / "expected.safetensors")
+    expected = {f"{name.removesuffix('.weight')}.weight": weight for name, weight in weights.items()}
+    report = qlayers.report("inspect", folder, "--reference", float_folder(tmp_path, expected))
+    assert report["layers"]
+    for layer in report["layers"]:
+        weight = expected[f"{layer['name']}.weight"]
+        assert layer["shape"] == list(weight.shape)
+        assert layer["relative_error"] < (2**-8 if weight.itemsize == 2 else 2**-22)  # the writer's rounding
+    stored = sum(tensor.nbytes for tensor in read(folder / "model.safetensors").values())
+    assert (
+        sum(item["bytes"] for item in report["layers"] + report["other_tensors"]) == report["bytes"] == stored
+    )
+
+
+@pytest.mark.parametrize(("bits", "n", "k"), [(4, 8, 64), (8, 16, 64), (4, 64, 64), (4, 8, 100)])
+def test_gptq_shapes_are_found(qlayers, rng, tmp_path, bits, n, k):
+    tensors, _ = gptq(rng, "proj", n, k, bits)
+    (layer,) = qlayers.report("inspect", write(tmp_path, GPTQ | {"bits": bits}, tensors))["layers"]
+    assert (layer["shape"], layer["config"]["name"]) == ([n, k], f"wint{bits}")
+
+
+def test_errors_match_float64(qlayers, torch_cpu, rng, tmp_path):
+    floats, out = small_tensors(rng), tmp_path / "out"
+    source = float_folder(tmp_path / "float", floats)
+    qlayers("quantize", source, "--scheme=wint4", "--group-size=32", "-o", out)
+    model = torch_cpu.ql.load_checkpoint(small_model(torch_cpu), out)
+    text = qlayers("inspect", out, "--reference", source).out
+    layers = qlayers.report("inspect", out, "--reference", source)["layers"]
+    assert [layer["name"] for layer in layers] == ["down_proj", "up_proj"]
+    for layer in layers:
+        module, weight = getattr(model, layer["name"]), floats[f"{layer['name']}.weight"].astype(np.float64)
+        error = stored_weight(torch_cpu.state(module), module.quant_config, module.in_features) - weight
+        assert layer["relative_error"] == pytest.approx(np.linalg.norm(error) / np.linalg.norm(weight), 1e-5)
+        assert layer["max_error"] == pytest.approx(abs(error).max(), 1e-5)
+        assert f"{layer['relative_error']:.2%}" in text
+    assert "wint4 group_size=32" in text and "lm_head.weight" in text
+
+
+def test_a_float_checkpoint_has_no_layers(qlayers, rng, tmp_path):
+    source = float_folder(tmp_path, small_tensors(rng))
+    assert qlayers.report("inspect", source)["layers"] == []
+    assert "Other tensors: 4" in qlayers("inspect", source).out
+
+
+def test_faults_are_named(qlayers, rng, tmp_path):
+    folder, (tensors, _) = tmp_path / "gptq", gptq(rng, "proj", 8, 64)
+    folder.mkdir()
+    write(folder, GPTQ, tensors)
+    other = float_folder(tmp_path / "other", {"proj.weight": np.ones((8, 32), np.float32)})
+    assert "proj.weight must have shape [8, 64]" in qlayers.error("inspect", folder, "--reference", other)
+    assert "already quantized" in qlayers.error("inspect", folder, "--reference", folder)
+    tensors["proj.scales"][0, 0] = np.nan
+    assert "proj.scales holds NaN" in qlayers.error("inspect", write(folder, GPTQ, tensors))
+    assert "no quantization_config" in qlayers.error("inspect", write(folder, None, tensors))

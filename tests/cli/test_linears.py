@@ -1,0 +1,142 @@
+"""Which tensors `qlayers quantize` takes for linear weights."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from tests.cli.models import float_folder
+from tests.kits import same_bytes
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("compressed_tensors")
+
+SQUARE = 8, 8
+TENSORS = {
+    "embed_tokens.weight": ((20, 8), "embedding"),
+    "wpe.weight": (SQUARE, "embedding"),
+    "attention.relative_attention_bias.weight": (SQUARE, "embedding"),
+    "lm_head.weight": ((20, 8), "tied"),
+    "classifier.weight": ((2, 8), "head"),
+    "mlp.gate.weight": ((4, 8), "router"),
+    "mlp.router.proj.weight": ((4, 8), "router"),
+    "mlp.shared_expert_gate.weight": ((1, 8), "router"),
+    "mlp.experts.gate_up_proj": ((4, 16, 8), "fused_experts"),
+    "mlp.experts.10.gate_proj.weight": ((4, 8), None),
+    "moe.experts.0.w2.weight": ((8, 4), None),
+    "h.c_fc.weight": ((8, 32), "transposed"),
+    "h.c_proj.weight": (SQUARE, "transposed"),
+    "t5.wi.weight": ((16, 8), None),
+    "t5.wo.weight": ((8, 16), "read_directly"),
+    "attention.wo.weight": (SQUARE, None),
+    "mha.in_proj_weight": ((24, 8), "not_a_matrix"),
+    "mha.out_proj.weight": (SQUARE, "read_directly"),
+    "patch.proj.weight": ((8, 3, 2, 2), "not_a_matrix"),
+    "mystery.weight": (SQUARE, "unknown"),
+}
+
+
+@pytest.fixture
+def plan(qlayers, tmp_path):
+    def run(shapes, *flags, refused=False, **config):
+        tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+        source = float_folder(tmp_path / "float", tensors, model_type="any", **config)
+        arguments = "quantize", source, "--scheme=wint8", "-o", tmp_path / "out", "--dry-run", *flags
+        if refused:
+            return qlayers.error(*arguments)
+        report = qlayers.report(*arguments)
+        return {f"{path}.weight": None for path in report["quantized"]} | {
+            tensor["name"]: tensor["reason"] for tensor in report["float"]
+        }
+
+    return run
+
+
+def test_names_and_patterns(plan):
+    shapes, expected = ({name: pair[i] for name, pair in TENSORS.items()} for i in range(2))
+    assert plan(shapes) == expected
+    changed = {"mystery.weight": None, "t5.wo.weight": None, "t5.wi.weight": "skipped"}
+    assert plan(shapes, "--include=mystery", "--include=t5", r"--skip=re:.*\.wi") == expected | changed
+    assert plan(shapes, "--include=lm_head", tie_word_embeddings=False)["lm_head.weight"] is None
+
+    firm = {"embedding", "tied", "fused_experts", "transposed", "not_a_matrix"}
+    assert plan(shapes, "--include=*") == {
+        name: why if why in firm else None for name, why in expected.items()
+    }
+    assert "cannot apply to lm_head.weight" in plan(shapes, "--include=lm_head", refused=True)
+
+
+def test_orientation(plan):
+    assert set(plan({"c_fc.weight": (32, 8), "c_proj.weight": (8, 32)}).values()) == {None}
+    paddle = {"q_proj.weight": SQUARE, "up_proj.weight": (8, 32)}
+    assert "as Paddle saves them" in plan(paddle, refused=True, hidden_size=8)
+    assert "as Paddle saves them" in plan(paddle | {"up_proj.bias": (32,)}, refused=True)
+
+
+SIZES = {"vocab_size": 48, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2}
+MODELS = {
+    "LlamaForCausalLM": SIZES | {"tie_word_embeddings": True},
+    "GPTNeoXForCausalLM": SIZES,
+    "BertForMaskedLM": SIZES,
+    "T5ForConditionalGeneration": {
+        "vocab_size": 48,
+        "d_model": 64,
+        "d_ff": 128,
+        "num_layers": 1,
+        "num_heads": 2,
+    },
+}
+
+
+def saved_model(name, folder, **sizes):
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(**sizes)).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:.*stays float")
+@pytest.mark.parametrize("name", MODELS)
+def test_real_architectures_load_here_and_in_transformers(qlayers, torch_cpu, tmp_path, name):
+    ql, out = torch_cpu.ql, tmp_path / "out"
+    floats = saved_model(name, tmp_path / "float", **MODELS[name])
+    scheme = (
+        "wfp8" if name.startswith("T5") else "wint8"
+    )  # transformers cannot build a T5 with packed weights
+    qlayers("quantize", tmp_path / "float", "--scheme", scheme, "-o", out)
+    head = next(path for path, module in floats.named_modules() if module is floats.get_output_embeddings())
+    expected = ql.quantize_model(copy.deepcopy(floats), scheme, head)
+    if name != "GPTNeoXForCausalLM":  # transformers gives its head another name in the files
+        ours = ql.load_checkpoint(type(floats)(floats.config), out)
+        assert same_bytes(torch_cpu.state(ours), torch_cpu.state(expected))
+
+    for path, layer in expected.named_modules():
+        if isinstance(layer, ql.Linear):
+            floats.get_submodule(path).weight.data = layer.dequantized_weight()
+    theirs, report = type(floats).from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    tokens = {"input_ids": torch.arange(8)[None]}
+    tokens |= {"decoder_input_ids": tokens["input_ids"]} if floats.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        torch.testing.assert_close(theirs(**tokens).logits, floats(**tokens).logits, rtol=0, atol=0)
+
+
+def test_gpt2_is_refused_with_the_reason(qlayers, tmp_path):
+    saved_model("GPT2LMHeadModel", tmp_path / "float", vocab_size=48, n_embd=64, n_layer=1, n_head=2)
+    error = qlayers.error("quantize", tmp_path / "float", "--scheme=wint8", "-o", tmp_path / "out")
+    assert "nothing to quantize" in error and "Conv1D" in error
+
+
+def test_smollm2_from_the_hub_answers_in_plain_transformers(qlayers, tmp_path):
+    report = qlayers.report(
+        "quantize", "HuggingFaceTB/SmolLM2-135M-Instruct", "--scheme=wint8", "-o", tmp_path
+    )
+    assert len(report["quantized"]) == 30 * 7
+    assert [tensor["name"] for tensor in report["float"]] == ["model.embed_tokens.weight"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    logits = model(**tokenizer("The capital of France is", return_tensors="pt")).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == " Paris"
