@@ -96,6 +96,8 @@ def _check_input(engine: Engine, x: Tensor | QuantizedRows) -> tuple[tuple[int, 
         return tuple(x.shape[:-1]), framework.dtype(x)
     if x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"out_dtype must be {' or '.join(FLOAT_DTYPES)}, got {x.dtype}")
+    if (own := engine.matrix.activations) and own.element != x.format.element:
+        raise ValueError(f"this layer takes {own.element.name} activations, not {x.format.element.name}")
     tokens = x.planes.codes.shape[0]
     for name, plane, spec in zip(x.planes._fields, x.planes, x.format.planes(tokens, k), strict=True):
         if spec:

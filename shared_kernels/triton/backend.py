@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 
 from shared_kernels.backend import SCRATCH_FLOATS, Gemm, Given, Matrix, QuantizedGemm
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
 from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
+from shared_kernels.mapping import Gate, Load, MappedGemm, Tiles
 from shared_kernels.triton import programs
 from shared_kernels.triton.codec import Rule, block_rule, outer_rule
 from shared_kernels.triton.device import device
-from shared_kernels.triton.operands import is_aligned, quantized, strided
+from shared_kernels.triton.operands import distances, is_aligned, quantized, strided
 from shared_kernels.triton.probe import rejection
 
 __all__ = ["TritonBackend", "rejection"]
@@ -22,6 +24,7 @@ class TritonBackend:
 
     x_alignment = 16
     prepack = None
+    dispatch = None
 
     def __init__(self, platform: str, index: int, *, ptx: bool | None = None) -> None:
         if ptx and platform != "gpu":
@@ -77,9 +80,7 @@ class TritonBackend:
     def quantized_gemm(
         self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
-        plain_bytes = x_format.element.bits == 8 and not (x_format.zero_point or x_format.outer_scale)
-        by_token = x_format.block[0] == 1 or x_format.block == _ONE_BLOCK
-        if not (plain_bytes and by_token and all(map(programs.fits_steps, (x_format, matrix.format)))):
+        if not programs.takes_codes(matrix.format, x_format):
             return None
         product = self._bind(matrix, weight, x_format, out_dtype)
         no_zeros_or_outer = 0, 0, 0, 0, 0
@@ -89,6 +90,44 @@ class TritonBackend:
         ) -> None:
             operand = x, x_stride, scales, 1, stride, *no_zeros_or_outer, tokens, matrix.k
             product(operand, tokens, bias, y, stream)
+
+        return multiply
+
+    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+        widths = [tile.tokens for tile in programs.gemm_tiles(matrix.format, dtype)]
+        share = max(load.counts) if load.counts else load.slots / load.experts
+        return next((width for width in widths if share <= 2 * width), widths[-1])
+
+    def mapped_gemm(
+        self,
+        matrix: Matrix,
+        experts: tuple[Planes[View], Planes[View]],
+        x: str | Format,
+        out_dtype: str,
+        gate: Gate | None,
+    ) -> MappedGemm | None:
+        format, n, k = matrix[:3]
+        if isinstance(x, Format) and not programs.takes_codes(format, x):
+            return None
+        aligned = all(is_aligned(expert.codes, k) for expert in experts)
+        weight_fields = *quantized(experts[0], n, k), *distances(*experts)
+        function, limit = gate or (None, 0.0)
+        variant = partial(programs.mapped_gemm, format, x, out_dtype, function)
+
+        def multiply(
+            x: Planes[View],
+            tiles: Tiles,
+            fanout: int,
+            factors: int,
+            biases: tuple[int, int],
+            y: int,
+            stream: int,
+        ) -> None:
+            program, tokens = variant(tiles.width, aligned, self._ptx), x.codes.shape[0]
+            x_fields = quantized(x, tokens, k) if x.scales else strided(x.codes)
+            mapping = *tiles[:3], fanout, factors, biases[0], biases[1] - biases[0]
+            grid = tiles.capacity * ceil_div(n, program.constants["OUTPUTS"])
+            self._launch(program, grid, stream, *x_fields, tokens, *mapping, limit, y, *weight_fields)
 
         return multiply
 

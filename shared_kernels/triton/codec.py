@@ -73,7 +73,7 @@ def number(element: Element, ptx: int = 0) -> Number:
             flip=flip * 0x01010101, bias=(0x6400 + flip + element.offset) * 0x10001
         )
         return Number(element.bits, 0, 0, element.offset, *limits, assembly if ptx else "")
-    info = ml_dtypes.finfo(getattr(ml_dtypes, element.name))
+    info = ml_dtypes.finfo(getattr(ml_dtypes, element.name, element.name))
     assembly = _E4M3_PTX if element == E4M3 and ptx >= 89 else ""
     return Number(element.bits, int(info.nexp), int(info.nmant), 1 - int(info.minexp), *limits, assembly)
 

@@ -29,6 +29,27 @@ class Quantized(NamedTuple):
     columns: Any
 
 
+class Distances(NamedTuple):
+    """From one expert's planes to the next's, in items."""
+
+    codes: Any
+    scales: Any
+    zeros: Any
+    outer: Any
+
+
+class Mapping(NamedTuple):
+    """The fields of Tiles, and what goes by slot or by expert. Addresses that may be 0 are integers."""
+
+    slots: Any
+    experts: Any
+    capacity: Any
+    fanout: Any
+    factors: Any
+    bias: Any
+    bias_distance: Any
+
+
 def strided_type(dtype: str, aligned: bool = False) -> Strided:
     """FP8 is read as bytes: vendors disagree on what those mean."""
     pointer = POINTERS.get(dtype, "*i8" if dtype == "int8" else "*u8")
@@ -52,6 +73,11 @@ def is_aligned(matrix: View, columns: int) -> bool:
 
 def strided(matrix: View | None) -> tuple[int, ...]:
     return (matrix.pointer, *matrix.strides) if matrix else (0, 0, 0)
+
+
+def distances(first: Planes[View], second: Planes[View]) -> list[int]:
+    pairs = zip(first, second, strict=True)
+    return [(b.pointer - a.pointer) // ITEM_BYTES[a.dtype] if a and b else 0 for a, b in pairs]
 
 
 def quantized(planes: Planes[View], rows: int, columns: int) -> tuple[int, ...]:

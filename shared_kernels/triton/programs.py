@@ -1,13 +1,15 @@
 """The variant and the tile of each kernel. Sizes and strides are never part of a variant."""
 
+from dataclasses import replace
 from functools import cache
 from math import gcd
 from typing import NamedTuple
 
 from shared_kernels.formats import E2M1, E4M3, WHOLE, Format
+from shared_kernels.mapping import GateFunction
 from shared_kernels.triton.codec import Rule, codec
 from shared_kernels.triton.compiler import Program
-from shared_kernels.triton.operands import POINTERS, Strided, quantized_type, strided_type
+from shared_kernels.triton.operands import POINTERS, Distances, Mapping, Strided, quantized_type, strided_type
 
 TILE = {"HEIGHT": 4, "WIDTH": 256}  # of the kernels that treat each element alone
 ITEMS = TILE["HEIGHT"] * TILE["WIDTH"]
@@ -73,6 +75,13 @@ def _scaled_is_exact(format: Format) -> bool:
     return format.element == E2M1 and format.scale_dtype == E4M3.name
 
 
+def takes_codes(format: Format, x: Format) -> bool:
+    """Whether a GEMM reads such activations as they are."""
+    plain_bytes = x.element.bits == 8 and not (x.zero_point or x.outer_scale)
+    by_token = x.block[0] == 1 or x.block == (WHOLE, WHOLE)
+    return plain_bytes and by_token and fits_steps(x) and fits_steps(format) and format.element.bits <= 8
+
+
 def gemm_tiles(format: Format, x: str | Format) -> tuple[GemmTile, ...]:
     """From the smallest to the largest. `x` is the dtype of float activations, or the format of others."""
     in_16_bits = x != "float32" and (fits_steps(format) or _scaled_is_exact(format))
@@ -82,7 +91,9 @@ def gemm_tiles(format: Format, x: str | Format) -> tuple[GemmTile, ...]:
 @cache
 def gemm(format: Format, x: str | Format, out_dtype: str, tile: GemmTile, aligned: bool, ptx: int) -> Program:
     """`aligned` speaks of the weight and of K. The rows of x always are."""
-    step = tile.longest_step
+    step = tile.longest_step // (
+        2 if format.element.bits == 32 and x != "float32" else 1
+    )  # for shared memory
     for side in (format, x):
         if isinstance(side, Format) and side.block[1] != WHOLE and fits_steps(side):
             step = gcd(step, side.block[1])
@@ -102,3 +113,29 @@ def gemm(format: Format, x: str | Format, out_dtype: str, tile: GemmTile, aligne
     }
     types = x_type, "i32", POINTERS[out_dtype], "i32", POINTERS[out_dtype], weight
     return Program("gemm.gemm", types, constants, tile.warps, stages=3, fused_multiply_add=True)
+
+
+def mapped_tile(format: Format, x: str | Format, width: int) -> GemmTile:
+    tiles = gemm_tiles(format, x)
+    return next((tile for tile in tiles if width <= tile.tokens), tiles[-1])._replace(tokens=width)
+
+
+@cache
+def mapped_gemm(
+    format: Format,
+    x: str | Format,
+    out_dtype: str,
+    gate: GateFunction | None,
+    width: int,
+    aligned: bool,
+    ptx: int,
+) -> Program:
+    """`aligned` speaks of every expert."""
+    dense = gemm(format, x, out_dtype, mapped_tile(format, x, width), aligned, ptx)
+    x_type, tokens, _, _, y, weight = dense.types
+    mapping = Mapping("*i32", "*i32", "i32", "i32", "i64", "i64", "i64")
+    distances = Distances(weight.code_stride, "i64", "i64", "i64")
+    types = x_type, tokens, mapping, "fp32", y, weight, distances
+    return replace(
+        dense, kernel="mapped.mapped_gemm", types=types, constants={**dense.constants, "GATE": gate}
+    )

@@ -9,7 +9,19 @@ import pytest
 
 from shared_kernels.backend import Matrix
 from shared_kernels.dlpack import View
-from shared_kernels.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT4, INT8, WHOLE, Format, Planes
+from shared_kernels.formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E8M0,
+    INT4,
+    INT8,
+    WHOLE,
+    Format,
+    Planes,
+    unquantized_format,
+)
 from shared_kernels.gpu import driver, launcher
 from shared_kernels.triton import programs
 from shared_kernels.triton.backend import TritonBackend, rejection
@@ -58,6 +70,14 @@ def covering_programs(ptx):
         (MXFP8, MXFP8, "float16", 0, False),
     ]:
         yield programs.gemm(format, x, out_dtype, programs.gemm_tiles(format, x)[size], aligned, ptx)
+    for format, x, out_dtype, gate, width, aligned in [
+        (WINT4, "bfloat16", "bfloat16", "silu", 16, True),
+        (BLOCKS, PER_GROUP, "bfloat16", "swigluoai", 64, True),
+        (NVFP4, "float32", "float16", "gelu", 32, False),
+        (unquantized_format("bfloat16"), "float16", "float16", "gelu_tanh", 16, False),
+        (unquantized_format("float32"), "bfloat16", "bfloat16", None, 128, True),
+    ]:
+        yield programs.mapped_gemm(format, x, out_dtype, gate, width, aligned, ptx)
 
 
 def parameter_bytes(compiled):
@@ -84,6 +104,8 @@ def test_compiles_to_what_the_launcher_expects(target, program):
     if target.capability:
         ptx = compiled.asm["ptx"]
         assert re.search(rf"\.reqntid {binary.threads}\b", ptx)
+        if program.constants.get("GATE"):  # The device's exponential is good to two units in the last place.
+            ptx = re.sub(r"ex2\.approx\S*", "", ptx)
         assert not re.search(r"\.ftz|\.tf32|div\.full|\.approx", ptx)
         assert program.fused_multiply_add or "fma.rn.f32" not in ptx
     else:

@@ -115,7 +115,7 @@ def within_arrays(access, mask_position):
 def backend(monkeypatch):
     """Interprets for one test only, checks every address, and repairs bfloat16 and loop bounds."""
     module, builder = importlib.import_module("shared_kernels.triton.backend"), interpreter.InterpreterBuilder
-    for kernels in ("convert", "gemm", "quantize"):
+    for kernels in ("convert", "gemm", "mapped", "quantize"):
         importlib.import_module(f"shared_kernels.triton.kernels.{kernels}")
     gpu = SimpleNamespace(target=Target("rocm", "gfx942"), launch=launch)
     monkeypatch.setattr(module, "device", lambda platform, index: gpu)

@@ -11,73 +11,10 @@ from qlayers._schemes import ACTIVATIONS
 from shared_kernels.mapping import Gate
 from tests.checks import cpu_quantize
 from tests.kits import random, same_bytes
-from tests.mapping import reference
-from tests.mapping.experts import KINDS, numerics, random_matrix, stack
+from tests.mapping.experts import KINDS, random_matrix, stack
+from tests.mapping.harness import Block
 from tests.mapping.reference import assert_within
 from tests.reference import dtype as numpy_dtype
-
-
-class Recorded:
-    """A product that leaves its result in a list."""
-
-    def __init__(self, product, results):
-        self._product, self._results = product, results
-
-    def __getattr__(self, name):
-        return getattr(self._product, name)
-
-    def __call__(self, x, rows, y, *rest):
-        self._product(x, rows, y, *rest)
-        self._results.append(y)
-
-
-class Block:
-    def __init__(self, kit, rng, kind, dtype="bfloat16", count=5, hidden=128, inner=64, bias=True, w2=None):
-        self.kit, self.rng, self.dtype, self.hidden, self.gate = kit, rng, dtype, hidden, Gate()
-        self.w13, self.first = stack(kit, rng, kind, dtype, count, 2 * inner, hidden, True, bias)
-        second_kind, inputs = w2 or (kind, inner)
-        self.w2, self.second = stack(kit, rng, second_kind, dtype, count, hidden, inputs, False, bias)
-        self.results = []
-        for engine in self.w13.engine, self.w2.engine:
-            engine.product = lambda request, bind=engine.product: Recorded(bind(request), self.results)
-
-    def inputs(self, tokens, top_k=2, experts=None):
-        ids = np.argsort(self.rng.random((tokens, experts or len(self.first))))[:, :top_k]
-        weights = np.float32(self.rng.uniform(0.1, 1, ids.shape))
-        return random(self.rng, (tokens, self.hidden), self.dtype), np.int32(ids), weights
-
-    def __call__(self, *operands, **options):
-        def convert(value):
-            return self.kit.tensor(value) if isinstance(value, np.ndarray) else value
-
-        options = {name: convert(value) for name, value in options.items()}
-        return moe_experts(*map(convert, operands), self.w13, self.w2, self.gate, **options)
-
-    def check(self, x, ids, weights, y=None, x_format=None, **options):
-        y = self.kit.array(self(x, ids, weights, **options) if y is None else y)
-        middle, results = (self.kit.array(t).reshape(ids.size, -1) for t in self.results[-2:])
-        rules, second = (numerics(weights.engine, self.dtype) for weights in (self.w13, self.w2))
-        rules = rules._replace(activations=x_format or rules.activations)
-        owners = reference.local_ids(ids, len(self.first), options.get("expert_map"))
-        middle[owners < 0] = results[owners < 0] = 0
-        factors = weights.ravel() if options.get("weight_on_input") else None
-
-        inputs = reference.seen_by_slot(rules.activations, x, owners, self.first, ids.shape[1])
-        assert_within(middle, *reference.products(inputs, owners, self.first, rules, self.gate, factors))
-        middle = middle[:, options.get("columns", slice(None))]
-        inputs = reference.seen_by_slot(second.activations, middle, owners, self.second)
-        assert_within(results, *reference.products(inputs, owners, self.second, second))
-        shares = weights if factors is None else np.ones(ids.shape)
-        exact = np.zeros(results.shape)
-        assert_within(
-            y, *reference.combined(np.float64(results), exact, shares, options.get("addend"), self.dtype)
-        )
-        whole = reference.moe(
-            x, ids, weights, self.first, self.second, self.gate, rules, second=second, **options
-        )
-        assert_within(y, *whole)
-        assert y.dtype == x.dtype
-        return y
 
 
 @pytest.mark.parametrize(("kind", "dtype"), KINDS)
@@ -226,6 +163,7 @@ def test_bad_operands_are_refused_before_any_product(cpu_kit, rng):
     for change, message in [
         ({"x": x[:, :8]}, "x must have shape"),
         ({"x": QuantizedRows(format, narrow, "float32")}, r"x's codes must have shape \[4, 32\]"),
+        ({"x": QuantizedRows(ACTIVATIONS["int8_per_token"], narrow, "float32")}, "takes float8_e4m3fn"),
         ({"ids": ids[:3]}, "topk_ids must have x's leading shape"),
         ({"ids": weights}, "topk_ids must have dtype"),
         ({"weights": weights[:, :1]}, "topk_weights must have shape"),

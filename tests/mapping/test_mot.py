@@ -6,31 +6,9 @@ import pytest
 from qlayers._mapping.mot import mot_linear
 from tests.checks import assert_product
 from tests.kits import random, same_bytes
-from tests.mapping import reference
 from tests.mapping.experts import KINDS, engine_for, numerics, single
+from tests.mapping.harness import Pair, split
 from tests.reference import dtype as numpy_dtype
-
-
-class Pair:
-    def __init__(self, kit, rng, kind, dtype, n, k, biases=(True, True)):
-        self.kit, self.dtype = kit, dtype
-        self.weights, self.experts = zip(
-            *(single(kit, rng, kind, dtype, n, k, b) for b in biases), strict=True
-        )
-
-    def __call__(self, x, lists):
-        return mot_linear(self.kit.tensor(x), tuple(map(self.kit.tensor, lists)), self.weights)
-
-    def check(self, x, lists, outputs=None):
-        y, ids = map(self.kit.array, outputs or self(x, lists))
-        rules = numerics(self.weights[0].engine, self.dtype)
-        expected, bounds, owners = reference.mot(x.reshape(-1, x.shape[-1]), lists, self.experts, rules)
-        assert y.dtype == x.dtype and same_bytes(ids, np.int32(owners).reshape(x.shape[:-1]))
-        reference.assert_within(y, *(array.reshape(*x.shape[:-1], -1) for array in (expected, bounds)))
-
-
-def split(rng, tokens, first):
-    return np.split(rng.permutation(tokens), [first])
 
 
 @pytest.mark.parametrize(("kind", "dtype"), KINDS)

@@ -123,6 +123,19 @@ def load_codes(
 
 
 @triton.jit
+def load_floats(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """A tile of an unquantized matrix, with zeros past the edges."""
+    starts = matrix.codes + rows * matrix.code_stride
+    if CODEC.element.bits == 32:
+        floats = starts.to(tl.pointer_type(tl.float32))
+    elif CODEC.element.exponent == 8:
+        floats = starts.to(tl.pointer_type(tl.bfloat16))
+    else:
+        floats = starts.to(tl.pointer_type(tl.float16))
+    return tl.load(floats + columns, inside(matrix, rows, columns), other=0.0)
+
+
+@triton.jit
 def _deinterleave(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
 

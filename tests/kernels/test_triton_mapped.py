@@ -1,0 +1,71 @@
+"""Triton's mapped product under the interpreter, driven by the engine as on a GPU."""
+
+import numpy as np
+import pytest
+
+from qlayers import _kernel_engine, _kernel_staging, _methods
+from qlayers._mapping import dispatcher, kernel_product
+from shared_kernels.mapping import Gate
+from tests.checks import assert_product
+from tests.kernels.test_triton_kernels import ARRAYS, backend  # noqa: F401
+from tests.kits import random
+from tests.mapping import experts, harness
+
+
+@pytest.fixture
+def kit(torch_cpu, backend, monkeypatch):  # noqa: F811
+    """Torch on the CPU with Triton's kernels, which may touch any tensor that has been looked at."""
+
+    def watched(look):
+        def watch(*arguments):
+            memory = arguments[-1].untyped_storage()
+            ARRAYS.append(torch_cpu.lib.empty(0, dtype=torch_cpu.lib.uint8).set_(memory).numpy())
+            return look(*arguments)
+
+        return watch
+
+    framework = type(torch_cpu.framework)
+    monkeypatch.setattr(framework, "view", watched(framework.view))
+    for module in _kernel_engine, _kernel_staging, dispatcher, kernel_product:
+        monkeypatch.setattr(module, "pointer", watched(module.pointer))
+    monkeypatch.setattr(_methods, "_backend", lambda *_: backend)
+    monkeypatch.setattr(harness, "numerics", lambda *a: experts.numerics(*a)._replace(rounded_weights=True))
+    return torch_cpu
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "gate"),
+    [
+        ("bfloat16", "bfloat16", Gate()),
+        ("float32", "float16", Gate("gelu_tanh")),
+        ("wint4-g32-zeros", "float16", Gate("gelu", 0.75)),
+        ("block_wise_fp8", "bfloat16", Gate("swigluoai", 1.5)),
+        ("static", "float32", Gate()),
+        ("nvfp4-static", "bfloat16", Gate()),
+    ],
+)
+def test_moe(kit, rng, kind, dtype, gate):
+    block = harness.Block(kit, rng, kind, dtype, count=3, hidden=35, inner=21)
+    block.gate = gate
+    x, ids, weights = block.inputs(19, experts=4)
+    ids[:, 0] = 2  # more than a tile
+    block.check(x, ids, weights, expert_map=np.int32([1, -1, 2, 0]), weight_on_input=kind == "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("kind", "biases", "tokens"),
+    [("float16", (False, True), 300), ("wint4-g32-zeros", (True, False), 70), ("wfp8afp8", (True, True), 9)],
+)
+def test_mot(kit, rng, kind, biases, tokens):
+    text, vae = harness.split(rng, tokens, 5)
+    harness.Pair(kit, rng, kind, "float16", 70, 64, biases).check(
+        random(rng, (tokens, 64), "float16"), (text, vae[1:])
+    )
+
+
+@pytest.mark.parametrize(("kind", "dtype"), experts.KINDS[:6])
+def test_an_unquantized_linear(kit, rng, kind, dtype):
+    (engine, resident, bias, _), expert = experts.single(kit, rng, kind, dtype, 37, 75)
+    x = random(rng, (5, 75), dtype)
+    y = kit.array(engine.linear(resident, kit.tensor(x), bias))
+    assert_product(y, x, expert.weight, expert.bias, rounded_weights=kind != dtype)
