@@ -26,6 +26,16 @@ class PaddleFramework:
     needs_gradient = staticmethod(needs_gradient)
     with_gradient = staticmethod(with_gradient)
 
+    def default_device(self) -> Device:
+        return self.named_device(paddle.get_device())
+
+    def default_dtype(self) -> str:
+        return paddle.get_default_dtype()
+
+    def named_device(self, device: Any) -> Device:
+        place = paddle.device._convert_to_place(device) if isinstance(device, str) else device
+        return self.device(paddle._C_ops.empty([1], paddle.uint8, place))
+
     def device(self, tensor: Tensor) -> Device:
         place = tensor.place
         if place.is_gpu_place():
@@ -84,6 +94,16 @@ class PaddleFramework:
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return _contiguous(tensor).view(_DTYPES[dtype])
 
+    def take(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
+        axis %= tensor.ndim
+        if 0 in tensor.shape:
+            shape = (*tensor.shape[:axis], len(indices), *tensor.shape[axis + 1 :])
+            return self.empty(shape, self.dtype(tensor), self.device(tensor))
+        with self.ops.scope(tensor):
+            if tensor.dtype == paddle.float16 and tensor.place.is_cpu_place():  # which has no such kernel
+                return self.take(self.reinterpret(tensor, "int16"), indices, axis).view(paddle.float16)
+            return paddle.gather(_contiguous(tensor), indices, axis)
+
     def all_finite(self, tensor: Tensor) -> bool:
         return bool(paddle.isfinite(tensor.detach()).all())
 
@@ -91,7 +111,13 @@ class PaddleFramework:
         return float_matmul(x, weight, bias)
 
     def parameter(self, tensor: Tensor) -> Tensor:
-        return EagerParamBase.from_tensor(tensor, trainable=False)
+        parameter = EagerParamBase.from_tensor(tensor, trainable=False)
+        parameter.set_init_func(_keep)  # after LazyGuard, callers initialize() every parameter
+        return parameter
+
+
+def _keep(parameter: Tensor, block: Any) -> None:
+    """An initializer that leaves the values as they are."""
 
 
 def _contiguous(tensor: Tensor) -> Tensor:

@@ -22,8 +22,7 @@ class Linear(LinearMixin, nn.Layer):
     def _apply(
         self, func: Any, device: Any, dtype: Any, blocking: Any, include_sublayers: bool = True
     ) -> None:
-        self._convert(lambda tensor: func(tensor, device, dtype, blocking))
-        with self._weight_hidden():
+        with self._converting(lambda tensor: func(tensor, device, dtype, blocking)):
             super()._apply(func, device, dtype, blocking, include_sublayers)
 
     def set_state_dict(self, state_dict: Any, use_structured_name: bool = True) -> Any:

@@ -1,19 +1,29 @@
 """Activations that arrive already quantized, as `(codes, scales)`."""
 
 from dataclasses import replace
+from functools import cache
 from math import prod
 
 from qlayers._engine import Engine
 from qlayers._framework import Tensor, check_shape, check_tensor
 from qlayers._schemes import ACTIVATIONS
-from shared_kernels.formats import E2M3, E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format, Planes
+from shared_kernels.formats import E2M3, E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format, Planes
 
 
 def quantized_input(
-    engine: Engine, resident: Planes[Tensor], x: tuple[Tensor, ...], bias: Tensor | None, dtype: str
+    engine: Engine,
+    resident: Planes[Tensor],
+    x: tuple[Tensor, ...],
+    bias: Tensor | None,
+    dtype: str,
+    column_map: tuple[int, Tensor] | None = None,
 ) -> Tensor:
-    """Checks `x`, works out its format, and multiplies. Codes are `[..., bytes of K]`."""
+    """Checks `x`, works out its format, and multiplies. Codes are `[..., bytes of K]`.
+
+    `column_map` is K, and the column of x that each of the engine's columns takes.
+    """
     framework, device, (n, k) = engine.framework, engine.device, engine.matrix[1:3]
+    k, sources = column_map or (k, None)
     if len(x) not in (2, 3):
         raise ValueError(f"quantized activations are (codes, scales), or NVFP4's three; got {len(x)} items")
     if dtype not in FLOAT_DTYPES:
@@ -29,7 +39,8 @@ def quantized_input(
         check_shape(bias, "bias", [n])
 
     leading = tuple(codes.shape[:-1])
-    for format in _formats(engine, with_outer=outer is not None):
+    own = engine.matrix.activations
+    for format in _formats(own, engine.matrix.format.element, outer is not None, bool(column_map)):
         specs = format.planes(prod(leading), k)
         assert specs.scales
         if format.block[0] == WHOLE:
@@ -47,27 +58,34 @@ def quantized_input(
             planes: Planes[Tensor] = Planes._make(
                 spec and framework.reshape(tensor, spec.shape) for tensor, spec in given
             )
+            if column_map:
+                taken = framework.take(framework.reinterpret(planes.codes, "uint8"), sources, 1)
+                planes = planes._replace(codes=framework.reinterpret(taken, specs.codes.dtype))
             return framework.reshape(
                 engine.quantized_linear(resident, format, planes, bias, dtype), (*leading, n)
             )
 
-    own = engine.matrix.activations
     expected = f"{own.element.name} activations" if own else "any activation format"
     found = " and ".join(f"{framework.dtype(t)} {list(t.shape)}" for t in x if t is not None)
+    if column_map:
+        found += (
+            ". This weight has act-order or begins inside a group, so it takes floats,"
+            " or 8-bit codes with one scale to a token or tensor"
+        )
     raise ValueError(f"expected the codes and scales of {expected} with K = {k}, got {found}")
 
 
-def _formats(engine: Engine, with_outer: bool) -> list[Format]:
+@cache
+def _formats(own: Format | None, weights: Element, with_outer: bool, mapped: bool) -> tuple[Format, ...]:
     """The formats that the layer takes, its own first: any, or else those of its own element and grain."""
-    own = engine.matrix.activations
     known = [*ACTIVATIONS.values(), replace(ACTIVATIONS["fp8_per_group"], scale_dtype=E8M0)]
     known += [replace(ACTIVATIONS["int8_per_token"], block=(WHOLE, WHOLE))]
-    if engine.matrix.format.element == E2M3:  # its bytes look like E3M2's
+    if weights == E2M3:  # its bytes look like E3M2's
         known.insert(0, replace(ACTIVATIONS["mxfp6"], element=E2M3))
     if own:
         known = [own, *(f for f in known if f.element == own.element and _is_fine(f) == _is_fine(own))]
     known += [replace(format, outer_scale=False) for format in known if format.outer_scale]
-    return [format for format in known if format.outer_scale == with_outer]
+    return tuple(f for f in known if f.outer_scale == with_outer and not (mapped and f.block[1] != WHOLE))
 
 
 def _is_fine(format: Format) -> bool:

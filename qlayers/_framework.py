@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from qlayers._framework_ops import Ops
-from shared_kernels.dlpack import View
+from shared_kernels.dlpack import ITEM_BYTES, View
 
 Tensor = Any
 Module = Any
@@ -25,6 +25,14 @@ class Framework(Protocol):
     tensor_type: type
     transposed: bool  # float weights are [K, N]
     ops: Ops
+
+    def default_device(self) -> Device:
+        """Where the framework's own layers would be built now."""
+
+    def default_dtype(self) -> str: ...
+
+    def named_device(self, device: Any) -> Device:
+        """For anything that the framework takes as a device."""
 
     def device(self, tensor: Tensor) -> Device: ...
 
@@ -55,6 +63,9 @@ class Framework(Protocol):
 
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         """The same memory as another dtype of the same size."""
+
+    def take(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """The entries along `axis` that an int32 vector names. It records no gradient."""
 
     def all_finite(self, tensor: Tensor) -> bool: ...
 
@@ -97,6 +108,15 @@ class Models(Protocol):
 
     def finish(self, model: Module) -> None:
         """Adapts a model whose linears were replaced."""
+
+
+def filled(framework: Framework, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Tensor:
+    """A one-byte dtype takes 0, or NaN, which sets every bit."""
+    like = framework.empty((1,), "uint8", device)
+    if ITEM_BYTES[dtype] > 1:
+        return framework.ops.full(shape, value, dtype, like)
+    octets = framework.ops.full(shape, 255 if value else 0, "uint8", like)
+    return octets if dtype == "uint8" else framework.reinterpret(octets, dtype)
 
 
 def check_tensor(

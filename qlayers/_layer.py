@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self
 from qlayers._config import ConfigLike, QuantConfig
 from qlayers._framework import Device, Framework, Models, Module, Tensor, check_shape, check_tensor
 from qlayers._methods import Method
+from qlayers._recipe import NAMES
 from qlayers._stamp import STAMP, check_stamp, stamp_tensor
-from qlayers._weight import NAMES, QuantizedWeight, check_weight, quantize
+from qlayers._weight import QuantizedWeight, check_weight, quantize
 from shared_kernels.formats import FLOAT_DTYPES
 
 
@@ -36,13 +37,7 @@ class LinearMixin:
     @classmethod
     def from_float(cls, linear: Module, config: ConfigLike | None, *, method: str | None = None) -> Self:
         """A quantized copy of the framework's linear layer, on the same device. `method` forces one."""
-        if not isinstance(linear, cls._models.linear_type):
-            given = f"{type(linear).__module__}.{type(linear).__name__}"
-            raise TypeError(f"expected a {cls._framework.name}.nn.Linear, got {given}")
-        if has_own_forward(cls._models, linear):
-            raise TypeError(
-                f"{type(linear).__name__} has a forward of its own, which a quantized layer would drop"
-            )
+        check_float_linear(cls, linear)
         layer = cls(
             quantize(cls._framework, linear.weight, config, f"the weight of {linear}", method), linear.bias
         )
@@ -71,11 +66,14 @@ class LinearMixin:
 
     def forward(self, x: Tensor | tuple[Tensor, ...], out_dtype: Any = None) -> Tensor:
         """x is a float tensor, or `(codes, scales)`, for which `out_dtype` defaults to the layer's dtype."""
+        return self._product(x, self._parameters["bias"], out_dtype)
+
+    def _product(self, x: Tensor | tuple[Tensor, ...], bias: Tensor | None, out_dtype: Any) -> Tensor:
+        """Every layer's product with its weight goes through here."""
         framework, weight, parameters = self._framework, self._weight, self._parameters
         for name, tensor in weight._tensors.items():
             if parameters.get(name) is not tensor:
                 self._follow_weight()
-        bias = parameters["bias"]
         if isinstance(x, tuple):
             dtype = self._input_dtype if out_dtype is None else framework.dtype_name(out_dtype)
             if bias is not None and dtype != self._input_dtype and dtype in FLOAT_DTYPES:
@@ -93,8 +91,11 @@ class LinearMixin:
     def extra_repr(self) -> str:
         return f"{self._weight._summary()}, bias={self._parameters['bias'] is not None}"
 
+    def _weight_parameters(self) -> dict[str, Tensor]:
+        return self._weight._tensors
+
     def _register_weight(self) -> None:
-        self._registered = tensors = self._weight._tensors
+        self._registered = tensors = self._weight_parameters()
         for name in NAMES:
             if name in tensors:
                 self._parameters[name] = tensors[name]
@@ -110,12 +111,19 @@ class LinearMixin:
                 )
         self._register_weight()
 
-    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
-        """Follows `.to()`. A cast changes the dtype of inputs and outputs: codes and scales keep theirs."""
+    @contextmanager
+    def _converting(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Follows `.to()`, around the framework's own conversion of the other parameters."""
         probe = convert(self._framework.empty((1,), self._input_dtype, self._weight._device))
-        self._weight._move(self._framework.device(probe))
+        self._convert_weight(self._framework.device(probe), self._framework.dtype(probe))
         self._register_weight()
         self._input_dtype = self._framework.dtype(probe)
+        with self._weight_hidden():
+            yield
+
+    def _convert_weight(self, device: Device, dtype: str) -> None:
+        """A cast changes the dtype of inputs and outputs: codes and scales keep theirs."""
+        self._weight._move(device)
 
     def _weight_state(self) -> dict[str, Tensor]:
         self._follow_weight()
@@ -125,8 +133,11 @@ class LinearMixin:
     def _load_weight(self, state: Mapping[str, Tensor], prefix: str) -> None:
         if STAMP in state:
             check_stamp(self._framework, state[STAMP], self._weight._stamp() or "a float weight", prefix)
-        self._weight._load({name: tensor for name, tensor in state.items() if name != STAMP}, prefix)
+        self._take_state({name: tensor for name, tensor in state.items() if name != STAMP}, prefix)
         self._register_weight()
+
+    def _take_state(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        self._weight._load(state, prefix)
 
     def _weight_in(self, state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
         return {name: state[prefix + name] for name in (*NAMES, STAMP) if prefix + name in state}
@@ -149,6 +160,16 @@ class LinearMixin:
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
         self._register_weight()
+
+
+def check_float_linear(layer_type: type[LinearMixin], linear: Module) -> None:
+    if not isinstance(linear, layer_type._models.linear_type):
+        given = f"{type(linear).__module__}.{type(linear).__name__}"
+        raise TypeError(f"expected a {layer_type._framework.name}.nn.Linear, got {given}")
+    if has_own_forward(layer_type._models, linear):
+        raise TypeError(
+            f"{type(linear).__name__} has a forward of its own, which a quantized layer would drop"
+        )
 
 
 def has_own_forward(models: Models, linear: Module) -> bool:

@@ -15,7 +15,8 @@ from tqdm.auto import tqdm
 from qlayers._config import ConfigLike, QuantConfig, get_config
 from qlayers._framework import Models, Module
 from qlayers._layer import LinearMixin, check_bias, has_own_forward
-from qlayers._weight import QuantizedWeight, quantize, recipe_for
+from qlayers._recipe import Recipe
+from qlayers._weight import QuantizedWeight, quantize_by, recipe_for
 
 
 class Place(NamedTuple):
@@ -52,12 +53,10 @@ def quantize_model(
     work = _plan(models, model, users, get_config(config), [*rules, *overrides.items()])
 
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
-    for places, chosen in work:
-        for place in places:
-            _check(layer_type, place, chosen, method)
+    checked = [(places, _check(layer_type, places, chosen, method)) for places, chosen in work]
     hidden = None if progress is None else not progress
-    for places, chosen in tqdm(work, "Quantizing", unit="layer", disable=hidden, leave=False):
-        _swap(layer_type, places, chosen, method, users)
+    for places, recipe in tqdm(checked, "Quantizing", unit="layer", disable=hidden, leave=False):
+        _swap(layer_type, places, recipe, users)
     models.finish(model)
 
 
@@ -134,27 +133,21 @@ def _weights_read_by(parent_type: type) -> frozenset[str]:
     return frozenset(names)
 
 
-def _check(layer_type: type[LinearMixin], place: Place, config: QuantConfig, method: str | None) -> None:
-    framework, linear = layer_type._framework, place.module(layer_type._models)
-    weight = linear.weight
-    recipe_for(framework, weight, config, f"the weight of {place.path}", method)
-    if linear.bias is not None:
-        expected = framework.dtype(weight), framework.device(weight), weight.shape[framework.transposed]
-        check_bias(framework, linear.bias, f"the bias of {place.path}", *expected)
+def _check(
+    layer_type: type[LinearMixin], places: list[Place], config: QuantConfig, method: str | None
+) -> Recipe:
+    framework, linears = layer_type._framework, [place.module(layer_type._models) for place in places]
+    recipe = recipe_for(framework, linears[0].weight, config, f"the weight of {places[0].path}", method)
+    expected = recipe.dtype, framework.device(linears[0].weight), recipe.n
+    for place, linear in zip(places, linears, strict=True):
+        if linear.bias is not None:
+            check_bias(framework, linear.bias, f"the bias of {place.path}", *expected)
+    return recipe
 
 
-def _swap(
-    layer_type: type[LinearMixin],
-    places: list[Place],
-    config: QuantConfig,
-    method: str | None,
-    users: Counter[int],
-) -> None:
-    models = layer_type._models
-    linears = [place.module(models) for place in places]
-    weight = quantize(
-        layer_type._framework, linears[0].weight, config, f"the weight of {places[0].path}", method
-    )
+def _swap(layer_type: type[LinearMixin], places: list[Place], recipe: Recipe, users: Counter[int]) -> None:
+    linears = [place.module(layer_type._models) for place in places]
+    weight = quantize_by(recipe, linears[0].weight)
     replace_linears(layer_type, zip(places, linears, strict=True), weight, users)
 
 

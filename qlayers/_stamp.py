@@ -13,11 +13,10 @@ STAMP = "weight_format"
 _VERSION, _BYTES = 1, 96
 
 
-def stamp_text(format: Format, names: Iterable[str]) -> str:
-    rows, columns = format.block
-    return " ".join(
-        [f"v{_VERSION}", format.element.name, f"{rows}x{columns}", *sorted(set(names) - {"weight"})]
-    )
+def stamp_text(format: Format, names: Iterable[str], offset: int = 0) -> str:
+    """`offset` is how far into its first block a shard begins."""
+    block = "{}x{}".format(*format.block) + (f"+{offset}" if offset else "")
+    return " ".join([f"v{_VERSION}", format.element.name, block, *sorted(set(names) - {"weight"})])
 
 
 def stamp_tensor(framework: Framework, text: str) -> Tensor:

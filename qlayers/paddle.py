@@ -1,14 +1,26 @@
 """qlayers for PaddlePaddle."""
 
 from paddle_impl.layers import Linear
+from paddle_impl.parallel import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 from qlayers import get_config
 from qlayers._functional import Functional as _Functional
 from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 
 __all__ = [
+    "ColumnParallelLinear",
     "Linear",
+    "MergedColumnParallelLinear",
+    "QKVParallelLinear",
     "QuantizedWeight",
+    "ReplicatedLinear",
+    "RowParallelLinear",
     "export_weight",
     "functional",
     "get_config",

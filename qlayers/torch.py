@@ -5,10 +5,22 @@ from qlayers._functional import Functional as _Functional
 from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 from torch_impl.layers import Linear
+from torch_impl.parallel import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 
 __all__ = [
+    "ColumnParallelLinear",
     "Linear",
+    "MergedColumnParallelLinear",
+    "QKVParallelLinear",
     "QuantizedWeight",
+    "ReplicatedLinear",
+    "RowParallelLinear",
     "export_weight",
     "functional",
     "get_config",

@@ -30,6 +30,10 @@ class Kit:
     def layer(self, weight, config, bias=None):
         return self.ql.Linear.from_float(self.float_linear(weight, bias), config)
 
+    def parallel(self, kind, *arguments, **options):
+        name = "ReplicatedLinear" if kind == "Replicated" else f"{kind}ParallelLinear"
+        return getattr(self.ql, name)(*arguments, **{"device": self.device, **options})
+
     def tensor(self, array):
         array = np.array(array, order="C")
         if array.dtype.kind != "V" and "float8" not in array.dtype.name:

@@ -28,6 +28,15 @@ class TorchFramework:
     needs_gradient = staticmethod(needs_gradient)
     with_gradient = staticmethod(with_gradient)
 
+    def default_device(self) -> Device:
+        return self.named_device(None)
+
+    def default_dtype(self) -> str:
+        return _DTYPE_NAMES[torch.get_default_dtype()]
+
+    def named_device(self, device: Any) -> Device:
+        return _device(torch.empty(0, device=device).device)
+
     def device(self, tensor: Tensor) -> Device:
         return _device(tensor.device)
 
@@ -66,6 +75,9 @@ class TorchFramework:
 
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.view(_DTYPES[dtype])
+
+    def take(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
+        return tensor.detach().index_select(axis, indices)
 
     def all_finite(self, tensor: Tensor) -> bool:
         return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())

@@ -17,14 +17,13 @@ class Linear(LinearMixin, nn.Module):
     _framework = TorchFramework()
     _models = TorchModels()
 
-    def forward(self, x: Tensor | tuple[Tensor, ...], out_dtype: Any = None) -> Tensor:
+    def _product(self, x: Tensor | tuple[Tensor, ...], bias: Tensor | None, out_dtype: Any) -> Tensor:
         if is_compiling():  # Dynamo cannot follow raw pointers, so the graph breaks around the layer.
-            return disable(LinearMixin.forward)(self, x, out_dtype)
-        return LinearMixin.forward(self, x, out_dtype)
+            return disable(LinearMixin._product)(self, x, bias, out_dtype)
+        return LinearMixin._product(self, x, bias, out_dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._convert(fn)
-        with self._weight_hidden():
+        with self._converting(fn):
             return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -89,13 +89,13 @@ def test_tied_weights_stay_tied(kit, rng, model):
 
 def test_each_float_weight_is_freed_as_it_goes(kit, model, monkeypatch):
     alive, counts = [weakref.ref(m) for m in model.modules() if isinstance(m, kit.nn.Linear)], []
-    quantize = _model.quantize
+    quantize = _model.quantize_by
 
     def counting(*arguments):
         counts.append(sum(reference() is not None for reference in alive))
         return quantize(*arguments)
 
-    monkeypatch.setattr(_model, "quantize", counting)
+    monkeypatch.setattr(_model, "quantize_by", counting)
     kit.ql.quantize_model(model, "wint4")
     assert counts == list(range(23, 0, -1))
 

@@ -1,0 +1,131 @@
+"""What a weight is besides its tensors, and the names and shapes that follow from that."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import nan
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from qlayers._columns import stored_shape
+from qlayers._config import QuantConfig, activation_format, weight_format
+from qlayers._engine import Engine
+from qlayers._framework import Device, Framework, Tensor, filled
+from qlayers._host import to_tensor
+from qlayers._methods import make_engine
+from shared_kernels.backend import Matrix
+from shared_kernels.formats import WHOLE, Format, Planes, TensorSpec
+
+if TYPE_CHECKING:
+    from qlayers._weight import QuantizedWeight
+
+G_IDX = "weight_g_idx"  # for act-order: each column's group
+# Every name that a weight's tensors can have in a state dict.
+NAMES = (
+    "weight",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_zero_point",
+    "weight_outer_scale",
+    "input_scale",
+    G_IDX,
+)
+State = Mapping[str, Tensor]
+
+
+class Grain(NamedTuple):
+    """How the scales of a shard lie, which can differ from how its config's do."""
+
+    block: tuple[int, int]
+    outer_by_row: bool
+    offset: int  # columns of the first block that belong to other ranks
+    span: int  # columns that the scales cover: with act-order, the whole layer's
+
+
+class Recipe(NamedTuple):
+    """All there is to a weight besides its tensors."""
+
+    framework: Framework
+    config: QuantConfig | None
+    n: int
+    k: int
+    dtype: str  # of the float weight that it came from
+    forced: str | None = None  # the method that the user asked for
+    grain: Grain | None = None  # None: as the config says
+
+    @property
+    def offset(self) -> int:
+        return self.grain.offset if self.grain else 0
+
+    @property
+    def span(self) -> int:
+        return self.grain.span if self.grain else self.k
+
+    def format(self, scale_dtype: str) -> Format:
+        """Of the state dict."""
+        assert self.config
+        format = weight_format(self.config, scale_dtype)
+        if self.grain is None:
+            return format
+        return replace(format, block=self.grain.block, outer_by_row=self.grain.outer_by_row)
+
+    def specs(self, scale_dtype: str, act_order: bool = False) -> dict[str, TensorSpec]:
+        """The tensors of the state dict."""
+        if self.config is None:
+            shape = (self.k, self.n) if self.framework.transposed else (self.n, self.k)
+            return {"weight": TensorSpec(shape, self.dtype)}
+        format = self.format(scale_dtype)
+        codes = format.planes(self.n, self.k).codes
+        specs = self.by_name(format.planes(self.n, self.span)._replace(codes=codes))
+        if self.config.input_scale is not None:
+            specs["input_scale"] = TensorSpec((1,), "float32")
+        if act_order:
+            specs[G_IDX] = TensorSpec((self.k,), "int32")
+        return specs
+
+    def engine(self, device: Device, scale_dtype: str, act_order: bool = False) -> Engine:
+        """For the matrix as it is stored, which a column map makes wider."""
+        assert self.config
+        format, width = self.format(scale_dtype), self.k
+        if act_order or self.offset:
+            group, width = stored_shape(self.k, format.block[1], self.offset, self.span)
+            format = replace(format, block=(format.block[0], group))
+        matrix = Matrix(format, self.n, width, activation_format(self.config))
+        return make_engine(self.framework, device, matrix, self.config, self.forced)
+
+    def build(self, state: State) -> "QuantizedWeight":
+        from qlayers import _weight_kinds as kinds  # they are built on this module
+
+        if self.framework.device(state["weight"]).platform == "meta":
+            return kinds.Absent(self, state)
+        if G_IDX in state:
+            check_act_order(self.config, G_IDX)
+        if self.config is None:
+            return kinds.Unquantized(self, state)
+        return kinds.Mapped(self, state) if G_IDX in state or self.offset else kinds.Quantized(self, state)
+
+    def blank(self, device: Device, scale_dtype: str, act_order: bool = False) -> "QuantizedWeight":
+        """A weight to load into. Every value is NaN, so that it cannot pass for a loaded one."""
+        state = {}
+        for name, (shape, dtype) in self.specs(scale_dtype, act_order).items():
+            value = nan if "scale" in name or self.config is None else 0
+            state[name] = filled(self.framework, shape, value, dtype, device)
+        if self.config and act_order:
+            groups = np.arange(self.k, dtype=np.int32) // self.config.group_size
+            state[G_IDX] = to_tensor(self.framework, groups, device)
+        return self.build(state)
+
+    def plane_names(self) -> Planes[str]:
+        # Block FP8 checkpoints have always called their scales so, though they multiply.
+        inverse = self.config and self.config.name == "block_wise_fp8"
+        return Planes("weight", "weight_scale" + ("_inv" if inverse else ""), *NAMES[3:5])
+
+    def by_name(self, planes: Planes[Any]) -> dict[str, Any]:
+        named = zip(self.plane_names().present(), planes, strict=True)
+        return {name: plane for name, plane in named if plane is not None}
+
+
+def check_act_order(config: QuantConfig | None, name: str) -> None:
+    if not config or not config.name.startswith("wint") or config.group_size == WHOLE:
+        given = f"{config.name} with group_size={config.group_size}" if config else "an unquantized layer"
+        raise ValueError(f"{name} needs wint4 or wint8 with groups, not {given}")

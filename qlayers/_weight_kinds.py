@@ -1,0 +1,168 @@
+"""The ways in which a weight is held. `Recipe.build` chooses among them."""
+
+from functools import partial
+
+import numpy as np
+
+from qlayers._activations import quantized_input
+from qlayers._columns import ColumnMap, check_groups
+from qlayers._config import get_config
+from qlayers._engine import check_operands
+from qlayers._framework import Tensor
+from qlayers._host import to_array, to_tensor
+from qlayers._methods import UNQUANTIZED, Method
+from qlayers._recipe import G_IDX, Recipe, State
+from qlayers._weight import QuantizedWeight
+from shared_kernels.formats import Planes, ceil_div
+
+
+class Quantized(QuantizedWeight):
+    def __init__(self, recipe: Recipe, state: State) -> None:
+        super().__init__(recipe, state)
+        freeze = recipe.framework.parameter
+        self._engine = recipe.engine(self._device, self._scale_dtype, self._act_order)
+        self.method = self._engine.method
+        self._resident = self._engine.resident(self._store(state)).map(freeze)
+        self._beside = {name: freeze(state[name]) for name in ("input_scale", G_IDX) if name in state}
+        self._tensors = recipe.by_name(self._resident) | self._beside
+        self._input_scale = self._tensors.get("input_scale")
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = self._recipe.by_name(self._plain()) | self._beside
+        return {name: tensor.detach() for name, tensor in state.items()}
+
+    def _store(self, state: State) -> Planes[Tensor]:
+        """The planes for the engine."""
+        return self._recipe.plane_names().map(state.get)
+
+    def _plain(self) -> Planes[Tensor]:
+        return self._engine.plain(self._resident)
+
+    def _overwrite(self, state: State) -> None:
+        framework, recipe = self._framework, self._recipe
+        scale_name = recipe.plane_names().present()[1]
+        specs = recipe.specs(framework.dtype(state[scale_name]), self._act_order)
+        # Only float32 is ever cast to, which loses nothing. A scale that can keep its dtype does.
+        state = {
+            name: t if framework.dtype(t) == specs[name].dtype else framework.copy(t, dtype="float32")
+            for name, t in state.items()
+        }
+        if "input_scale" in state:
+            assert recipe.config
+            recipe = recipe._replace(
+                config=get_config(recipe.config, input_scale=state["input_scale"].item())
+            )
+        if specs != self._specs():
+            self.__dict__.update(vars(recipe.build(state)))
+            return
+        self._engine.overwrite(self._resident, self._store(state))
+        for name in self._beside.keys() & state.keys():
+            framework.assign(self._beside[name], state[name])
+        self._recipe, self.config = recipe, recipe.config
+
+    def _dequantize(self, dtype: str) -> Tensor:
+        plain = self._engine.plain(self._resident)
+        return self._engine.dequantize(plain, dtype, transposed=self._framework.transposed)
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self._framework.needs_gradient(x, bias):
+            forward = partial(self._engine.linear, self._resident, input_scale=self._input_scale)
+            return self._framework.with_gradient(forward, self._dequantize, x, bias)
+        return self._engine.linear(self._resident, x, bias, self._input_scale)
+
+    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
+        return quantized_input(self._engine, self._resident, x, bias, dtype)
+
+
+class Mapped(Quantized):
+    """Stored under a column map, which nothing outside it sees."""
+
+    _map: ColumnMap
+    _sources: Tensor = None  # the map's, on the device
+    _places: Tensor = None
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self._map.sources.nbytes + self._map.places.nbytes
+
+    def _store(self, state: State) -> Planes[Tensor]:
+        """The map follows the state, in place."""
+        framework, recipe, (format, _, width) = self._framework, self._recipe, self._engine.matrix[:3]
+        group = recipe.format(self._scale_dtype).block[1]
+        groups = ceil_div(recipe.span, group)
+        if self._act_order:
+            g_idx = to_array(framework, state[G_IDX])
+            check_groups(g_idx, G_IDX, group, groups)
+        else:
+            g_idx = np.arange(recipe.offset, recipe.span) // group
+        columns = ColumnMap.of(g_idx, groups, format.block[1], width)
+        plain = super()._store(state).map(partial(to_array, framework))
+        stored = columns.stored(format.element, plain).map(self._on_device)
+
+        self._map, sources, places = (
+            columns,
+            self._on_device(columns.sources),
+            self._on_device(columns.places),
+        )
+        if self._sources is None:
+            self._sources, self._places = sources, places
+        else:
+            framework.assign(self._sources, sources)
+            framework.assign(self._places, places)
+        return stored
+
+    def _plain(self) -> Planes[Tensor]:
+        stored = super()._plain().map(partial(to_array, self._framework))
+        return self._map.plain(self._engine.matrix.format.element, stored).map(self._on_device)
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return to_tensor(self._framework, array, self._device)
+
+    def _dequantize(self, dtype: str) -> Tensor:
+        axis = 0 if self._framework.transposed else 1
+        return self._framework.take(super()._dequantize(dtype), self._places, axis)
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
+        if self._framework.needs_gradient(x, bias):
+            return self._framework.with_gradient(self._multiply, self._dequantize, x, bias)
+        return self._multiply(x, bias)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        gathered = self._framework.take(x, self._sources, -1)
+        return self._engine.linear(self._resident, gathered, bias, self._input_scale)
+
+    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
+        return quantized_input(
+            self._engine, self._resident, x, bias, dtype, (self.in_features, self._sources)
+        )
+
+
+class Unquantized(QuantizedWeight):
+    method = UNQUANTIZED
+
+    def __init__(self, recipe: Recipe, state: State) -> None:
+        super().__init__(recipe, state)
+        self._tensors = {name: recipe.framework.parameter(tensor) for name, tensor in state.items()}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: tensor.detach() for name, tensor in self._tensors.items()}
+
+    def _overwrite(self, state: State) -> None:
+        self._framework.assign(self._tensors["weight"], state["weight"])
+
+    def _dequantize(self, dtype: str) -> Tensor:
+        return self._framework.copy(self._tensors["weight"], dtype=dtype)
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
+        return self._framework.float_linear(x, self._tensors["weight"], bias)
+
+    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
+        raise TypeError("an unquantized layer takes float activations, not (codes, scales)")
+
+
+class Absent(Unquantized):
+    """On the meta device, where tensors have names and shapes alone. Its layer replaces it to load."""
+
+    method = Method("meta", "the method is chosen once the weight is on a real device")
