@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qlayers._fields import pack_fields, unpack_fields
+from qlayers._host_codes import pack_fields, unpack_fields
 from shared_kernels.formats import Element, Planes, ceil_div
 
 FINEST_GROUP = 16  # that the kernels take

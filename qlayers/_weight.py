@@ -5,9 +5,9 @@ from math import prod
 from typing import Any
 
 from qlayers._config import ConfigLike, get_config
-from qlayers._fields import check_scales
 from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor
 from qlayers._host import to_array
+from qlayers._host_codes import check_scales
 from qlayers._methods import Method
 from qlayers._recipe import G_IDX, Grain, Recipe, State
 from qlayers._recipe import NAMES as NAMES

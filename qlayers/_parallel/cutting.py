@@ -7,9 +7,9 @@ import numpy as np
 
 from qlayers._columns import check_groups
 from qlayers._config import weight_format
-from qlayers._fields import check_scales, pack_fields, unpack_fields
 from qlayers._framework import Device, Tensor, check_shape, check_tensor
 from qlayers._host import to_array, to_tensor
+from qlayers._host_codes import check_scales, pack_fields, unpack_fields
 from qlayers._parallel.sharding import Shard, Window
 from qlayers._recipe import G_IDX, Recipe
 from shared_kernels.formats import E8M0, FLOAT_DTYPES, WHOLE, ceil_div
