@@ -89,7 +89,9 @@ class FrameworkProduct(Product):
         ((stack, biases),) = experts
         for tile in range(rows.capacity):
             owner = space.array(rows.experts)[1 + tile : 2 + tile]
-            planes = Planes._make(plane and plane.pick(owner).reshape(*plane.shape[1:]) for plane in stack)
+            planes: Planes[Array] = Planes._make(
+                plane and plane.pick(owner).reshape(*plane.shape[1:]) for plane in stack
+            )
             yield slice(tile * rows.width, (tile + 1) * rows.width), planes, biases and biases.pick(owner)
 
 

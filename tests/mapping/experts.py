@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from qlayers._config import activation_format, weight_format
 from qlayers._mapping.product import Weights
@@ -11,6 +12,7 @@ from shared_kernels.backend import Matrix
 from shared_kernels.formats import WIDE_ELEMENTS, unquantized_format
 from tests import reference
 from tests.checks import CONFIGS, cpu_quantize
+from tests.conftest import CPU_KITS, GPU_KITS
 from tests.kits import random
 from tests.mapping.reference import Expert, Numerics
 
@@ -37,6 +39,19 @@ KINDS = [
     ("nvfp4-a4", "float32"),
     ("nvfp4-static", "bfloat16"),
 ]
+
+
+def on_kits(*names):
+    return pytest.mark.parametrize(
+        "kit", [kit for kit in CPU_KITS + GPU_KITS if kit.id in names], indirect=True
+    )
+
+
+# For cases that are about an engine or a dispatcher, and not about a framework.
+each_engine = on_kits(
+    "torch", "paddle-framework", "torch-gpu-cuda", "torch-gpu-triton", "torch-gpu-framework"
+)
+each_dispatcher = on_kits("torch", "paddle", "torch-gpu-cuda", "torch-gpu-framework")
 
 
 def engine_for(kit, kind, dtype, n, k, layer, gated=False, **changes):

@@ -11,7 +11,7 @@ from qlayers._schemes import ACTIVATIONS
 from shared_kernels.mapping import Gate
 from tests.checks import cpu_quantize
 from tests.kits import random, same_bytes
-from tests.mapping.experts import KINDS, random_matrix, stack
+from tests.mapping.experts import KINDS, each_engine, random_matrix, stack
 from tests.mapping.harness import Block
 from tests.mapping.reference import assert_within
 from tests.reference import dtype as numpy_dtype
@@ -24,6 +24,7 @@ def test_every_kind_with_experts_on_another_rank(kit, rng, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "wint4-g128", "wfp8afp8", "block_wise_fp8"])
+@each_engine
 def test_few_tokens_to_many(kit, rng, kind):
     block = Block(kit, rng, kind, count=6, hidden=192, inner=160 if kit.on_gpu else 32, bias=False)
     for tokens in (1, 16, 70, 250, 2100) if kit.on_gpu else (1, 16, 530):
@@ -31,11 +32,13 @@ def test_few_tokens_to_many(kit, rng, kind):
 
 
 @pytest.mark.parametrize(("kind", "hidden", "inner"), [("block_wise_fp8", 320, 96), ("mxfp8", 352, 352)])
+@each_engine
 def test_ragged_blocks(kit, rng, kind, hidden, inner):
     block = Block(kit, rng, kind, count=2, hidden=hidden, inner=inner)
     block.check(*block.inputs(5))
 
 
+@each_engine
 def test_many_experts(kit, rng):
     block = Block(kit, rng, "bfloat16", count=131, hidden=32, inner=16)
     for tokens in (1, 4, 700) if kit.on_gpu else (4,):
@@ -43,6 +46,7 @@ def test_many_experts(kit, rng):
 
 
 @pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh", "swigluoai"])
+@each_engine
 def test_gates(kit, rng, function):
     for bias in False, True:
         block = Block(kit, rng, "float32", "float32", count=2, bias=bias)
@@ -56,6 +60,7 @@ def test_gates(kit, rng, function):
 
 
 @pytest.mark.parametrize("kind", ["wint4-g128", "tensor_wise_fp8"])
+@each_engine
 def test_uneven_loads(kit, rng, kind):
     block = Block(kit, rng, kind)
     x, ids, weights = block.inputs(70)
@@ -68,6 +73,7 @@ def test_uneven_loads(kit, rng, kind):
 
 
 @pytest.mark.parametrize("kind", ["wint4-g128", "wfp8afp8"])
+@each_engine
 def test_weight_on_input_and_shared_experts(kit, rng, kind):
     block = Block(kit, rng, kind)
     for on_input in False, True:
@@ -81,6 +87,7 @@ def test_a_gather_of_columns_and_another_format_for_w2(kit, rng):
 
 
 @pytest.mark.parametrize("kind", ["static", "nvfp4-static"])
+@each_engine
 def test_one_static_scale_for_all_experts(kit, rng, kind):
     block = Block(kit, rng, kind)
     block.w13 = block.w13._replace(input_scale=block.w13.input_scale[:1])
@@ -97,6 +104,7 @@ def test_one_static_scale_for_all_experts(kit, rng, kind):
         ("mxfp4", "nvfp4"),
     ],
 )
+@each_engine
 def test_activations_that_come_quantized(kit, rng, kind, activations):
     block, format = Block(kit, rng, kind, hidden=203), ACTIVATIONS[activations]
     x, ids, weights = block.inputs(90)
@@ -117,6 +125,7 @@ def test_any_shapes_and_strides(kit, rng, kind):
 
 
 @pytest.mark.parametrize("kind", ["wint4-g128", "wfp8afp8", "block_wise_fp8"])
+@each_engine
 def test_a_nan_stays_in_its_token(kit, rng, kind):
     block = Block(kit, rng, kind)
     x, ids, weights = block.inputs(9)

@@ -6,12 +6,13 @@ import pytest
 from qlayers._mapping.mot import mot_linear
 from tests.checks import assert_product
 from tests.kits import random, same_bytes
-from tests.mapping.experts import KINDS, engine_for, numerics, single
+from tests.mapping.experts import KINDS, each_engine, engine_for, numerics, single
 from tests.mapping.harness import Pair, split
 from tests.reference import dtype as numpy_dtype
 
 
 @pytest.mark.parametrize(("kind", "dtype"), KINDS)
+@each_engine
 def test_every_kind(kit, rng, kind, dtype):
     pair = Pair(kit, rng, kind, dtype, 203, 361)
     text, vae = split(rng, 90, 7)
@@ -19,6 +20,7 @@ def test_every_kind(kit, rng, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "wint4-g128", "wfp8afp8", "block_wise_fp8"])
+@each_engine
 def test_few_tokens_to_many(kit, rng, kind):
     pair = Pair(kit, rng, kind, "bfloat16", 192, 320)
     for tokens, first in (1, 1), (1, 0), (5, 2), (300, 150), (2600, 34):
@@ -26,6 +28,7 @@ def test_few_tokens_to_many(kit, rng, kind):
 
 
 @pytest.mark.parametrize("biases", [(True, False), (False, True), (False, False)])
+@each_engine
 def test_each_token_gets_its_own_experts_bias(kit, rng, biases):
     Pair(kit, rng, "bfloat16", "bfloat16", 64, 96, biases).check(
         random(rng, (9, 96), "bfloat16"), split(rng, 9, 4)
@@ -60,6 +63,7 @@ def test_no_tokens(kit, rng):
     assert (list(y.shape), list(ids.shape)) == ([2, 0, 64], [2, 0])
 
 
+@each_engine
 def test_zero_input_gives_the_bias(kit, rng):
     pair = Pair(kit, rng, "static", "bfloat16", 64, 96)
     ones, scale = kit.tensor(np.ones(64, numpy_dtype("bfloat16"))), kit.tensor(np.float32([0.01]))
@@ -67,6 +71,7 @@ def test_zero_input_gives_the_bias(kit, rng):
     assert (kit.array(pair(np.zeros((9, 96), numpy_dtype("bfloat16")), split(rng, 9, 4))[0]) == 1).all()
 
 
+@each_engine
 def test_a_nan_stays_in_its_token(kit, rng):
     pair = Pair(kit, rng, "wfp8afp8", "bfloat16", 64, 96)
     x, lists = random(rng, (9, 96), "bfloat16"), split(rng, 9, 4)
@@ -76,6 +81,7 @@ def test_a_nan_stays_in_its_token(kit, rng):
     assert np.isnan(y[0]).all() and same_bytes(y[1:], clean[1:])
 
 
+@each_engine
 def test_a_replaced_expert_is_followed(kit, rng):
     pair = Pair(kit, rng, "wint4-g128", "bfloat16", 64, 96)
     x, lists = random(rng, (9, 96), "bfloat16"), split(rng, 9, 4)

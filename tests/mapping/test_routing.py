@@ -7,7 +7,7 @@ from qlayers._mapping.routing import route
 from shared_kernels.mapping import Load, Routing
 from tests.kits import random
 from tests.mapping import reference
-from tests.mapping.experts import engine_for
+from tests.mapping.experts import each_dispatcher, engine_for
 
 # Experts, the routing, whether it has a correction bias, and the dtype of logits.
 ROUTINGS = [
@@ -48,6 +48,7 @@ def assert_routing(ids, weights, logits, routing, bias):
 
 
 @every_routing
+@each_dispatcher
 def test_choices_and_weights(kit, rng, engine, experts, routing, biased, dtype):
     bias = random(rng, experts, scale=0.1) if biased else None
     for tokens in 1, 67:
@@ -56,6 +57,7 @@ def test_choices_and_weights(kit, rng, engine, experts, routing, biased, dtype):
 
 
 @every_routing
+@each_dispatcher
 def test_the_lower_index_wins_a_tie(kit, rng, engine, experts, routing, biased, dtype):
     logits = rng.integers(-1, 2, (20, experts)).astype(random(rng, 1, dtype).dtype)
     logits[0], logits[1, 1::2] = 0, -np.inf
@@ -64,6 +66,7 @@ def test_the_lower_index_wins_a_tie(kit, rng, engine, experts, routing, biased, 
 
 
 @every_routing
+@each_dispatcher
 def test_a_nan_spoils_its_own_weights_and_no_id(kit, rng, engine, experts, routing, biased, dtype):
     logits, bias = random(rng, (24, experts), dtype), random(rng, experts, scale=0.1) if biased else None
     logits[0], logits[1, -1], logits[2], logits[3, 1] = np.nan, np.nan, -np.inf, np.inf
@@ -73,6 +76,7 @@ def test_a_nan_spoils_its_own_weights_and_no_id(kit, rng, engine, experts, routi
     assert_routing(ids[4:], weights[4:], logits[4:], routing, bias)
 
 
+@each_dispatcher
 def test_any_shapes_and_strides(kit, rng, engine):
     logits, bias, routing = (
         random(rng, (2, 15, 16), "bfloat16"),
@@ -112,6 +116,7 @@ def test_bad_routing(cpu_kit, rng):
 @pytest.mark.parametrize(
     ("slots", "experts", "width"), [(1, 1, 16), (8, 128, 16), (1025, 7, 64), (20000, 384, 32)]
 )
+@each_dispatcher
 def test_tiles_name_each_slot_once_under_its_expert(kit, rng, engine, slots, experts, width):
     for ids in rng.integers(-1, experts + 1, slots), np.full(slots, experts - 1), np.arange(slots) % experts:
         rows = engine.dispatcher.group(kit.tensor(ids), None, Load(slots, experts), width)
