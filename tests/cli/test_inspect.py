@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.checkpoints.files import GPTQ, SAMPLES, gptq, read, write
+from tests.checkpoints.files import GPTQ, SAMPLES, gptq, read, under, write
+from tests.checkpoints.test_paddle_layouts import real
 from tests.checks import stored_weight
 from tests.cli.models import float_folder, small_model, small_tensors
 
@@ -33,6 +34,17 @@ def test_gptq_shapes_are_found(qlayers, rng, tmp_path, bits, n, k):
     tensors, _ = gptq(rng, "proj", n, k, bits)
     (layer,) = qlayers.report("inspect", write(tmp_path, GPTQ | {"bits": bits}, tensors))["layers"]
     assert (layer["shape"], layer["config"]["name"]) == ([n, k], f"wint{bits}")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_paddles_layout(qlayers, paddle_cpu, rng, tmp_path, bits):
+    codes, scales, weight = real(paddle_cpu, rng, bits, 80)
+    tensors = under("proj", quant_weight=codes, weight_scale=scales)
+    folder = write(tmp_path, {"quantization": f"wint{bits}"}, tensors)
+    reference = float_folder(tmp_path / "float", {"proj.weight": weight.T})
+    assert "paddle_arch must be" in qlayers.error("inspect", folder)
+    (layer,) = qlayers.report("inspect", folder, "--paddle-arch=80", "--reference", reference)["layers"]
+    assert (layer["shape"], layer["max_error"]) == (list(weight.shape), 0)
 
 
 def test_errors_match_float64(qlayers, torch_cpu, rng, tmp_path):
