@@ -16,7 +16,7 @@ from qlayers._checkpoints.saving import choose_format
 from qlayers._checkpoints.tensors import _DTYPES, Entry, Tensors
 from qlayers._config import QuantConfig, weight_format
 from qlayers._framework import Framework
-from qlayers._weight import Recipe
+from qlayers._recipe import Recipe
 from shared_kernels.formats import Planes, TensorSpec
 
 _CHUNK_BYTES = 2 << 20

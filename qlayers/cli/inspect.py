@@ -14,6 +14,7 @@ from qlayers._checkpoints.stored import StoredLinear
 from qlayers._checkpoints.survey import quantized_paths, read_layer
 from qlayers._checkpoints.tensors import Tensors
 from qlayers._config import weight_format
+from qlayers._fields import from_plain, to_plain
 from qlayers.cli.quantize import open_float
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size, table
 from shared_kernels.formats import FLOAT_DTYPES
@@ -73,10 +74,7 @@ def _errors(stored: StoredLinear, plain: Plain, reference: Tensors, transposed: 
     floats = reference.read(name).T if transposed else reference.read(name)
     if not np.isfinite(floats).all():
         raise reference.error(name, "holds NaN or inf")
-    assert plain.planes.scales is not None
-    values = dequantize_array(
-        weight_format(plain.config, plain.planes.scales.dtype.name), plain.planes, stored.k
-    )
+    values = _dequantize(stored, plain)
     if not np.isfinite(values).all():
         raise stored.error(str(stored.mark()), "stands for weights beyond the range of float32")
     wrong = whole = largest = 0.0
@@ -86,6 +84,18 @@ def _errors(stored: StoredLinear, plain: Plain, reference: Tensors, transposed: 
         wrong, whole = wrong + np.square(error).sum(), whole + np.square(expected).sum()
         largest = max(largest, float(abs(error).max()))
     return {"relative_error": sqrt(wrong / whole) if whole else None, "max_error": largest}
+
+
+def _dequantize(stored: StoredLinear, plain: Plain) -> np.ndarray:
+    planes, k = plain.planes, stored.k
+    assert planes.scales is not None
+    format = weight_format(plain.config, planes.scales.dtype.name)
+    if stored.g_idx is None:
+        return dequantize_array(format, planes, k)
+    # An act-order weight is an ordinary one once its columns are sorted by group.
+    order, bits = stored.g_idx.argsort(kind="stable"), format.element.bits
+    codes = to_plain(from_plain(planes.codes, bits, k).take(order, 1), bits)
+    return dequantize_array(format, planes._replace(codes=codes), k).take(order.argsort(), 1)
 
 
 def _cells(item: Report, scheme: str) -> list[str | None]:
