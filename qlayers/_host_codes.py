@@ -2,29 +2,23 @@
 
 import numpy as np
 
+from qlayers._fields import pack, unpack
 from shared_kernels.formats import E4M3, E8M0, ceil_div
 
 
 def unpack_fields(codes: np.ndarray, bits: int, k: int) -> np.ndarray:
     """The first k fields of each row of codes, one to a byte."""
-    octets = codes.view(np.uint8)
-    if bits == 8:
-        return octets[:, :k]
-    if bits == 4:
-        fields = [octets & 15, octets >> 4]
-    else:
-        a, b, c = _dealt(octets, 3)
-        fields = [a & 63, (a >> 6 | b << 2) & 63, (b >> 4 | c << 4) & 63, c >> 2]
+    if bits != 6:
+        return unpack(codes, bits)[:, :k]
+    a, b, c = _dealt(codes, 3)
+    fields = [a & 63, (a >> 6 | b << 2) & 63, (b >> 4 | c << 4) & 63, c >> 2]
     return np.stack(fields, -1).reshape(len(codes), -1)[:, :k]
 
 
 def pack_fields(fields: np.ndarray, bits: int) -> np.ndarray:
     """The inverse of `unpack_fields`, as uint8."""
-    if bits == 8:
-        return fields
-    if bits == 4:
-        low, high = _dealt(fields, 2)
-        return low | high << 4
+    if bits != 6:
+        return pack(fields, bits)
     a, b, c, d = _dealt(fields, 4)
     octets = np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], -1)
     return octets.reshape(len(fields), -1)[:, : ceil_div(fields.shape[1] * bits, 8)]

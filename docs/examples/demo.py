@@ -49,13 +49,10 @@ class PaddleModel:
         import paddle
         from paddle_llama import Llama
 
-        import qlayers.paddle as ql
-
         if cpu:
             paddle.set_device("cpu")
         self.paddle, self.device = paddle, paddle.get_device()
-        self.model = Llama.from_pretrained(folder)
-        ql.quantize_model(self.model, config, skip=["lm_head"] if self.model.lm_head else [])
+        self.model = Llama.from_pretrained(folder, quant_config=config)
         self.generate = self.model.generate
 
     def logits(self, tokens: list[int]) -> np.ndarray:
@@ -66,6 +63,11 @@ class PaddleModel:
 def download(model: str) -> str:
     wanted = ["*.json", "merges.txt", "model.safetensors"]
     return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
+
+
+def chat_prompt(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    chat = [{"role": "user", "content": text}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
 
 def sample_texts(tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
@@ -111,8 +113,7 @@ def main(arguments: list[str] | None = None) -> None:
     logging.disable_progress_bar()
     folder = download(options.model)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    chat = [{"role": "user", "content": options.prompt}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    prompt = chat_prompt(tokenizer, options.prompt)
     texts = sample_texts(tokenizer)
     frameworks = {"torch": TorchModel, "paddle": PaddleModel}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from qlayers._columns import check_groups
 from qlayers._config import weight_format
-from qlayers._framework import Device, Tensor, check_shape, check_tensor
+from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor
 from qlayers._host import to_array, to_tensor
 from qlayers._host_codes import check_scales, pack_fields, unpack_fields
 from qlayers._parallel.sharding import Shard, Window
@@ -56,19 +56,15 @@ class Cutter:
     def quantize(self, source: Source) -> dict[str, dict[int, Piece]]:
         """Each part of a float weight is quantized as if it were whole and alone, and then cut."""
         framework, format, shard = self._framework, self._format, self._shard
-        check_float_weight(self._recipe, source)
+        check_float_weight(framework, source)
         if not framework.all_finite(source.tensor):
             raise ValueError(f"{source.label} holds NaN or inf, so it cannot be quantized")
         pieces: dict[str, dict[int, Piece]] = {}
         for index, rows in source.rows.items():
-            part, window = shard.parts[index], shard.window(index, format, self._act_order)
-            if format.outer_scale or format.block[0] == WHOLE:
-                window = Window(range(part.size), range(shard.k))
-            elif format.block[1] == WHOLE:
-                window = Window(window.rows, range(shard.k))
+            part, window = shard.parts[index], shard.float_window(index, format, self._act_order)
             top = rows.start - part.rows.start
             needed = Window(range(top + window.rows.start, top + window.rows.stop), window.columns)
-            floats = crop_floats(self._recipe, source, needed)
+            floats = crop_floats(framework, source, needed)
             if framework.device(floats) != self._device:
                 floats = framework.copy(floats, self._device)
             alone = self._recipe._replace(n=len(window.rows), k=len(window.columns), grain=None)
@@ -146,16 +142,16 @@ class Cutter:
         return dict(zip(source.rows, np.resize(values, (count, 1)), strict=True))
 
 
-def check_float_weight(recipe: Recipe, source: Source) -> None:
-    check_tensor(recipe.framework, source.tensor, source.label, FLOAT_DTYPES)
+def check_float_weight(framework: Framework, source: Source) -> None:
+    check_tensor(framework, source.tensor, source.label, FLOAT_DTYPES)
     shape = [len(side) for side in source.window]
-    check_shape(source.tensor, source.label, shape[::-1] if recipe.framework.transposed else shape)
+    check_shape(source.tensor, source.label, shape[::-1] if framework.transposed else shape)
 
 
-def crop_floats(recipe: Recipe, source: Source, needed: Window) -> Tensor:
+def crop_floats(framework: Framework, source: Source, needed: Window) -> Tensor:
     """A view, in the framework's orientation."""
     index = tuple(map(_within, needed, source.window))
-    return source.tensor.detach()[index[::-1] if recipe.framework.transposed else index]
+    return source.tensor.detach()[index[::-1] if framework.transposed else index]
 
 
 def _within(needed: range, held: range) -> slice:

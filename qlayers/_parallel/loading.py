@@ -5,8 +5,8 @@
 - `_shard`: the parts (shard id, whole size, the rank's rows), K, and the rank's columns.
 - `_adopt(config, act_order)`: takes on a checkpoint's config.
 - `_load(name, tensor, shard_id, window)`: what the loaders call. With a `window`, such as
-  `_shard.window(index, format, act_order)`, the tensor stands for only that much of the part.
-- `_part_states()`: the rank's slice of each part, at the config's own grain.
+  `_shard.window(...)` or `_shard.float_window(...)`, the tensor stands for only that much of the part.
+- `_shard.local(index)`: where a part lies in the rank's `state_dict()`.
 """
 
 import weakref
@@ -18,15 +18,15 @@ from typing import Any
 import numpy as np
 
 from qlayers._config import QuantConfig, get_config, weight_format
-from qlayers._framework import Device, Tensor, check_shape, check_tensor, filled
+from qlayers._framework import Device, Tensor, check_tensor, filled
 from qlayers._host import to_array, to_tensor
 from qlayers._layer import LinearMixin
-from qlayers._parallel.cutting import Source, check_float_weight, crop_floats
+from qlayers._parallel.cutting import Source
+from qlayers._parallel.floats import FloatParts
 from qlayers._parallel.sharding import Shard, ShardId, Window, window_steps
 from qlayers._parallel.staging import Stage
 from qlayers._recipe import Recipe, State, check_act_order
 from shared_kernels.dlpack import ITEM_BYTES
-from shared_kernels.formats import FLOAT_DTYPES
 
 
 class Loader:
@@ -46,9 +46,7 @@ class Loader:
 
 
 class LoadingMixin(LinearMixin):
-    """Floats, which are a bias and an unquantized weight, are written as they come. They begin as NaN,
-    which tells whether they were filled in some other way. Quantized planes wait in a `Stage`.
-    """
+    """Floats are written as they come. Quantized planes wait in a `Stage` until the weight is whole."""
 
     def __init__(
         self,
@@ -64,7 +62,7 @@ class LoadingMixin(LinearMixin):
         blank = filled(self._framework, (shard.n,), nan, recipe.dtype, device) if bias else None
         super().__init__(stage.recipe.blank(device, stage.scale_dtype, act_order), blank)
         self.prefix, self._shard, self._stage, self._asked_scale_dtype = prefix, shard, stage, scale_dtype
-        self._written: set[tuple[str, int]] = set()  # the floats that came, by name and part
+        self._floats = {name: FloatParts(self._framework, shard) for name in ("weight", "bias")}
         self._pending = True
         self._register_weight()
 
@@ -72,11 +70,13 @@ class LoadingMixin(LinearMixin):
         """Makes all that was loaded take effect, or raises RuntimeError naming what has not come."""
         if not self._pending:
             return
-        missing = (self._stage.missing() if self.quant_config else []) + self._missing_floats()
+        missing = self._stage.missing() if self.quant_config else self._missing_floats("weight")
+        missing += self._missing_floats("bias")
         if missing:
             ids = [part.id for part in self._shard.parts]
             named = ", ".join(name if ids[i] is None else f"{name} (shard {ids[i]!r})" for name, i in missing)
-            state = "is half reloaded, and still needs" if self._stage.loaded else "never loaded"
+            again = self._stage.loaded and self._stage.pieces
+            state = "is half reloaded, and still needs" if again else "never loaded"
             raise RuntimeError(f"{self.prefix or type(self).__name__} {state} {named}")
         if self._stage.pieces:
             self._commit()
@@ -111,7 +111,7 @@ class LoadingMixin(LinearMixin):
         source = Source(tensor, label, window or Window(range(height), range(self._shard.k)), rows)
         self._materialize(tensor, label)
         if name == "bias" or self.quant_config is None:
-            self._write_floats(name, source)
+            self._floats[name].write(self._parameters[name], source)
         else:
             self._stage.add(name, source, self._weight._device)
         self._pending = True
@@ -132,7 +132,7 @@ class LoadingMixin(LinearMixin):
         stage = _stage(recipe, self._shard, act_order, self._asked_scale_dtype)
         self._weight = stage.recipe.blank(device, stage.scale_dtype, act_order)
         self._stage, self._pending = stage, True
-        self._written = {entry for entry in self._written if entry[0] == "bias"}
+        self._floats["weight"].written.clear()
         self._register_weight()
 
     def _materialize(self, tensor: Tensor, label: str) -> None:
@@ -150,41 +150,13 @@ class LoadingMixin(LinearMixin):
         bias = self._parameters["bias"]
         return bias is not None and self._framework.device(bias).platform == "meta"
 
-    def _write_floats(self, name: str, source: Source) -> None:
-        framework, target, top = self._framework, self._parameters[name].detach(), source.window.rows.start
-        if name == "bias":
-            check_tensor(framework, source.tensor, source.label, FLOAT_DTYPES)
-            check_shape(source.tensor, source.label, [len(source.window.rows)])
-        else:
-            check_float_weight(self._stage.recipe, source)
-        for index, rows in source.rows.items():
-            if name == "bias":
-                piece = source.tensor.detach()[rows.start - top : rows.stop - top]
-            else:
-                piece = crop_floats(self._stage.recipe, source, Window(rows, self._shard.columns))
-            piece = framework.copy(piece, framework.device(target), framework.dtype(target))
-            with framework.ops.scope(target):
-                target[self._float_index(name, index)] = piece
-            self._written.add((name, index))
-
-    def _float_index(self, name: str, index: int) -> tuple[slice, ...]:
-        rows = self._shard.local(index)
-        return (slice(None), rows) if name == "weight" and self._framework.transposed else (rows,)
-
-    def _missing_floats(self) -> list[tuple[str, int]]:
-        framework, missing = self._framework, []
-        for name in ["bias"] if self.quant_config else ["weight", "bias"]:
-            for index in range(len(self._shard.parts)):
-                if (tensor := self._parameters[name]) is not None and (name, index) not in self._written:
-                    real = framework.device(tensor).platform != "meta"
-                    if not (real and framework.all_finite(tensor.detach()[self._float_index(name, index)])):
-                        missing.append((name, index))
-        return missing
+    def _missing_floats(self, name: str) -> list[tuple[str, int]]:
+        return [(name, index) for index in self._floats[name].missing(self._parameters[name])]
 
     def _weight_is_pending(self) -> bool:
         if self.quant_config:
             return bool(self._stage.pieces) or not self._stage.loaded
-        return any(name == "weight" for name, _ in self._missing_floats())
+        return bool(self._missing_floats("weight"))
 
     def _commit(self) -> None:
         weight, framework = self._weight, self._framework
@@ -212,17 +184,21 @@ class LoadingMixin(LinearMixin):
 
     def _weight_parameters(self) -> dict[str, Tensor]:
         """A prepack holds the scales too. Empty parameters then stand for them, and carry their loaders."""
-        framework, weight, parameters = self._framework, self._weight, {}
-        for name, (_, dtype) in weight._specs().items():
-            tensor = weight._tensors.get(name, self._parameters.get(name))
-            if name not in weight._tensors and not (
-                tensor is not None
-                and (0 in tensor.shape, framework.dtype(tensor), framework.device(tensor))
-                == (True, dtype, weight._device)
-            ):
-                tensor = framework.parameter(framework.empty((0,), dtype, weight._device))
-            parameters[name] = tensor
-        return parameters
+        held = self._weight._tensors
+        specs = self._weight._specs().items()
+        return {
+            name: held[name] if name in held else self._stand_in(name, spec.dtype) for name, spec in specs
+        }
+
+    def _stand_in(self, name: str, dtype: str) -> Tensor:
+        framework, device, old = self._framework, self._weight._device, self._parameters.get(name)
+        if (
+            old is not None
+            and 0 in old.shape
+            and (framework.dtype(old), framework.device(old)) == (dtype, device)
+        ):
+            return old
+        return framework.parameter(framework.empty((0,), dtype, device))
 
     def _register_weight(self) -> None:
         super()._register_weight()
@@ -240,7 +216,7 @@ class LoadingMixin(LinearMixin):
         with super()._converting(convert):
             yield
         if was_meta or self._has_meta_bias():
-            self._written = {entry for entry in self._written if entry[0] != "bias"}
+            self._floats["bias"].written.clear()
             self._parameters["bias"].detach().fill_(nan)
         self._attach_loaders()
 
@@ -248,20 +224,18 @@ class LoadingMixin(LinearMixin):
         weight, stage = self._weight, self._stage
         if (device, dtype) == (weight._device, self._input_dtype):
             return
-        forced = stage.recipe.forced
-        if device.platform != weight._device.platform and "meta" not in (
-            device.platform,
-            weight._device.platform,
-        ):
-            forced = None
+        platforms = {device.platform, weight._device.platform}
+        forced = stage.recipe.forced if len(platforms - {"meta"}) < 2 else None
         stage.recipe = recipe = stage.recipe._replace(dtype=dtype, forced=forced)
         untouched = recipe.config and not (stage.loaded or stage.pieces or stage.input_scales)
-        if untouched or "meta" in (device.platform, weight._device.platform):
+        if untouched or "meta" in platforms:
             self._empty(recipe, stage.act_order, device)
         elif recipe.config:
             weight._move(device)
         else:
-            self._weight = recipe.build({"weight": self._framework.copy(self.weight, device, dtype)})  # type: ignore[attr-defined]
+            self._weight = recipe.build(
+                {"weight": self._framework.copy(weight._tensors["weight"], device, dtype)}
+            )
 
 
 def _stage(recipe: Recipe, shard: Shard, act_order: bool, scale_dtype: str | None) -> Stage:

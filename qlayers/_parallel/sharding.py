@@ -72,6 +72,13 @@ class Shard(NamedTuple):
         columns = range(self.k) if act_order else _widened(self.columns, width, self.k)
         return Window(_widened(part.rows, height, part.size), columns)
 
+    def float_window(self, index: int, format: Format | None, act_order: bool = False) -> Window:
+        """The least of a float part that quantizes to the codes and scales that all of it would."""
+        rows, columns = self.window(index, format, act_order)
+        if format and (format.outer_scale or format.block[0] == WHOLE):
+            return Window(range(self.parts[index].size), range(self.k))
+        return Window(rows, range(self.k) if format and format.block[1] == WHOLE else columns)
+
     def grain(self, config: QuantConfig | None, act_order: bool = False) -> Grain | None:
         """The coarsest grain at which the rank's scales keep their values, whatever is loaded."""
         if config is None:

@@ -19,9 +19,9 @@ def row_ranks(kit, n, k, config, ranks, **options):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_any_cut_of_any_scheme(cpu_kit, rng, name):
+def test_any_cut_of_any_scheme(host_kit, rng, name):
     """The widths are odd, inside a group, a multiple of 16, and of 64."""
-    kit, config = cpu_kit, name and CONFIGS[name]
+    kit, config = host_kit, name and CONFIGS[name]
     for n, k, ranks in [(9, 423, 3), (260, 40, 2), (6, 288, 2), (384, 384, 2)]:
         weight = uneven(rng, (n, k))
         state, values = quantized(kit, weight, config)
@@ -65,15 +65,15 @@ def test_int4_ranks_sum_to_the_whole(kit, rng, shuffled, tokens):
 
 
 @pytest.mark.parametrize("name", ["wint4-g32", "wint8-g64-zeros"])
-def test_act_order_at_its_most_uneven(cpu_kit, rng, name):
+def test_act_order_at_its_most_uneven(host_kit, rng, name):
     """Ranks with none of most groups, and a last group that is ragged."""
-    state, values = act_order(cpu_kit, rng, 5, 330, CONFIGS[name])
+    state, values = act_order(host_kit, rng, 5, 330, CONFIGS[name])
     for ranks in (1, 3, 30):
-        for layer, columns in list(row_ranks(cpu_kit, 5, 330, CONFIGS[name], ranks, act_order=True))[-3:]:
-            assert_rank(cpu_kit, rng, load(layer, state), values[:, columns])
-            own = cpu_kit.state(layer)
-            assert same_bytes(own["weight_scale"], cpu_kit.array(state["weight_scale"]))
-            assert same_bytes(own["weight_g_idx"], cpu_kit.array(state["weight_g_idx"])[columns])
+        for layer, columns in list(row_ranks(host_kit, 5, 330, CONFIGS[name], ranks, act_order=True))[-3:]:
+            assert_rank(host_kit, rng, load(layer, state), values[:, columns])
+            own = host_kit.state(layer)
+            assert same_bytes(own["weight_scale"], host_kit.array(state["weight_scale"]))
+            assert same_bytes(own["weight_g_idx"], host_kit.array(state["weight_g_idx"])[columns])
 
 
 @pytest.mark.parametrize(
@@ -102,39 +102,39 @@ def test_fused_parts_equal_separate_layers(kit, rng, name, sizes, factors):
 
 
 @pytest.mark.parametrize("name", ["block_wise_fp8", "static", "nvfp4", "wint4-g64-zeros", None])
-def test_an_already_fused_tensor_loads(cpu_kit, rng, name):
+def test_an_already_fused_tensor_loads(host_kit, rng, name):
     """Its blocks run across the parts' edges."""
     config, bias = name and CONFIGS[name], random(rng, 576)
-    state, values = quantized(cpu_kit, uneven(rng, (576, 160)), config)
+    state, values = quantized(host_kit, uneven(rng, (576, 160)), config)
     for rank, ranks in [(0, 1), (0, 2), (1, 2)]:
-        layer = cpu_kit.parallel("QKV", 160, 48, 8, 2, True, config, tp_rank=rank, tp_size=ranks)
+        layer = host_kit.parallel("QKV", 160, 48, 8, 2, True, config, tp_rank=rank, tp_size=ranks)
         rows = np.concatenate([np.split(part, ranks)[rank] for part in np.split(np.arange(576), [384, 480])])
         assert_rank(
-            cpu_kit, rng, load(layer, state | {"bias": cpu_kit.tensor(bias)}), values[rows], bias[rows]
+            host_kit, rng, load(layer, state | {"bias": host_kit.tensor(bias)}), values[rows], bias[rows]
         )
 
 
-def test_a_fused_tensor_with_a_scale_for_each_part(cpu_kit, rng):
+def test_a_fused_tensor_with_a_scale_for_each_part(host_kit, rng):
     codes, scales = random(rng, (12, 32), "float8_e4m3fn"), np.float32([1, 0.1, 0.01])
-    layer = cpu_kit.parallel("QKV", 32, 4, 1, quant_config=CONFIGS["static"])
+    layer = host_kit.parallel("QKV", 32, 4, 1, quant_config=CONFIGS["static"])
     load(layer, {"weight": codes, "weight_scale": scales, "input_scale": np.float32([0.25, 0.5, 0.125])})
     assert layer.quant_config.input_scale == 0.5
-    assert_rank(cpu_kit, rng, layer, codes.astype(float) * scales.repeat(4)[:, None])
+    assert_rank(host_kit, rng, layer, codes.astype(float) * scales.repeat(4)[:, None])
 
 
 @pytest.mark.parametrize("name", ["wfp8afp8", "block_wise_fp8"])
-def test_two_kv_heads_on_four_ranks(cpu_kit, rng, name):
+def test_two_kv_heads_on_four_ranks(host_kit, rng, name):
     sizes = {"q": 8 * 64, "k": 2 * 64, "v": 2 * 96}
-    parts = {id: quantized(cpu_kit, uneven(rng, (n, 96)), name) for id, n in sizes.items()}
+    parts = {id: quantized(host_kit, uneven(rng, (n, 96)), name) for id, n in sizes.items()}
     for rank in range(4):
-        layer = cpu_kit.parallel(
+        layer = host_kit.parallel(
             "QKV", 96, 64, 8, 2, quant_config=name, v_head_size=96, tp_rank=rank, tp_size=4
         )
         assert (layer.num_heads, layer.num_kv_heads, layer.output_partition_sizes) == (2, 1, [128, 64, 96])
         for id, (state, _) in parts.items():
             load(layer, state, id)
         heads = [np.split(parts["q"][1], 4)[rank], *(np.split(parts[id][1], 2)[rank // 2] for id in "kv")]
-        assert_rank(cpu_kit, rng, layer, np.concatenate(heads))
+        assert_rank(host_kit, rng, layer, np.concatenate(heads))
 
 
 @pytest.mark.parametrize("name", ["wint8", "tensor_wise_fp8", "nvfp4"])
@@ -152,9 +152,9 @@ def test_an_outlier_on_another_rank_still_sets_the_scale(kit, rng, name):
 
 
 @pytest.mark.parametrize("kind", ["Replicated", "Column", "Row"])
-def test_disable_tp_keeps_everything_whole(cpu_kit, rng, kind):
+def test_disable_tp_keeps_everything_whole(host_kit, rng, kind):
     weight, bias = uneven(rng, (12, 64)), random(rng, 12)
-    layer = cpu_kit.parallel(kind, 64, 12, True, "wint8", tp_rank=1, tp_size=2, disable_tp=True)
-    load(layer, {"weight": cpu_kit.weight(weight), "bias": cpu_kit.tensor(bias)})
-    assert same_bytes(cpu_kit.array(layer.bias), bias)
-    assert_rank(cpu_kit, rng, layer, quantized(cpu_kit, weight, "wint8")[1], bias)
+    layer = host_kit.parallel(kind, 64, 12, True, "wint8", tp_rank=1, tp_size=2, disable_tp=True)
+    load(layer, {"weight": host_kit.weight(weight), "bias": host_kit.tensor(bias)})
+    assert same_bytes(host_kit.array(layer.bias), bias)
+    assert_rank(host_kit, rng, layer, quantized(host_kit, weight, "wint8")[1], bias)
