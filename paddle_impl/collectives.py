@@ -16,7 +16,7 @@ class _WithBackward(paddle.autograd.PyLayer):
         return forward(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return ctx.step(grad)
 
 

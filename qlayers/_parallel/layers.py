@@ -130,7 +130,8 @@ class ReplicatedMixin(ParallelMixin):
         **options: Any,
     ) -> None:
         divide = partial(by_rows, input_size, [output_size])
-        super().__init__(divide, bias, quant_config, **options | {"disable_tp": True})
+        options["disable_tp"] = True
+        super().__init__(divide, bias, quant_config, **options)
 
 
 class ColumnMixin(ParallelMixin):
