@@ -6,7 +6,12 @@ import numpy as np
 def unpack(words: np.ndarray, bits: int) -> np.ndarray:
     """Each row's unsigned fields, one to a byte."""
     octets = np.ascontiguousarray(words).view(np.uint8)
-    return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(len(words), -1)
+    if bits == 8:
+        return octets
+    fields = np.empty((len(octets), 2 * octets.shape[1]), np.uint8)
+    np.bitwise_and(octets, 15, out=fields[:, ::2])
+    np.right_shift(octets, 4, out=fields[:, 1::2])
+    return fields
 
 
 def pack(fields: np.ndarray, bits: int, dtype: str = "uint8") -> np.ndarray:
@@ -29,6 +34,14 @@ def unsigned(codes: np.ndarray, bits: int) -> np.ndarray:
 def to_plain(codes: np.ndarray, bits: int) -> np.ndarray:
     """Signed codes as the plain layout's `weight`."""
     return codes if bits == 8 else pack(unsigned(codes, bits), bits)
+
+
+def packed_to_plain(words: np.ndarray, bits: int, k: int) -> np.ndarray:
+    """The same for k packed fields a row, with half their range added: the plain layout of INT4 already."""
+    octets = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return signed(octets[:, :k], bits)
+    return pack(unpack(octets, bits)[:, :k], bits) if k % 2 else octets[:, : k // 2]
 
 
 def from_plain(weight: np.ndarray, bits: int, k: int) -> np.ndarray:

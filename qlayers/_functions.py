@@ -1,19 +1,20 @@
 """The public functions, written once and bound to a framework by each entry point."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from qlayers import _exchange, _model, _weight
 from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor
 from qlayers._layer import LinearMixin, check_out_dtype
+from qlayers._lazy import Lazy
 from qlayers._weight import QuantizedWeight
 
 
 class Functions:
-    def __init__(self, layer_type: type[LinearMixin]) -> None:
-        self._layer_type, self._framework = layer_type, layer_type._framework
+    def __init__(self, layer_type: type[LinearMixin], lazy: Lazy) -> None:
+        self._layer_type, self._framework, self._lazy = layer_type, layer_type._framework, lazy
 
     def quantize(
         self, weight: Tensor, config: ConfigLike | None, *, method: str | None = None
@@ -63,18 +64,30 @@ class Functions:
         return model
 
     def load_checkpoint(
-        self, model: Module, folder: str | os.PathLike[str], *, paddle_arch: int | None = None
+        self,
+        model: Module,
+        folder: str | os.PathLike[str],
+        *,
+        device: Any = None,
+        packed_modules_mapping: Mapping[str, Sequence[str]] | None = None,
+        paddle_arch: int | None = None,
     ) -> Module:
         """Loads safetensors from a folder or a Hub name into the model, and returns the model.
 
         Linear layers that the files hold quantized become `Linear`s with those codes and scales.
-        Whatever cannot be loaded as it is stored is refused before the model is touched.
+        Tensor-parallel layers read their own shards. Whatever cannot be loaded as it is stored is
+        refused before the model is touched.
+
+        The model may be built on the meta device or under `LazyGuard`. It ends up on `device`, if given.
+        `packed_modules_mapping` names a fused layer's parts, as in `{"w13": ["w1", "w3"]}`.
         `paddle_arch` is needed for the output of Paddle's `weight_quantize`: the arch that it was made for.
         """
         # Imported late, so that layers run where safetensors is not installed.
         from qlayers._checkpoints.loading import load_checkpoint
 
-        load_checkpoint(self._layer_type, model, folder, paddle_arch)
+        load_checkpoint(
+            self._layer_type, self._lazy, model, folder, device, packed_modules_mapping, paddle_arch
+        )
         return model
 
     def import_weight(
@@ -100,12 +113,19 @@ class Functions:
         """The inverse of `import_weight`: the codes and scales of a symmetric INT4 or INT8 weight."""
         return _exchange.export_weight(self._framework, weight, layout, arch)
 
-    def save_checkpoint(self, model: Module, folder: str | os.PathLike[str]) -> None:
+    def save_checkpoint(
+        self,
+        model: Module,
+        folder: str | os.PathLike[str],
+        *,
+        packed_modules_mapping: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         """Writes `model.safetensors` and `config.json`, which `load_checkpoint` reads in either framework.
 
         The format is compressed-tensors' where that holds every layer exactly, and otherwise our own.
         A checkpoint already in the folder stays whole until the new one is. Other files are kept.
+        Fused layers are saved as their parts, named as for `load_checkpoint`. A rank's shard is refused.
         """
         from qlayers._checkpoints.saving import save_checkpoint
 
-        save_checkpoint(self._layer_type, model, folder)
+        save_checkpoint(self._layer_type, self._lazy, model, folder, packed_modules_mapping)

@@ -1,6 +1,7 @@
 """qlayers for PaddlePaddle."""
 
 from paddle_impl.layers import Linear
+from paddle_impl.lazy import PaddleLazy as _Lazy
 from paddle_impl.parallel import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -34,7 +35,7 @@ __all__ = [
 
 functional = _Functional(Linear._framework)
 
-_functions = _Functions(Linear)
+_functions = _Functions(Linear, _Lazy())
 export_weight = _functions.export_weight
 import_weight = _functions.import_weight
 linear = _functions.linear

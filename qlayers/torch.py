@@ -5,6 +5,7 @@ from qlayers._functional import Functional as _Functional
 from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 from torch_impl.layers import Linear
+from torch_impl.lazy import TorchLazy as _Lazy
 from torch_impl.parallel import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -34,7 +35,7 @@ __all__ = [
 
 functional = _Functional(Linear._framework)
 
-_functions = _Functions(Linear)
+_functions = _Functions(Linear, _Lazy())
 export_weight = _functions.export_weight
 import_weight = _functions.import_weight
 linear = _functions.linear

@@ -6,7 +6,7 @@ from qlayers._checkpoints.plain import Plain, integer_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
 from qlayers._checkpoints.tensors import Axis
-from qlayers._fields import signed, unpack
+from qlayers._fields import pack, signed, unpack
 
 _NIBBLE_OF_COLUMN = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
 
@@ -21,13 +21,14 @@ class AwqReader:
     def read(self, layer: StoredLinear) -> Plain:
         layer.widen(self.block)
         groups = layer.grid(self.block)[1]
-        codes, zeros = _unpacked(layer, "qweight", layer.columns), _unpacked(layer, "qzeros", groups)
+        codes = pack(_fields(layer, "qweight", layer.columns), 4)
+        zeros = signed(_fields(layer, "qzeros", groups), 4)
         return integer_weight(
             layer, 4, self.block, codes, layer.scales("scales", (groups, layer.rows)).T, zeros
         )
 
 
-def _unpacked(layer: StoredLinear, name: str, rows: Axis) -> np.ndarray:
+def _fields(layer: StoredLinear, name: str, rows: Axis) -> np.ndarray:
     """As `[N, rows]`."""
     nibbles = unpack(layer.take(name, (rows, layer.rows.per(8)), "int32"), 4).reshape(rows.length, -1, 8)
-    return signed(nibbles[..., _NIBBLE_OF_COLUMN].reshape(rows.length, -1)[:, : layer.n], 4).T
+    return nibbles.take(_NIBBLE_OF_COLUMN, -1).reshape(rows.length, -1)[:, : layer.n].T

@@ -8,7 +8,7 @@ from qlayers._checkpoints.plain import Plain, fp8_weight, integer_weight, mx_wei
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import Block, Shape, StoredLinear
 from qlayers._checkpoints.tensors import Axis
-from qlayers._fields import signed, unpack
+from qlayers._fields import packed_to_plain, signed, to_plain, unpack
 from shared_kernels.formats import E4M3, FLOAT_DTYPES, WHOLE
 
 _FORMATS = (
@@ -101,7 +101,9 @@ class _Scheme:
         if "weight_shape" in layer:
             layer.check_shape()
         if self.act_order or "weight_g_idx" in layer:
-            layer.check_group_order("weight_g_idx", self.block[1])
+            layer.read_group_order("weight_g_idx", self.block[1])
+            if layer.g_idx is not None and (not self.integer or self.block[0] != 1):
+                raise layer.error("weight_g_idx", "shuffles the groups, which only integer groups support")
         if self.symmetric:
             _check_no_offset(layer, "weight_zero_point", layer.grid(self.block))
         _check_no_offset(layer, "input_zero_point", (1,))
@@ -116,9 +118,10 @@ class _Scheme:
             codes = layer.take("weight", (layer.rows, layer.columns), "int8")
             if bits == 4 and not -8 <= codes.min() <= codes.max() <= 7:
                 raise layer.error("weight", "holds codes that do not fit in 4 bits")
+            codes = to_plain(codes, bits)
         else:
             words = layer.take("weight_packed", (layer.rows, layer.columns.per(32 // bits)), "int32")
-            codes = signed(unpack(words, bits)[:, : layer.k], bits)
+            codes = packed_to_plain(words, bits, layer.k)
         scales = layer.scales("weight_scale", blocks)
         zeros = None if self.symmetric else self._read_zeros(layer, *blocks)
         return integer_weight(layer, bits, self.block, codes, scales, zeros, self.activations)

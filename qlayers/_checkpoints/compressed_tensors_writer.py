@@ -8,11 +8,14 @@ import numpy as np
 from qlayers._checkpoints.native import Layer, Scheme, by_scheme
 from qlayers._config import QuantConfig, activation_format, weight_format
 from qlayers._fields import from_plain, pack, unsigned
+from qlayers._recipe import G_IDX
 from shared_kernels.formats import E8M0, WHOLE, Format
 
 
 def expresses(layer: Layer) -> bool:
     config = layer.config
+    if G_IDX in layer.state:  # It has dropped act-order, and refuses configs that have it.
+        return False
     formats = filter(None, [weight_format(config, "float32"), activation_format(config)])
     # It has no ragged groups, and its outer scale divides, which rounds differently.
     if any(format.outer_scale or layer.k % format.block_shape(layer.n, layer.k)[1] for format in formats):

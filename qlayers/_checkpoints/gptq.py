@@ -5,7 +5,7 @@ import numpy as np
 from qlayers._checkpoints.plain import Plain, integer_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
-from qlayers._fields import signed, unpack
+from qlayers._fields import packed_to_plain, signed, unpack
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
@@ -25,13 +25,13 @@ class GptqReader:
         bits, rows = self.bits, layer.rows
         words = layer.take("qweight", (layer.columns.per(32 // bits), rows), "int32")
         if "g_idx" in layer or (self.act_order and layer.grid(block)[1].size > 1):
-            layer.check_group_order("g_idx", self.group_size)
+            layer.read_group_order("g_idx", self.group_size)
         groups = layer.grid(block)[1]
         zero_words = layer.take("qzeros", (groups, rows.per(32 // bits)), "int32").view(np.uint32)
         if self.version == "gptq":
             # It stores zero - 1, which borrows from the next field where a zero point is 0.
             zero_words = zero_words + np.uint32(_ONE_IN_EACH_FIELD[bits])
-        codes = signed(unpack(words.T, bits)[:, : layer.k], bits)
+        codes = packed_to_plain(words.T, bits, layer.k)
         zeros = signed(unpack(zero_words, bits)[:, : layer.n], bits).T
         scales = layer.scales("scales", (groups, rows)).T
         symmetric = self.symmetric and not zeros.any()

@@ -1,70 +1,51 @@
 """Loads a checkpoint into a model, one tensor and one layer at a time."""
 
 import os
-from collections import Counter
-
-import numpy as np
+from typing import Any
 
 from qlayers._checkpoints.checkpoint import Checkpoint
-from qlayers._checkpoints.plan import Copy, Plan, Swap, check_model
-from qlayers._config import QuantConfig, get_config
-from qlayers._framework import Framework, Module
-from qlayers._host import to_tensor
+from qlayers._checkpoints.copies import apply_copy
+from qlayers._checkpoints.job import Job
+from qlayers._checkpoints.names import PackedModules, check_model, walk
+from qlayers._checkpoints.plan import Plan
+from qlayers._framework import Device, Framework, Module
 from qlayers._layer import LinearMixin
-from qlayers._model import replace_linears
+from qlayers._lazy import Lazy
 
 
 def load_checkpoint(
-    layer_type: type[LinearMixin], model: Module, source: str | os.PathLike[str], paddle_arch: int | None
+    layer_type: type[LinearMixin],
+    lazy: Lazy,
+    model: Module,
+    source: str | os.PathLike[str],
+    device: Any,
+    packed: PackedModules | None,
+    paddle_arch: int | None,
 ) -> None:
     framework, models = layer_type._framework, layer_type._models
     check_model(layer_type, model, "loaded")
-    checkpoint = Checkpoint(source, paddle_arch)
+    home = _real_device(framework, device)
+    job = Job(layer_type, lazy, Checkpoint(source, paddle_arch), home)
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
-    plan = Plan(layer_type, model, checkpoint)
+    plan = Plan(job, model, packed)
 
+    made = plan.placeholders.materialize(home)
+    job.users.update(models.address(made.get(id(tensor), tensor)) for tensor in plan.tensors)
     # Biases first: a new layer takes its bias from the one that it replaces.
     for copy in plan.copies:
-        _copy(framework, copy, checkpoint.tensors.read(copy.name))
-    while plan.swaps:
-        _swap(layer_type, plan.swaps.popleft(), checkpoint, plan.users)
+        apply_copy(job, copy._replace(target=made.get(id(copy.target), copy.target)))
+    while plan.steps:
+        plan.steps.popleft().apply()
     models.finish(model)
 
-
-def _copy(framework: Framework, copy: Copy, array: np.ndarray) -> None:
-    if array.size:
-        target = copy.target.detach() if array.ndim else copy.target.detach()[None]
-        array = (array.T if copy.transposed else array).astype(framework.dtype(target), copy=False)
-        with framework.ops.scope(target):
-            framework.ops.write(target, to_tensor(framework, array, framework.device(target)))
+    if device is not None:
+        modules = [model, *(module for _, module in walk(models, model))]
+        if any(framework.device(t) != home for module in modules for t in models.own_tensors(module)):
+            model.to(device)
 
 
-def _swap(layer_type: type[LinearMixin], swap: Swap, checkpoint: Checkpoint, users: Counter[int]) -> None:
-    framework = layer_type._framework
-    plain = checkpoint.read(swap.stored)
-    arrays = swap.recipe.by_name(plain.planes)
-    if plain.input_scale is not None:
-        arrays["input_scale"] = plain.input_scale
-    state = {name: to_tensor(framework, array, swap.device) for name, array in arrays.items()}
-
-    place, first = swap.sharers[0]
-    reloading = isinstance(first, LinearMixin)
-    if reloading and _same_kind(first.quant_config, plain.config):
-        first._load_weight(state, f"{place.path}.")  # in place, so that captured graphs see it
-        weight = first._weight
-    else:
-        weight = swap.recipe.build(state)
-
-    if reloading:
-        for _, linear in swap.sharers:
-            linear._weight = weight
-            linear._register_weight()
-    else:
-        replace_linears(layer_type, swap.sharers, weight, users)
-
-
-def _same_kind(old: QuantConfig | None, new: QuantConfig) -> bool:
-    """Whether they differ at most in the value of a static scale."""
-    if old and old.input_scale and new.input_scale:
-        return get_config(old, input_scale=new.input_scale) == new
-    return old == new
+def _real_device(framework: Framework, device: Any) -> Device:
+    found = framework.default_device() if device is None else framework.named_device(device)
+    if found.platform == "meta" and device is not None:
+        raise ValueError("device must have memory to load into, which the meta device has not")
+    return Device("cpu") if found.platform == "meta" else found

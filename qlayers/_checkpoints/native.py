@@ -10,6 +10,7 @@ from qlayers._checkpoints.plain import Plain
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
 from qlayers._config import QuantConfig, get_config, weight_format
+from qlayers._recipe import G_IDX, check_act_order
 from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, Planes
 
 # Spelled out, so that a new field of QuantConfig does not change the format unnoticed.
@@ -21,6 +22,7 @@ class Scheme(NamedTuple):
 
     config: QuantConfig
     static: bool
+    act_order: bool = False
 
 
 class Layer(NamedTuple):
@@ -33,14 +35,20 @@ class Layer(NamedTuple):
 def by_scheme(layers: Mapping[str, Layer]) -> dict[Scheme, list[str]]:
     paths = defaultdict(list)
     for path, layer in layers.items():
-        paths[Scheme(get_config(layer.config, input_scale=None), "input_scale" in layer.state)].append(path)
+        config = get_config(layer.config, input_scale=None)
+        paths[Scheme(config, "input_scale" in layer.state, G_IDX in layer.state)].append(path)
     return paths
 
 
 def options(layers: Mapping[str, Layer]) -> dict[str, Any]:
     schemes = [
-        {**{key: getattr(config, key) for key in _OPTIONS}, "static_input_scale": static, "layers": paths}
-        for (config, static), paths in by_scheme(layers).items()
+        {
+            **{key: getattr(config, key) for key in _OPTIONS},
+            "static_input_scale": static,
+            **({"act_order": True} if act_order else {}),
+            "layers": paths,
+        }
+        for (config, static, act_order), paths in by_scheme(layers).items()
     ]
     return {"quant_method": "qlayers", "schemes": schemes}
 
@@ -64,19 +72,24 @@ class NativeReader:
     def read(self, layer: StoredLinear) -> Plain:
         if layer.path not in self.schemes:
             raise layer.error(str(layer.mark()), "is quantized, but no scheme lists its layer")
-        config, static = self.schemes[layer.path]
+        config, static, act_order = self.schemes[layer.path]
         layer.check_shape()
-        plain = Plain(config, _read_planes(layer, config))
+        if act_order:
+            layer.read_group_order(G_IDX, config.group_size)
+        plain = Plain(config, _read_planes(layer, config), g_idx=layer.g_idx)
         return plain.with_input_scale(layer.scalar("input_scale")) if static else plain
 
 
 def _read_scheme(section: Settings) -> Scheme:
-    static = section.flag("static_input_scale", False)
+    static, act_order = section.flag("static_input_scale", False), section.flag("act_order", False)
     if static:
         section.choice("activations", among=("fp8_per_tensor", "nvfp4"))
     given = {key: section.get(key, default=None) for key in _OPTIONS}
     try:
-        return Scheme(get_config(given), static)
+        config = get_config(given)
+        if act_order:
+            check_act_order(config, "act_order")
+        return Scheme(config, static, act_order)
     except ValueError as error:
         raise ValueError(f"{section.origin}: {error}") from None
 

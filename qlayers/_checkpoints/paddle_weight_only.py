@@ -3,6 +3,7 @@
 from qlayers._checkpoints.plain import Plain, integer_weight
 from qlayers._checkpoints.settings import Settings
 from qlayers._checkpoints.stored import StoredLinear
+from qlayers._fields import to_plain
 from qlayers._paddle_layouts import LINE_BYTES, LINE_COLUMNS, check_arch, check_sides, unpack_weight_only
 from shared_kernels.formats import WHOLE
 
@@ -43,7 +44,7 @@ class PaddleReader:
         codes = unpack_weight_only(layer.tensors.read_part(key, *sides).reshape(-1, layer.k), bits, arch)
         name = "quant_scale" if "quant_scale" in layer else "weight_scale"  # PaddleNLP's name for them
         scales = layer.scales(name, layer.grid(self.block)[::-1]).T
-        return integer_weight(layer, bits, self.block, codes, scales, None)
+        return integer_weight(layer, bits, self.block, to_plain(codes, bits), scales, None)
 
 
 def _algorithms(settings: Settings) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from qlayers._checkpoints.stored import Block, StoredLinear
 from qlayers._config import QuantConfig, get_config
-from qlayers._fields import to_plain
+from qlayers._recipe import G_IDX, Recipe
 from qlayers._schemes import SCHEMES
 from shared_kernels.formats import E4M3, E8M0, WHOLE, Planes
 
@@ -15,13 +15,40 @@ class Plain(NamedTuple):
     config: QuantConfig
     planes: Planes[np.ndarray]
     input_scale: np.ndarray | None = None
+    g_idx: np.ndarray | None = None  # of all columns, even for a window
 
     def with_input_scale(self, scale: np.ndarray) -> "Plain":
-        return Plain(get_config(self.config, input_scale=scale[0]), self.planes, scale)
+        return self._replace(config=get_config(self.config, input_scale=scale[0]), input_scale=scale)
+
+    def with_zero_points(self) -> "Plain":
+        """GPTQ's layers lose theirs where all are 0, which need not be so in every part that is fused."""
+        if self.planes.zeros is not None or not self.config.name.startswith("wint"):
+            return self
+        planes = self.planes._replace(zeros=np.zeros_like(self.planes.scales, np.int8))
+        return self._replace(config=get_config(self.config, symmetric=False), planes=planes)
+
+    def by_name(self, recipe: Recipe) -> dict[str, np.ndarray]:
+        beside = {"input_scale": self.input_scale, G_IDX: self.g_idx}
+        return recipe.by_name(self.planes) | {
+            name: array for name, array in beside.items() if array is not None
+        }
+
+    def can_fuse_with(self, other: "Plain") -> bool:
+        """Whether they differ only in their planes, and in the value of a static input scale."""
+        one, another = (
+            (
+                get_config(p.config, input_scale=None),
+                p.input_scale is None,
+                p.g_idx is not None and p.g_idx.tobytes(),
+            )
+            for p in (self, other)
+        )
+        return one == another
 
     def same_as(self, other: "Plain") -> bool:
         pairs = zip(self.planes.present(), other.planes.present(), strict=True)
-        return self.config == other.config and all(np.array_equal(*pair) for pair in pairs)
+        alike = self.config == other.config and self.can_fuse_with(other)
+        return alike and all(np.array_equal(*pair) for pair in pairs)
 
 
 def integer_weight(
@@ -33,7 +60,7 @@ def integer_weight(
     zeros: np.ndarray | None,
     activations: str | None = None,
 ) -> Plain:
-    """`codes` and `zeros` are signed, one to a byte."""
+    """`codes` are in the plain layout. `zeros` are signed, one to a byte."""
     name, group = f"wint{bits}", block[1]
     sizes = [size for size in SCHEMES[name].group_sizes if size != WHOLE and group % size == 0]
     if group not in sizes and layer.grid(block)[1].size == 1:
@@ -47,7 +74,10 @@ def integer_weight(
     config = get_config(name, group_size=group, symmetric=zeros is None, activations=activations)
     scales = _refine(layer, scales, block, (1, group))
     zeros = None if zeros is None else _refine(layer, zeros, block, (1, group))
-    return Plain(config, Planes(to_plain(codes, bits), scales, zeros))
+    g_idx = layer.g_idx
+    if g_idx is not None:  # Each column's place once they are sorted by group gives its finer group too.
+        g_idx = (g_idx.argsort(kind="stable").argsort() // group).astype(np.int32)
+    return Plain(config, Planes(codes, scales, zeros), g_idx=g_idx)
 
 
 def fp8_weight(layer: StoredLinear, block: Block, scales: np.ndarray, activations: str | None) -> Plain:

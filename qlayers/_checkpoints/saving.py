@@ -3,20 +3,22 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qlayers._checkpoints import compressed_tensors_writer, native
+from qlayers._checkpoints import compressed_tensors_writer, native, parts
 from qlayers._checkpoints.commit import commit
 from qlayers._checkpoints.folder import read_config
+from qlayers._checkpoints.names import FusedNames, PackedModules, check_model, tensors_of, walk
 from qlayers._checkpoints.native import Layer
-from qlayers._checkpoints.plan import check_model, tensors_of, walk
 from qlayers._framework import Framework, Module, Tensor
 from qlayers._host import to_array
 from qlayers._layer import LinearMixin
+from qlayers._lazy import Lazy
+from qlayers._parallel.loading import LoadingMixin
 from qlayers._stamp import STAMP
 from qlayers._weight import NAMES
 from shared_kernels.formats import FLOAT_DTYPES
@@ -24,24 +26,41 @@ from shared_kernels.formats import FLOAT_DTYPES
 _STALE_KEYS = "quantization_config", "compression_config", "qlayers"
 
 
-def save_checkpoint(layer_type: type[LinearMixin], model: Module, target: str | os.PathLike[str]) -> None:
+def save_checkpoint(
+    layer_type: type[LinearMixin],
+    lazy: Lazy,
+    model: Module,
+    target: str | os.PathLike[str],
+    packed: PackedModules | None,
+) -> None:
     check_model(layer_type, model, "saved")
     framework, models, folder = layer_type._framework, layer_type._models, Path(target).expanduser()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; give the checkpoint's folder")
     config = _without_quantization(_own_config(framework, model) or read_config(folder))
-    state = tensors_of(layer_type, model, "save")
-    linears = {
-        place.path: module
-        for place, module in walk(models, model, "")
-        if isinstance(module, (models.linear_type, layer_type))
-    }
+    modules = {place.path: module for place, module in walk(models, model)}
+    linears = {path: m for path, m in modules.items() if isinstance(m, (models.linear_type, layer_type))}
+    parallel = {path: linears.pop(path) for path, m in modules.items() if isinstance(m, LoadingMixin)}
+    for path, layer in parallel.items():
+        parts.check_whole(path, layer)
+    state = tensors_of(layer_type, model)
+    if hollow := [name for name, tensor in state.items() if lazy.lacks_memory(tensor)]:
+        raise ValueError(f"{hollow[0]} has no memory to save; load the model first")
     quantized = {path: linear for path, linear in linears.items() if _is_quantized(linear)}
     floats = [path for path in linears if path not in quantized]
 
-    layers = _take_layers(framework, quantized, state)
-    arrays = _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
-    options, write = choose_format(layers, floats, tied=len(layers) < len(quantized))
+    layers, arrays = _take_layers(framework, quantized, state), {}
+    tied, names = len(layers) < len(quantized), FusedNames(model, packed, modules)
+    for path, layer, held in _take_parts(framework, parallel, names, state):
+        if "bias" in held:
+            arrays[f"{path}.bias"] = held.pop("bias")
+        if layer.quant_config:
+            layers[path] = Layer(layer.quant_config, len(held["weight"]), layer.in_features, held)
+        else:
+            arrays[f"{path}.weight"] = held["weight"]
+            floats.append(path)
+    arrays |= _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
+    options, write = choose_format(layers, floats, tied)
     if layers:
         config["quantization_config"] = options
     for path in list(layers):
@@ -69,15 +88,34 @@ def _take_layers(
     """Takes their weights out of `state`. A shared weight keeps its first name."""
     layers, seen = {}, set()
     for path, linear in quantized.items():
-        state.pop(f"{path}.{STAMP}", None)
-        held = {name: state.pop(key) for name in NAMES if (key := f"{path}.{name}") in state}
-        if "weight" not in held:
-            raise ValueError(f"{path} is quantized, but the model's state dict has no {path}.weight")
+        held = _pop_weight(state, path)
         if id(linear._weight) not in seen:
             seen.add(id(linear._weight))
             arrays = {name: to_array(framework, tensor) for name, tensor in held.items()}
             layers[path] = Layer(linear.quant_config, linear.out_features, linear.in_features, arrays)
     return layers
+
+
+def _take_parts(
+    framework: Framework, parallel: dict[str, Module], names: FusedNames, state: dict[str, Tensor]
+) -> Iterator[tuple[str, Module, dict[str, np.ndarray]]]:
+    """Takes their weights and biases out of `state`. A layer with two names keeps the first."""
+    seen = set()
+    for path, layer in parallel.items():
+        held = {name: to_array(framework, t) for name, t in _pop_weight(state, path, "bias").items()}
+        if framework.transposed and not layer.quant_config:
+            held["weight"] = held["weight"].T
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            yield from ((part, layer, band) for part, band in parts.split(path, layer, names, held).items())
+
+
+def _pop_weight(state: dict[str, Tensor], path: str, *also: str) -> dict[str, Tensor]:
+    state.pop(f"{path}.{STAMP}", None)
+    held = {name: state.pop(key) for name in (*NAMES, *also) if (key := f"{path}.{name}") in state}
+    if "weight" not in held:
+        raise ValueError(f"{path} cannot be saved, as the model's state dict has no {path}.weight")
+    return held
 
 
 def _other_arrays(

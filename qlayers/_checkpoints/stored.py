@@ -42,6 +42,9 @@ class StoredLinear:
             return "weight"
         return next((name for name in _MARKS if name in self), None)
 
+    def is_there(self) -> bool:
+        return "weight" in self or self.mark() is not None
+
     def dtype(self, name: str) -> str:
         return self.tensors.entries[f"{self.path}.{name}"].dtype
 
@@ -54,7 +57,7 @@ class StoredLinear:
     def widen(self, block: Block = (1, 1)) -> None:
         """Grows the window until it cuts no packed word and no such block. A reader begins with this."""
         self.rows, self.columns = (
-            axis.widened(lcm(packed, side if 0 < side < axis.size else 1))
+            axis.widened(lcm(packed, max(side, 1)))
             for axis, side, packed in zip((self.rows, self.columns), block, _PACKED, strict=True)
         )
 
@@ -109,10 +112,16 @@ class StoredLinear:
         if shape != sides:
             raise self.error("weight_shape", f"says {shape}, but the layer is {sides}")
 
-    def check_group_order(self, name: str, group_size: int) -> None:
-        in_order = 0 if group_size == WHOLE else np.arange(self.columns.size) // group_size
-        if (self.take(name, (self.columns.size,), "int32", "int64") != in_order).any():
-            raise self.error(name, "shuffles the groups: act-order is not supported")
+    def read_group_order(self, name: str, group_size: int) -> None:
+        """Sets `g_idx`, if the columns are shuffled."""
+        k = self.columns.size
+        g_idx, in_order = (
+            self.take(name, (k,), "int32", "int64"),
+            np.arange(k) // (k if group_size == WHOLE else group_size),
+        )
+        if (np.sort(g_idx) != in_order).any():
+            raise self.error(name, f"must be an order of the {k} columns in groups of {group_size}")
+        self.g_idx = g_idx.astype(np.int32) if (g_idx != in_order).any() else None
 
 
 def _axis(side: int | Axis) -> Axis:

@@ -56,10 +56,11 @@ def words(fields, bits):
     return shifted.sum(-1, dtype=np.uint32).view(np.int32)
 
 
-def gptq(rng, path, n, k, bits=4, group=32, version=1, codes=None, zeros=None):
-    """A layer's tensors, and its weight."""
+def gptq(rng, path, n, k, bits=4, group=32, version=1, codes=None, zeros=None, order=None):
+    """A layer's tensors, and its weight. `order` shuffles the groups, as act-order does."""
     group_of = np.arange(k) // (k if group == -1 else group)
     shape = n, group_of[-1] + 1
+    group_of = group_of if order is None else group_of[order]
     codes = rng.integers(0, 2**bits, (n, k)) if codes is None else np.full((n, k), codes)
     zeros = rng.integers(0, 2**bits, shape) if zeros is None else np.full(shape, zeros)
     scales = rng.uniform(0.001, 0.01, shape).astype(np.float16)

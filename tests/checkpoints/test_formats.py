@@ -20,6 +20,7 @@ from tests.checkpoints.files import (
 )
 from tests.checks import assert_layer
 from tests.kits import random, same_bytes
+from tests.parallel.loads import assert_rank
 from tests.reference import dtype
 
 # The scheme and the activations of each sample.
@@ -88,6 +89,28 @@ def test_gptq_bits_and_groups(kit, rng, tmp_path, version, bits, group, ours):
     assert (
         assert_loads(kit, write(tmp_path, GPTQ | options, tensors), expected).quant_config.group_size == ours
     )
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 256), (8, 96)])
+def test_gptq_act_order_loads_runs_and_is_saved(kit, rng, tmp_path, bits, group):
+    tensors, expected = gptq(rng, "proj", 24, 416, bits, group, order=rng.permutation(416))
+    write(tmp_path, GPTQ | {"bits": bits, "group_size": group, "desc_act": True}, tensors)
+    layer = assert_loads(kit, tmp_path, expected)
+    assert layer.method.name == kit.method
+    assert_rank(kit, rng, layer, expected)
+    kit.ql.save_checkpoint(holder(kit, proj=layer), tmp_path)
+    assert same_bytes(kit.state(assert_loads(kit, tmp_path, expected)), kit.state(layer))
+
+
+def test_compressed_tensors_act_order_and_reloads(kit, rng, tmp_path):
+    weights = {"num_bits": 4, "group_size": 32, "actorder": "group"}
+    groups = {"all": {"targets": ["Linear"], "weights": weights}}
+    model, in_order = holder(kit, proj=linear(kit, 8, 128)), np.arange(128, dtype=np.int32) // 32
+    for g_idx in (in_order, rng.permutation(in_order), rng.permutation(in_order), in_order):
+        codes, scales = rng.integers(0, 16, (8, 128)), random(rng, (8, 4), "float16")
+        tensors = under("proj", weight_packed=words(codes, 4), weight_scale=scales, weight_g_idx=g_idx)
+        write(tmp_path, {"quant_method": "compressed-tensors", "config_groups": groups}, tensors)
+        assert_rank(kit, rng, kit.ql.load_checkpoint(model, tmp_path).proj, (codes - 8) * scales[:, g_idx])
 
 
 def test_awq_subtracts_every_zero_point(kit, rng, tmp_path):

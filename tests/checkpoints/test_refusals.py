@@ -74,7 +74,7 @@ def last_is(value):
         ("gptq_v1", "scales", last_is(np.inf), "holds NaN or inf"),
         ("gptq_v1", "scales", np.transpose, "must have shape"),
         ("gptq_v1", "qweight", np.int64, "must have dtype int32"),
-        ("gptq_v1", "g_idx", np.flip, ".*act-order"),
+        ("gptq_v1", "g_idx", last_is(0), "must be an order"),
         ("gptq_v1", "bias", lambda _: np.ones(64, np.float16), "has no place"),
         ("modelopt_nvfp4", "pre_quant_scale", lambda _: np.ones(256, np.float32), "has no place"),
     ],
@@ -162,9 +162,3 @@ def test_a_float_weight_for_a_quantized_layer(kit, tmp_path):
     write(tmp_path, None, {"proj.weight": np.ones((8, 64), np.float32)})
     model = kit.ql.quantize_model(holder(kit, proj=linear(kit, 8, 64)), "wint8")
     assert_refused(kit, model, tmp_path, "proj.weight is float")
-
-
-def test_a_model_without_memory(torch_cpu, tmp_path):
-    write(tmp_path, None, {"proj.weight": np.ones((8, 64), np.float32)})
-    with pytest.raises(ValueError, match="weight has no memory"):
-        torch_cpu.ql.load_checkpoint(holder(torch_cpu, proj=linear(torch_cpu, 8, 64)).to("meta"), tmp_path)

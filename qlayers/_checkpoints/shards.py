@@ -1,0 +1,135 @@
+"""Loads fused and tensor-parallel layers, reading only what the rank needs of each stored tensor."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qlayers._checkpoints.copies import Excerpt, bands, write_bands
+from qlayers._checkpoints.job import Job
+from qlayers._checkpoints.names import FusedNames
+from qlayers._checkpoints.origins import Origins, Piece
+from qlayers._checkpoints.stored import FLOATS
+from qlayers._config import weight_format
+from qlayers._framework import Device, Tensor
+from qlayers._host import to_tensor
+from qlayers._parallel.cutting import Source
+from qlayers._parallel.loading import LoadingMixin, _stage
+from qlayers._parallel.sharding import Window
+from qlayers._recipe import NAMES
+from shared_kernels.formats import WHOLE
+
+_HOST = Device("cpu")
+
+
+class Fill:
+    """A layer takes the scheme of quantized files. Float files are quantized to its own, if it has one."""
+
+    def __init__(
+        self, job: Job, paths: list[str], layer: LoadingMixin, names: FusedNames, tied: bool
+    ) -> None:
+        """`paths` are the layer's in the model. If it is `tied`, another name may bring its float weight."""
+        self._job, self._layer, self._path, shard = job, layer, paths[0], layer._shard
+        self._device, self._parts = job.device_of(layer._weight._tensors["weight"]), range(len(shard.parts))
+        ways = [way for path in paths for way in names.candidates(path, [part.id for part in shard.parts])]
+        self._origins = Origins(job.checkpoint, shard, ways)
+        wholes = self._origins.wholes
+        job.linears.update(paths, (whole.path for whole in wholes))
+        job.replaced.update(f"{path}.{name}" for path in paths for name in (*NAMES, "bias"))
+
+        self._recipe, self._act_order, self._anew = layer._stage.recipe, layer._stage.act_order, False
+        self._quantized = any(whole.mark() for whole in wholes)
+        self._float_parts = () if self._quantized or (tied and not wholes[0].is_there()) else self._parts
+        if self._quantized:
+            self._rehearse()
+        elif self._recipe.config:
+            self._recipe.engine(
+                self._device, layer._stage.scale_dtype, self._act_order
+            )  # raises if none serves
+        for index in self._float_parts:
+            self._check_finite(index)
+        self._biases()
+
+    def apply(self) -> None:
+        layer = self._layer
+        if self._anew:
+            layer._empty(self._recipe, self._act_order, layer._weight._device)
+        layer._adopt(self._recipe.config, self._act_order)
+        layer._materialize(self._job.framework.empty((1,), "uint8", self._device), self._path)
+        layer._stage.pieces.clear()  # of a load that was left half done
+        for piece in self._origins.pieces(self._path) if self._quantized else ():
+            for name, tensor, window in self._tensors(piece):
+                layer._load(name, tensor, piece.part, window)
+        for index in self._float_parts:
+            self._load_floats(index)
+        for index, bias in enumerate(self._biases()):
+            layer._load("bias", bias, index, layer._shard.window(index, None))
+        layer.process_weights_after_loading()
+
+    def _rehearse(self) -> None:
+        """Puts the tensors through a stage of its own, which refuses whatever the layer's would."""
+        layer, pieces = self._layer, self._origins.pieces(self._path)
+        config, self._act_order = pieces[0].plain.config, pieces[0].plain.g_idx is not None
+        self._recipe = self._recipe._replace(config=config)
+        stage = _stage(self._recipe, layer._shard, self._act_order, layer._asked_scale_dtype)
+        for piece in pieces:
+            self._job.used |= piece.stored.taken
+            for name, tensor, window in self._tensors(piece):
+                label = f"{piece.stored.tensors.listing}: {piece.stored.path}.{name}"
+                stage.add(name, Source(tensor, label, window, layer._shard.locate(piece.part)[1]), _HOST)
+        scales = stage.state(_HOST, dict)[self._recipe.plane_names().present()[1]]
+        dtype = self._job.framework.dtype(scales)
+        stage.recipe.engine(self._device, dtype, self._act_order)  # raises if none serves
+        # Scales that were loaded before hold these exactly only in the same dtype, or in float32.
+        fits = not layer._stage.fixed or layer._stage.scale_dtype in (dtype, "float32")
+        self._anew = config.name.startswith("wint") and not fits
+
+    def _tensors(self, piece: Piece) -> Iterator[tuple[str, Tensor, Window]]:
+        for name, array in piece.plain.by_name(self._recipe).items():
+            # Shuffled columns may need any group.
+            whole = self._act_order and name != "weight"
+            window = piece.window._replace(columns=range(self._layer._shard.k)) if whole else piece.window
+            yield name, to_tensor(self._job.framework, array, _HOST), window
+
+    def _biases(self) -> list[np.ndarray]:
+        biases = []
+        for index in () if self._layer._parameters["bias"] is None else self._parts:
+            stored = self._origins.stored(index, self._layer._shard.window(index, None))
+            biases.append(stored.take("bias", (stored.rows,), *FLOATS).astype(np.float32))
+            self._job.used |= stored.taken
+        return biases
+
+    def _float_window(self, index: int) -> Window:
+        """Scales are found over whole blocks, so that they are the same at every TP size."""
+        shard, config = self._layer._shard, self._recipe.config
+        format = weight_format(config, "float32") if config else None
+        window = shard.window(index, format, self._act_order)
+        if format and (format.outer_scale or format.block[0] == WHOLE):
+            return Window(range(shard.parts[index].size), range(shard.k))
+        return window._replace(columns=range(shard.k)) if format and format.block[1] == WHOLE else window
+
+    def _floats(self, index: int) -> Excerpt:
+        stored = self._origins.stored(index, self._float_window(index))
+        rows, columns = (stored.rows, stored.columns)[:: -1 if self._job.checkpoint.transposed else 1]
+        self._job.used.add(key := stored.check("weight", (rows.size, columns.size), *FLOATS))
+        return Excerpt(stored.tensors, key, rows, columns)
+
+    def _check_finite(self, index: int) -> None:
+        """NaN cannot be quantized, and in a float weight it means that a part was never loaded."""
+        excerpt, dtype = self._floats(index), "float32" if self._recipe.config else self._recipe.dtype
+        with np.errstate(over="ignore"):
+            if not all(np.isfinite(band.astype(dtype)).all() for _, band in bands(excerpt)):
+                raise excerpt.tensors.error(excerpt.name, f"holds NaN, inf or a value beyond {dtype}")
+
+    def _load_floats(self, index: int) -> None:
+        layer, framework, excerpt = self._layer, self._job.framework, self._floats(index)
+        transposed = framework.transposed != self._job.checkpoint.transposed
+        if self._recipe.config is None:  # straight into the weight, with no copy of it beside
+            weight, rows = layer._parameters["weight"].detach(), layer._shard.local(index)
+            write_bands(
+                framework, excerpt, weight[:, rows] if framework.transposed else weight[rows], transposed
+            )
+            return
+        dtype = excerpt.tensors.entries[excerpt.name].dtype.replace("float64", "float32")
+        shape = (excerpt.rows.length, excerpt.columns.length)[:: -1 if transposed else 1]
+        write_bands(framework, excerpt, floats := framework.empty(shape, dtype, self._device), transposed)
+        layer._load("weight", floats, index, self._float_window(index))

@@ -1,0 +1,109 @@
+"""Loads quantized weights into plain linears, which are swapped, and into `Linear`s."""
+
+from collections import defaultdict
+
+from qlayers._checkpoints.job import Job
+from qlayers._checkpoints.plain import Plain
+from qlayers._checkpoints.stored import StoredLinear
+from qlayers._config import get_config
+from qlayers._framework import Device, Module
+from qlayers._host import to_tensor
+from qlayers._layer import LinearMixin, check_bias
+from qlayers._model import Place, replace_linears, swap_obstacle
+from qlayers._recipe import NAMES, Recipe
+from qlayers._weight import QuantizedWeight
+from shared_kernels.formats import FLOAT_DTYPES
+
+Sharers = list[tuple[Place, Module]]  # linears with one weight between them
+
+
+def plan_swaps(job: Job, linears: Sharers) -> list["Swap"]:
+    """There is none for a weight that stays float."""
+    groups = defaultdict(list)
+    for place, linear in linears:
+        ours = isinstance(linear, LinearMixin)
+        groups[id(linear._weight) if ours else job.identity(linear.weight)].append((place, linear))
+        job.linears.add(place.path)
+
+    swaps = []
+    for sharers in groups.values():
+        recipe, device = _describe(job, sharers[0][1])
+        layers = [
+            StoredLinear(job.checkpoint.tensors, place.path, recipe.n, recipe.k) for place, _ in sharers
+        ]
+        stored = [layer for layer in layers if layer.is_there()]
+        if any(layer.mark() for layer in stored):
+            swaps.append(Swap(job, sharers, stored, recipe, device))
+        elif recipe.config:
+            problem = "is float, but the model's layer is quantized; load first, then quantize"
+            raise (stored or layers)[0].error("weight", problem if stored else "is missing")
+    return swaps
+
+
+class Swap:
+    """Nothing else refers to the float weight that it replaces, so that goes when the swap does."""
+
+    def __init__(
+        self, job: Job, sharers: Sharers, stored: list[StoredLinear], recipe: Recipe, device: Device
+    ) -> None:
+        first, *others = stored
+        plain = job.checkpoint.read(first) if first.mark() else None
+        for other in others:
+            if not (plain and other.mark() and plain.same_as(job.checkpoint.read(other))):
+                raise other.error(other.mark() or "weight", f"differs from {first.path}, to which it is tied")
+        assert plain and plain.planes.scales is not None
+        self._job, self._sharers, self._stored, self._device = job, sharers, first, device
+        self._recipe = recipe._replace(config=plain.config, grain=None)
+        if not isinstance(sharers[0][1], LinearMixin):
+            self._check_swappable()
+        # This raises if no method serves it.
+        self._recipe.engine(device, plain.planes.scales.dtype.name, plain.g_idx is not None)
+        job.used.update(*(layer.taken for layer in stored))
+        job.replaced.update(f"{place.path}.{name}" for place, _ in sharers for name in NAMES)
+
+    def apply(self) -> None:
+        job, (place, first) = self._job, self._sharers[0]
+        plain = job.checkpoint.read(self._stored)
+        arrays = plain.by_name(self._recipe)
+        state = {name: to_tensor(job.framework, array, self._device) for name, array in arrays.items()}
+        if not isinstance(first, LinearMixin):
+            replace_linears(job.layer_type, self._sharers, self._recipe.build(state), job.users)
+            return
+        if first._weight._device == self._device and _same_kind(first._weight, plain):
+            first._load_weight(state, f"{place.path}.")  # in place, so that captured graphs see it
+            weight = first._weight
+        else:
+            weight = self._recipe.build(state)
+        for _, linear in self._sharers:
+            linear._weight = weight
+            linear._register_weight()
+
+    def _check_swappable(self) -> None:
+        job, recipe, stored = self._job, self._recipe, self._stored
+        obstacle = swap_obstacle(job.layer_type._models, self._sharers, [])
+        if recipe.dtype not in FLOAT_DTYPES:
+            obstacle = f"its dtype is {recipe.dtype}"
+        if obstacle:
+            reason = obstacle.partition(";")[0]  # the rest is advice for quantize_model
+            raise stored.error(str(stored.mark()), f"is quantized, but its layer cannot be swapped: {reason}")
+        for place, linear in self._sharers:
+            if (bias := linear.bias) is not None:
+                # Where it is now will do, if it is going to be beside the weight.
+                device = job.framework.device(bias) if job.device_of(bias) == self._device else self._device
+                check_bias(job.framework, bias, f"{place.path}.bias", recipe.dtype, device, recipe.n)
+
+
+def _describe(job: Job, linear: Module) -> tuple[Recipe, Device]:
+    framework, weight = job.framework, linear.weight
+    if isinstance(linear, LinearMixin):
+        return linear._weight._recipe, job.device_of(linear._weight._tensors["weight"])
+    n, k = weight.shape[::-1] if framework.transposed else weight.shape
+    return Recipe(framework, None, n, k, framework.dtype(weight)), job.device_of(weight)
+
+
+def _same_kind(weight: QuantizedWeight, plain: Plain) -> bool:
+    """Whether their configs differ at most in the value of a static scale."""
+    old, new = weight.config, plain.config
+    if old and old.input_scale and new.input_scale:
+        old = get_config(old, input_scale=new.input_scale)
+    return old == new and weight._act_order == (plain.g_idx is not None)
