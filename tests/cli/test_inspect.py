@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.checkpoints.files import GPTQ, SAMPLES, gptq, read, under, write
+from tests.checkpoints.files import GPTQ, SAMPLES, gptq, read, under, words, write
 from tests.checkpoints.test_paddle_layouts import real
 from tests.checks import stored_weight
 from tests.cli.models import float_folder, small_model, small_tensors
@@ -45,6 +45,16 @@ def test_paddles_layout(qlayers, paddle_cpu, rng, tmp_path, bits):
     assert "paddle_arch must be" in qlayers.error("inspect", folder)
     (layer,) = qlayers.report("inspect", folder, "--paddle-arch=80", "--reference", reference)["layers"]
     assert (layer["shape"], layer["max_error"]) == (list(weight.shape), 0)
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 96), (8, 64)])
+def test_act_order(qlayers, rng, tmp_path, bits, group):
+    codes, order = rng.integers(0, 2**bits, (8, 192)), rng.permutation(192)
+    tensors, weight = gptq(rng, "proj", 8, 192, bits, group, codes=codes)
+    tensors |= under("proj", qweight=words(codes[:, order], bits).T, g_idx=tensors["proj.g_idx"][order])
+    folder = write(tmp_path, GPTQ | {"bits": bits, "group_size": group, "desc_act": True}, tensors)
+    reference = float_folder(tmp_path / "float", {"proj.weight": weight[:, order]})
+    assert qlayers.report("inspect", folder, "--reference", reference)["layers"][0]["max_error"] == 0
 
 
 def test_errors_match_float64(qlayers, torch_cpu, rng, tmp_path):
