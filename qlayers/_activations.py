@@ -6,6 +6,7 @@ from math import prod
 
 from qlayers._engine import Engine
 from qlayers._framework import Tensor, check_shape, check_tensor
+from qlayers._mapping.product import QuantizedRows
 from qlayers._schemes import ACTIVATIONS
 from shared_kernels.formats import E2M3, E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format, Planes
 
@@ -18,11 +19,24 @@ def quantized_input(
     dtype: str,
     column_map: tuple[int, Tensor] | None = None,
 ) -> Tensor:
-    """Checks `x`, works out its format, and multiplies. Codes are `[..., bytes of K]`.
+    """Checks the operands, and multiplies. See `quantized_rows`."""
+    framework, n = engine.framework, engine.matrix.n
+    if bias is not None and dtype in FLOAT_DTYPES:
+        check_tensor(framework, bias, "bias", [dtype], engine.device)
+        check_shape(bias, "bias", [n])
+    format, planes, _ = quantized_rows(engine, x, dtype, column_map)
+    y = engine.quantized_linear(resident, format, planes, bias, dtype)
+    return framework.reshape(y, (*x[0].shape[:-1], n))
+
+
+def quantized_rows(
+    engine: Engine, x: tuple[Tensor, ...], dtype: str, column_map: tuple[int, Tensor] | None = None
+) -> QuantizedRows:
+    """Checks `x` and works out its format. Codes are `[..., bytes of K]`.
 
     `column_map` is K, and the column of x that each of the engine's columns takes.
     """
-    framework, device, (n, k) = engine.framework, engine.device, engine.matrix[1:3]
+    framework, device, k = engine.framework, engine.device, engine.matrix.k
     k, sources = column_map or (k, None)
     if len(x) not in (2, 3):
         raise ValueError(f"quantized activations are (codes, scales), or NVFP4's three; got {len(x)} items")
@@ -34,9 +48,6 @@ def quantized_input(
     check_tensor(framework, scales, "x's scales", ("float32", "uint8", E4M3.storage), device)
     if outer is not None:
         check_tensor(framework, outer, "x's outer scale", ["float32"], device)
-    if bias is not None:
-        check_tensor(framework, bias, "bias", [dtype], device)
-        check_shape(bias, "bias", [n])
 
     leading = tuple(codes.shape[:-1])
     own = engine.matrix.activations
@@ -61,9 +72,7 @@ def quantized_input(
             if column_map:
                 taken = framework.take(framework.reinterpret(planes.codes, "uint8"), sources, 1)
                 planes = planes._replace(codes=framework.reinterpret(taken, specs.codes.dtype))
-            return framework.reshape(
-                engine.quantized_linear(resident, format, planes, bias, dtype), (*leading, n)
-            )
+            return QuantizedRows(format, planes, dtype)
 
     expected = f"{own.element.name} activations" if own else "any activation format"
     found = " and ".join(f"{framework.dtype(t)} {list(t.shape)}" for t in x if t is not None)

@@ -2,6 +2,7 @@
 
 from paddle_impl.layers import Linear
 from paddle_impl.lazy import PaddleLazy as _Lazy
+from paddle_impl.moe import FusedMoE
 from paddle_impl.parallel import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -16,6 +17,7 @@ from qlayers._weight import QuantizedWeight
 
 __all__ = [
     "ColumnParallelLinear",
+    "FusedMoE",
     "Linear",
     "MergedColumnParallelLinear",
     "QKVParallelLinear",

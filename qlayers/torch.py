@@ -6,6 +6,7 @@ from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 from torch_impl.layers import Linear
 from torch_impl.lazy import TorchLazy as _Lazy
+from torch_impl.moe import FusedMoE
 from torch_impl.parallel import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -16,6 +17,7 @@ from torch_impl.parallel import (
 
 __all__ = [
     "ColumnParallelLinear",
+    "FusedMoE",
     "Linear",
     "MergedColumnParallelLinear",
     "QKVParallelLinear",

@@ -22,19 +22,14 @@ class FrameworkDispatcher:
 
     def route(self, routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         with workspace(self._framework, logits) as space:
-            values = space.array(logits).to("float32")
-            scores = _softmax(values) if routing.scoring == "softmax" else sigmoid(values)
+            scores = scores_of(routing, space.array(logits).to("float32"))
             # The lowest cost wins. Those that may be chosen are finite.
             costs = scores.like(0) - (scores if bias is None else scores + space.array(bias))
             costs = costs.at_most(_LARGEST).replaced(is_nan(costs), _LARGEST)
             if routing.top_groups < routing.groups:
                 costs = _within_best_groups(routing, costs, 1 if bias is None else 2)
             ids = costs.order()[:, : routing.top_k].to("int32")
-            weights = scores.pick_in_rows(ids)
-            if routing.renormalize:
-                weights /= weights.sum(1) + 1e-20
-            spoiled = is_nan(scores).to("int32").max(1) > 0
-            return ids.tensor, (weights * routing.scale).replaced(spoiled, nan).tensor
+            return ids.tensor, chosen_weights(routing, scores, ids).tensor
 
     def group(self, ids: Tensor, expert_map: Tensor | None, load: Load, width: int) -> RowMap:
         slots, experts = ids.shape[0], load.experts
@@ -43,8 +38,8 @@ class FrameworkDispatcher:
             keys = space.array(ids)
             if expert_map is not None:
                 table = concat([space.array(expert_map), space.full((1,), -1, "int32")], 0)
-                keys = table.pick(_within(keys, expert_map.shape[0]))
-            keys = _within(keys, experts)
+                keys = table.pick(within(keys, expert_map.shape[0]))
+            keys = within(keys, experts)
             order = keys.order()
             edges = keys.pick(order).count_below(space.arange(experts + 1))
             starts, stops = edges[:-1], edges[1:]
@@ -65,7 +60,7 @@ class FrameworkDispatcher:
         tokens = y.shape[0]
         with workspace(self._framework, y) as space:
             self._framework.clear(y)
-            named = {e: _within(space.array(lists[e]), tokens) for e in (0, 1) if load.counts[e]}
+            named = {e: within(space.array(lists[e]), tokens) for e in (0, 1) if load.counts[e]}
             ids = space.full((tokens + 1,), -1, "int32")  # The last takes what is out of range.
             for expert, indices in named.items():
                 ids = ids.put(indices, space.full(indices.shape, expert, "int32"))
@@ -96,9 +91,19 @@ def sigmoid(values: Array) -> Array:
     return values.like(1) / ((values.like(0) - values).exp() + 1)
 
 
-def _softmax(values: Array) -> Array:
-    powers = (values - values.max(1)).exp()
+def scores_of(routing: Routing, logits: Array) -> Array:
+    if routing.scoring == "sigmoid":
+        return sigmoid(logits)
+    powers = (logits - logits.max(1)).exp()
     return powers / powers.sum(1)
+
+
+def chosen_weights(routing: Routing, scores: Array, ids: Array) -> Array:
+    weights = scores.pick_in_rows(ids)
+    if routing.renormalize:
+        weights /= weights.sum(1) + 1e-20
+    spoiled = is_nan(scores).to("int32").max(1) > 0
+    return (weights * routing.scale).replaced(spoiled, nan)
 
 
 def _within_best_groups(routing: Routing, costs: Array, counted: int) -> Array:
@@ -110,7 +115,7 @@ def _within_best_groups(routing: Routing, costs: Array, counted: int) -> Array:
     return members.replaced(ranks.column() > routing.top_groups - 1, inf).reshape(tokens, experts)
 
 
-def _within(indices: Array, count: int) -> Array:
+def within(indices: Array, count: int) -> Array:
     """In int32, with `count` for any that is out of range."""
     indices = indices.to(indices.dtype)  # Paddle's operators would make the caller's tensor contiguous.
     return indices.replaced((indices < 0) | (indices > count - 1), count).to("int32")

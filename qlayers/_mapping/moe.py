@@ -25,6 +25,7 @@ def moe_experts(
     weight_on_input: bool = False,
     addend: Tensor | None = None,
     columns: Tensor | None = None,
+    all_local: bool = False,
 ) -> Tensor:
     """`sum(weights * w2(gate(w13(x)))) + addend` over each token's experts: `[..., H]`, in x's dtype.
 
@@ -35,12 +36,13 @@ def moe_experts(
     `expert_map` is an int32 vector from ids to places in the stacks. An id that is out of range,
     before or after it, contributes nothing. With `weight_on_input`, weights multiply x and not the
     results. `addend` is like the result. `columns`, an int32 vector of indices below I that the caller
-    vouches for, says which column of the intermediate each input of w2 is.
+    vouches for, says which column of the intermediate each input of w2 is. With `all_local` the caller
+    vouches that every id has a place.
     """
     engine, second_engine = w13.engine, w2.engine
     framework, device, dispatcher = engine.framework, engine.device, engine.dispatcher
     leading, dtype = _check_input(engine, x)
-    _check_choices(engine, leading, ids, weights, expert_map)
+    check_choices(engine, leading, ids, weights, expert_map)
     check_gate(gate)
     first = engine.product(Request((w13,), dtype, x.format if isinstance(x, QuantizedRows) else None, gate))
     second = second_engine.product(Request((w2,), dtype))
@@ -64,7 +66,7 @@ def moe_experts(
 
     middle = framework.empty((slots, engine.matrix.n // 2), dtype, device)
     format = second_engine.matrix.activations
-    if format and spans_rows(format) and w2.input_scale is None:
+    if format and spans_rows(format) and w2.input_scale is None and not all_local:
         framework.clear(middle)  # Rows that no expert writes would reach the scale.
     first(x, rows, middle, top_k, weights if weight_on_input else None)
     if columns is not None:
@@ -106,7 +108,7 @@ def _check_input(engine: Engine, x: Tensor | QuantizedRows) -> tuple[tuple[int, 
     return (tokens,), x.dtype
 
 
-def _check_choices(
+def check_choices(
     engine: Engine, leading: tuple[int, ...], ids: Tensor, weights: Tensor, expert_map: Tensor | None
 ) -> None:
     framework, device = engine.framework, engine.device

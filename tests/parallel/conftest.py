@@ -29,6 +29,9 @@ class PrepackingBackend(CpuBackend):
     def gemm(self, matrix, weight, dtype, out_dtype):
         return super().gemm(matrix, _inside(matrix, weight.codes), dtype, out_dtype)
 
+    def mapped_gemm(self, matrix, experts, *rest):
+        return super().mapped_gemm(matrix, [_inside(matrix, expert.codes) for expert in experts], *rest)
+
 
 def _bytes(spec):
     return -(-int(np.prod(spec.shape)) * ITEM_BYTES[spec.dtype] // 16) * 16

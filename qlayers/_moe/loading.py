@@ -1,0 +1,256 @@
+"""The parameters of a `FusedMoE`: their loaders, its state dict, and what casts, moves and copies do."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+
+from qlayers._framework import Device, Framework, Tensor, check_tensor
+from qlayers._host import to_tensor
+from qlayers._lazy import some_of
+from qlayers._moe.placement import integers, logical_experts
+from qlayers._moe.projection import Projection
+from qlayers._moe.routing import TABLES
+from qlayers._parallel.cutting import Source
+from qlayers._parallel.sharding import Window
+from qlayers._recipe import NAMES, State
+from qlayers._stamp import STAMP
+from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.formats import E8M0, FLOAT_DTYPES
+
+_HOST = Device("cpu")
+
+
+class Loader:
+    """A parameter's `weight_loader`, with vLLM's arguments. It outlives its parameter, as it knows a name."""
+
+    def __init__(self, layer: "ExpertLoadingMixin", name: str) -> None:
+        self._layer, self._name = weakref.proxy(layer), name  # a cycle would keep a dropped model's memory
+
+    def __call__(
+        self,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str | None = None,
+        shard_id: str | None = None,
+        expert_id: int | None = None,
+        return_success: bool = False,
+    ) -> bool | None:
+        """Takes a whole tensor. No `shard_id` means all parts, and no `expert_id` all experts."""
+        loader = own if isinstance(own := getattr(param, "weight_loader", None), Loader) else self
+        held = loader._layer._load(loader._name, loaded_weight, shard_id, expert_id)
+        return held if return_success else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # the copy of a layer makes its own
+
+
+class ExpertLoadingMixin:
+    _framework: ClassVar[Framework]
+    _parameters: Any  # the module's own dict, which each framework types differently
+    _projections: dict[str, Projection]  # by the start of their parameters' names
+    _places: list[int]  # of each physical expert on this rank, or -1
+    _expert_map: Tensor | None  # `_places` on the device, unless each expert is in its own place
+    _registered: dict[str, Tensor]
+    _pending: bool
+    num_experts: int
+    log2phy: Tensor | None
+    prefix: str
+
+    def process_weights_after_loading(self) -> None:
+        """Makes all that was loaded take effect, or raises RuntimeError naming what has not come."""
+        if not self._pending:
+            return
+        missing = [
+            f"{start}{name} (expert {expert}, shard {projection.shard.parts[part].id!r})"
+            for place, expert in enumerate(self._local_experts())
+            for start, projection in self._projections.items()
+            for name, part in projection.missing(place)
+        ]
+        if missing:
+            raise RuntimeError(f"{self._owner} has not loaded {some_of(missing)}")
+        for start, projection in self._projections.items():
+            projection.commit(f"{self._owner}.{start}weight_scale")
+        self._register()
+        self._bring_tables()
+        self._pending = False
+
+    def restore_weights_for_rl_loading(self) -> None:
+        """Opens the layer for loading again. Nothing moves, and parts that are not reloaded stay."""
+        self._pending = True
+
+    @property
+    def _owner(self) -> str:
+        return self.prefix or type(self).__name__
+
+    @property
+    def _device(self) -> Device:
+        return self._projections["w13_"].device
+
+    def _local_experts(self) -> list[int]:
+        """The logical expert at each place on this rank."""
+        table = None if self.log2phy is None else integers(self._framework, self.log2phy, "log2phy")
+        owners, places = logical_experts(table, self.num_experts, len(self._places)), np.array(self._places)
+        return owners[places >= 0][places[places >= 0].argsort()].tolist()
+
+    def _load(self, name: str, tensor: Tensor, shard_id: str | None, expert_id: int | None) -> bool:
+        """Whether this rank holds the expert."""
+        framework, label = self._framework, f"{self._owner}.{name}"
+        if name not in self._registered:
+            raise ValueError(f"{self._owner} has no {name}")
+        start, _, plane = name.partition("_")
+        projection = self._projections[start + "_"]
+        # Numbers are refused: one here is likely an expert's, in the wrong place.
+        part = shard_id if isinstance(shard_id, str | None) else f"the number {shard_id}"
+        height, rows = projection.shard.locate(part, label)
+        if isinstance(tensor, np.ndarray) and tensor.dtype.name in ITEM_BYTES:
+            tensor = to_tensor(
+                framework, tensor.view(np.uint8) if tensor.dtype.name == E8M0 else tensor, _HOST
+            )
+        if not isinstance(tensor, framework.tensor_type):
+            check_tensor(framework, tensor, label, [])
+        self._check_expert(expert_id, tensor, label)
+        self._materialize(framework.device(tensor), label)
+
+        window, experts = Window(range(height), range(projection.shard.k)), self._local_experts()
+        try:
+            for place, expert in enumerate(experts):
+                if expert_id in (None, expert):
+                    own = tensor if expert_id is not None else _item(tensor.detach(), expert)
+                    where = f"expert {expert}" + (f", shard {part!r}" if part else "")
+                    projection.load(plane, Source(own, f"{label} ({where})", window, rows), place)
+                    self._pending = True
+        finally:
+            self._register()
+        return expert_id is None or expert_id in experts
+
+    def _check_expert(self, expert_id: Any, tensor: Tensor, label: str) -> None:
+        count = self.num_experts
+        if expert_id is None:
+            if list(tensor.shape[:1]) != [count]:
+                raise ValueError(
+                    f"with no expert_id, {label} must have all {count} experts on its first axis, "
+                    f"got shape {list(tensor.shape)}"
+                )
+        elif not isinstance(expert_id, Integral) or not 0 <= int(expert_id) < count:
+            raise ValueError(f"expert_id must be from 0 to {count - 1}, got {expert_id!r}")
+
+    def _materialize(self, device: Device, label: str) -> None:
+        """A layer on the meta device moves to where its first tensor is."""
+        if device.platform == "meta":
+            raise ValueError(f"{label} is on the meta device, so it has no values to load")
+        if self._device.platform == "meta":
+            self._convert(device, self._projections["w13_"].recipe.dtype)
+
+    def _register(self) -> None:
+        for name in self._registered:
+            self._parameters.pop(name, None)
+        self._registered = {
+            start + name: tensor
+            for start, projection in self._projections.items()
+            for name, tensor in projection.parameters.items()
+        }
+        self._parameters.update(self._registered)
+        for name, tensor in self._registered.items():
+            if getattr(tensor, "weight_loader", None) is None:
+                tensor.weight_loader = Loader(self, name)
+
+    def _check_parameters(self) -> None:
+        for name, tensor in self._registered.items():
+            if self._parameters.get(name) is not tensor:
+                raise RuntimeError(f"{self._owner}.{name} cannot be assigned; use its weight_loader")
+
+    def _bring_tables(self) -> None:
+        """Done as late as this, so that a parameter which its owner moves stays tied."""
+        framework, device = self._framework, self._device
+        for name in TABLES:
+            if (table := getattr(self, name)) is not None and framework.device(table) != device:
+                if framework.device(table).platform == "meta":
+                    raise RuntimeError(f"{self._owner}.{name} is on the meta device; assign the loaded one")
+                vars(self)[name] = framework.copy(table, device)
+        places = np.array(self._places, np.int32)
+        if self._expert_map is None and (places != np.arange(len(places))).any():
+            vars(self)["_expert_map"] = to_tensor(framework, places, device)
+
+    @contextmanager
+    def _converting(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Follows `.to()`, around the framework's own conversion of the shared experts."""
+        framework, now = self._framework, (self._device, self._projections["w13_"].recipe.dtype)
+        probe = convert(framework.empty((1,), now[1], now[0]))
+        if (wanted := (framework.device(probe), float_dtype(framework, "dtype", probe.dtype))) != now:
+            self._convert(*wanted)
+        with self._weight_hidden():
+            yield
+
+    def _convert(self, device: Device, dtype: str) -> None:
+        if device != self._device:
+            vars(self)["_expert_map"] = None
+        for projection in self._projections.values():
+            projection.convert(device, dtype)
+        self._pending = True
+        self._register()
+
+    def _weight_state(self) -> dict[str, Tensor]:
+        self._check_parameters()
+        return {
+            start + name: tensor
+            for start, projection in self._projections.items()
+            for name, tensor in projection.state().items()
+        }
+
+    def _states_in(self, state: State, prefix: str) -> dict[str, dict[str, Tensor]]:
+        """What a state dict has for each projection, if it has anything."""
+        found = {
+            start: {
+                name: state[key]
+                for name in (*NAMES, "bias", STAMP)
+                if (key := prefix + start + name) in state
+            }
+            for start in self._projections
+        }
+        return {start: own for start, own in found.items() if own}
+
+    def _load_states(self, states: dict[str, dict[str, Tensor]], prefix: str) -> None:
+        """All of them or none."""
+        for start, state in states.items():
+            self._projections[start].check_state(state, prefix + start)
+        for start, state in states.items():
+            self._materialize(self._framework.device(state["weight"]), prefix + start + "weight")
+            self._projections[start].take_state(state)
+        self._register()
+
+    @contextmanager
+    def _weight_hidden(self) -> Iterator[None]:
+        """Lets the framework treat any other parameter, and the shared experts, in its usual way."""
+        everything = self._parameters
+        vars(self)["_parameters"] = self._other_parameters()
+        try:
+            yield
+        finally:
+            vars(self)["_parameters"] = {**everything, **self._parameters}
+
+    def _other_parameters(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._parameters.items() if name not in self._registered}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The projections pickle themselves, and the rest is made anew on whichever device they open.
+        derived = {"_registered": {}, "_expert_map": None, "_pending": True}
+        return {**vars(self), "_parameters": self._other_parameters(), **derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        self._register()
+
+
+def float_dtype(framework: Framework, option: str, dtype: Any) -> str:
+    if (name := framework.dtype_name(dtype)) not in FLOAT_DTYPES:
+        raise TypeError(f"{option} must be {' or '.join(FLOAT_DTYPES)}, got {name}")
+    return name
+
+
+def _item(tensor: Tensor, index: int) -> Tensor:
+    """One value keeps an axis, without which Paddle cannot copy it."""
+    return tensor[index] if tensor.ndim > 1 else tensor[index : index + 1]

@@ -1,0 +1,237 @@
+"""w13 or w2 of a rank's experts: how it is loaded, reloaded, moved and pickled."""
+
+from dataclasses import replace
+from functools import partial
+from math import isnan, nan
+from typing import Any
+
+from qlayers._config import get_config
+from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor, filled
+from qlayers._host import to_array, to_tensor
+from qlayers._host_codes import check_scales
+from qlayers._mapping.product import Weights
+from qlayers._moe.float_stage import FloatStage
+from qlayers._moe.stack import Stack
+from qlayers._parallel.cutting import Source
+from qlayers._parallel.floats import FloatParts
+from qlayers._parallel.sharding import Part, Shard
+from qlayers._parallel.staging import Stage
+from qlayers._recipe import Recipe, State
+from qlayers._stamp import STAMP, check_stamp, stamp_tensor, stamp_text
+from shared_kernels.formats import FLOAT_DTYPES, TensorSpec
+
+PICKLE_VERSION = 1
+
+
+class Projection:
+    """Experts are counted by their place on this rank. Each waits in its own `Stage` until it is whole."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        shard: Shard,
+        count: int,
+        device: Device,
+        has_bias: bool,
+        scale_dtype: str | None = None,
+    ) -> None:
+        self.framework, self.shard, self.count = recipe.framework, shard, count
+        self.gated, self.has_bias, self.asked_scale_dtype = len(shard.parts) == 2, has_bias, scale_dtype
+        self.empty(recipe, device)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.stack.recipe
+
+    @property
+    def device(self) -> Device:
+        return self.stack.device
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return self.stack.parameters | self._beside
+
+    def weights(self, dtype: str, with_bias: bool = True) -> Weights:
+        bias, scale = self._beside.get("bias") if with_bias else None, self._beside.get("input_scale")
+        if bias is not None and dtype != self.recipe.dtype:
+            bias = self.framework.copy(bias, dtype=dtype)
+        scale = None if scale is None else self.framework.reshape(scale, (self.count,))
+        return Weights(self.stack.engine, self.stack.resident, bias, scale)
+
+    def new_stage(self, recipe: Recipe) -> Stage:
+        recipe, asked = recipe._replace(grain=self.shard.grain(recipe.config)), self.asked_scale_dtype
+        kind = Stage if recipe.config else FloatStage
+        return kind(recipe, self.shard, False, asked or recipe.dtype, fixed=asked is not None)
+
+    def empty(self, recipe: Recipe, device: Device) -> None:
+        """Forgets all that was loaded."""
+        stage = self.new_stage(recipe)
+        self.stack = Stack(stage.recipe, self.count, self.gated, device, stage.scale_dtype)
+        self.stages = [replace(stage, pieces={}, input_scales={}) for _ in range(self.count)]
+        self._biases = [FloatParts(self.framework, self.shard) for _ in range(self.count)]
+        self._beside = {
+            name: self.framework.parameter(filled(self.framework, shape, nan, dtype, device))
+            for name, (shape, dtype) in self._specs().items()
+            if name not in self.stack.specs
+        }
+
+    def load(self, name: str, source: Source, expert: int) -> None:
+        if name == "bias":
+            self._biases[expert].write(self._beside[name].detach()[expert], source)
+            return
+        stage = self.stages[expert]
+        stage.add(name, source, self.device)
+        if (scale := stage.input_scale) is not None:
+            self._beside["input_scale"].detach()[expert] = scale
+        if stage.is_full:
+            self._commit(expert, source.label)
+
+    def missing(self, expert: int) -> list[tuple[str, int]]:
+        """Each name and part that must still come."""
+        absent, bias = self.stages[expert].missing(), self._beside.get("bias")
+        if bias is not None:
+            absent += [("bias", index) for index in self._biases[expert].missing(bias.detach()[expert])]
+        return absent
+
+    def commit(self, label: str) -> None:
+        """Experts of which one part was reloaded keep the other."""
+        for expert, stage in enumerate(self.stages):
+            if stage.pieces:
+                self._commit(expert, label)
+
+    def state(self) -> dict[str, Tensor]:
+        state = self.stack.state(self._loaded()) | {name: t.detach() for name, t in self._beside.items()}
+        return state | {STAMP: stamp_tensor(self.framework, self._stamp())} if self.recipe.config else state
+
+    def check_state(self, state: State, prefix: str) -> None:
+        framework, specs = self.framework, self._specs()
+        if STAMP in state:
+            check_stamp(framework, state[STAMP], self._stamp(), prefix)
+        if state.keys() - {STAMP} != specs.keys():
+            needs, given = ([prefix + name for name in names] for names in (specs, state))
+            raise ValueError(f"these experts load from {needs} together, got {given}")
+        for name, (shape, dtype) in specs.items():
+            tensor, label = state[name], prefix + name
+            check_tensor(framework, tensor, label, FLOAT_DTYPES if dtype in FLOAT_DTYPES else [dtype])
+            check_shape(tensor, label, shape)
+            if framework.device(tensor).platform == "meta":
+                raise ValueError(f"{label} is on the meta device, so it has no values to load")
+            if "scale" in name:
+                check_scales(scales := to_array(framework, tensor), label)
+                if name == "weight_scale":
+                    self.stages[0].exact(scales, label)
+                if name == "input_scale" and scales.min() <= 0:
+                    raise ValueError(f"{label} must be positive, got {scales.min()}")
+
+    def take_state(self, state: State, experts: list[int] | None = None) -> None:
+        """In place, from a state that has passed `check_state`."""
+        for name, tensor in self._beside.items():
+            self.framework.assign(tensor, state[name])
+        for expert in range(self.count) if experts is None else experts:
+            planes = {
+                name: self.framework.copy(state[name][expert], self.device) for name in self.stack.specs
+            }
+            self._write(expert, planes, "weight_scale")
+        if "input_scale" in self._beside:
+            for stage, (scale,) in zip(self.stages, self._beside["input_scale"].tolist(), strict=True):
+                stage.input_scales = dict.fromkeys(
+                    () if isnan(scale) else range(len(self.shard.parts)), scale
+                )
+
+    def convert(self, device: Device, dtype: str) -> None:
+        """A cast changes the bias and unquantized weights. Codes and scales keep their dtypes."""
+        old, framework = self.stack, self.framework
+        platforms = {device.platform, old.device.platform}
+        forced = old.recipe.forced if len(platforms - {"meta"}) < 2 else None
+        recipe = old.recipe._replace(dtype=dtype, forced=forced)
+        if "meta" in platforms:
+            self.empty(recipe, device)
+            return
+        # Until integer scales have come, they are expected in the layer's dtype.
+        scale_dtype = old.scale_dtype if self.stages[0].fixed else dtype
+        if device == old.device and recipe.specs(scale_dtype) == old.recipe.specs(old.scale_dtype):
+            old.recipe = recipe
+        else:
+            stack = Stack(recipe, self.count, self.gated, device, scale_dtype)
+            for expert in self._loaded():
+                stack.write(expert, {name: framework.copy(t, device) for name, t in old.read(expert).items()})
+            self.stack = stack
+        for stage in self.stages:
+            stage.recipe, stage.scale_dtype = recipe, scale_dtype
+        for name, tensor in self._beside.items():
+            wanted = device, self._specs()[name].dtype
+            if wanted != (framework.device(tensor), framework.dtype(tensor)):
+                self._beside[name] = framework.parameter(framework.copy(tensor, *wanted))
+
+    def _commit(self, expert: int, label: str) -> None:
+        self._write(expert, self.stages[expert].state(self.device, partial(self.stack.read, expert)), label)
+
+    def _write(self, expert: int, state: dict[str, Tensor], label: str) -> None:
+        """The first expert that comes settles the dtype of integer schemes' scales for all."""
+        framework, stage, scales = self.framework, self.stages[expert], state.get("weight_scale")
+        if not stage.fixed:
+            dtype = self.stack.scale_dtype if scales is None else framework.dtype(scales)
+            if self.recipe.specs(dtype) != self.recipe.specs(self.stack.scale_dtype):
+                self.stack = Stack(self.recipe, self.count, self.gated, self.device, dtype)
+            for other in self.stages:
+                other.fixed, other.scale_dtype = True, self.stack.scale_dtype
+        for name, (_, dtype) in self.stack.specs.items():
+            if name != "weight" and framework.dtype(state[name]) != dtype:
+                exact = stage.exact(to_array(framework, state[name]), label).astype(dtype)
+                state[name] = to_tensor(framework, exact, self.device)
+        self.stack.write(expert, state)
+        stage.settle(self.stack.scale_dtype)
+
+    def _loaded(self) -> list[int]:
+        return [expert for expert, stage in enumerate(self.stages) if stage.loaded]
+
+    def _specs(self) -> dict[str, TensorSpec]:
+        """Those of a linear layer, with the experts on a leading axis."""
+        specs = self.recipe.specs(self.stack.scale_dtype)
+        if self.has_bias:
+            specs["bias"] = TensorSpec((self.shard.n,), self.recipe.dtype)
+        return {name: TensorSpec((self.count, *shape), dtype) for name, (shape, dtype) in specs.items()}
+
+    def _stamp(self) -> str:
+        recipe, dtype = self.recipe, self.stack.scale_dtype
+        return (
+            stamp_text(recipe.format(dtype), recipe.specs(dtype), recipe.offset)
+            if recipe.config
+            else "floats"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In the plain layout, which opens on any device, and as bytes, since Paddle cannot pickle FP8."""
+        if any(stage.pieces for stage in self.stages):
+            raise RuntimeError("experts that are half loaded cannot be copied; finish loading them first")
+        framework, config, _, _, dtype, forced, _ = self.recipe
+        parts, k, columns = self.shard
+        state = {name: t for name, t in self.state().items() if name != STAMP}
+        return _unpickle, (
+            PICKLE_VERSION,
+            framework,
+            (config and config.to_dict(), dtype, forced),
+            ([tuple(part) for part in parts], k, columns),
+            {name: (framework.reinterpret(t, "uint8"), framework.dtype(t)) for name, t in state.items()},
+            self._loaded(),
+            self.asked_scale_dtype,
+        )
+
+
+def _unpickle(version: int, framework: Framework, *saved: Any) -> Projection:
+    """Saved pickles name this function, so it stays here."""
+    if version > PICKLE_VERSION:
+        raise ValueError(
+            f"these experts were saved in format {version} by a newer qlayers; upgrade to open them"
+        )
+    (config, dtype, forced), (parts, k, columns), octets, loaded, scale_dtype = saved
+    shard = Shard(tuple(map(Part._make, parts)), k, columns)
+    state = {name: framework.reinterpret(*pair) for name, pair in octets.items()}
+    device = framework.device(state["weight"])
+    # A method forced on one machine may not exist on this one.
+    forced = None if device.platform == "cpu" and forced != "framework" else forced
+    recipe = Recipe(framework, get_config(config), shard.n, len(columns), dtype, forced)
+    projection = Projection(recipe, shard, len(state["weight"]), device, "bias" in state, scale_dtype)
+    if device.platform != "meta":
+        projection.take_state(state, loaded)
+    return projection

@@ -1,0 +1,106 @@
+"""How a `FusedMoE` chooses each token's experts."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from qlayers._engine import Engine
+from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor
+from qlayers._mapping.routing import check_routing, route
+from qlayers._moe import choices
+from shared_kernels.formats import FLOAT_DTYPES
+from shared_kernels.mapping import Routing
+
+_INTEGERS = "int32", "int64"
+# Kept as they were given, so that their owner can load or change them later.
+TABLES = "e_score_correction_bias", "hash_indices_table", "log2phy"
+
+
+class RoutingMixin:
+    """The options are plain attributes, which may be changed between calls."""
+
+    _framework: ClassVar[Framework]
+    num_experts: int
+    top_k: int
+    renormalize: bool
+    scoring_func: Any
+    use_grouped_topk: bool
+    num_expert_group: Any
+    topk_group: Any
+    routed_scaling_factor: float
+    custom_routing_function: Callable[..., tuple[Tensor, Tensor]] | None
+    enable_force_load_balance: bool
+    e_score_correction_bias: Tensor | None
+    hash_indices_table: Tensor | None
+    log2phy: Tensor | None
+
+    def _routing(self) -> Routing:
+        groups = (self.num_expert_group, self.topk_group) if self.use_grouped_topk else (1, 1)
+        return Routing(self.top_k, self.renormalize, self.scoring_func, *groups, self.routed_scaling_factor)
+
+    def _check_options(self) -> None:
+        if self.use_grouped_topk and None in (self.num_expert_group, self.topk_group):
+            raise ValueError("use_grouped_topk needs num_expert_group and topk_group")
+        if not self.use_grouped_topk and self.num_expert_group != self.topk_group:
+            raise ValueError("num_expert_group and topk_group need use_grouped_topk=True")
+        check_routing(self._routing(), self.num_experts)
+        if self.custom_routing_function is not None:
+            if not callable(self.custom_routing_function):
+                raise TypeError(
+                    f"custom_routing_function must be callable, got {self.custom_routing_function!r}"
+                )
+            if self.use_grouped_topk or any(getattr(self, name) is not None for name in TABLES[:2]):
+                raise ValueError(
+                    f"custom_routing_function chooses the experts, so use_grouped_topk, {TABLES[0]} "
+                    f"and {TABLES[1]} would have no effect"
+                )
+        if (bias := self.e_score_correction_bias) is not None:
+            check_tensor(self._framework, bias, "e_score_correction_bias", FLOAT_DTYPES)
+            check_shape(bias, "e_score_correction_bias", [self.num_experts])
+        if self.hash_indices_table is not None:
+            self._check_token_table()
+
+    def _check_token_table(self, device: Device | None = None) -> None:
+        table: Tensor = self.hash_indices_table
+        check_tensor(self._framework, table, "hash_indices_table", _INTEGERS, device)
+        if list(table.shape[1:]) != [self.top_k] or not table.shape[0]:
+            raise ValueError(
+                f"hash_indices_table must have shape [vocabulary, {self.top_k}], got {list(table.shape)}"
+            )
+
+    def _choose(
+        self, engine: Engine, x: Any, leading: tuple[int, ...], logits: Tensor, input_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Logical ids and their weights."""
+        check_tensor(self._framework, logits, "router_logits", FLOAT_DTYPES, engine.device)
+        check_shape(logits, "router_logits", [*leading, self.num_experts])
+        if self.custom_routing_function is None:
+            return self._route(logits, input_ids, engine)
+        weights, ids = self.custom_routing_function(
+            hidden_states=x, gating_output=logits, topk=self.top_k, renormalize=self.renormalize
+        )
+        check_tensor(self._framework, weights, "custom_routing_function's first result", FLOAT_DTYPES)
+        if self.routed_scaling_factor != 1:
+            weights = self._framework.ops.cast(weights, "float32") * self.routed_scaling_factor
+        return ids, weights
+
+    def _route(self, logits: Tensor, input_ids: Tensor | None, engine: Engine) -> tuple[Tensor, Tensor]:
+        if self.hash_indices_table is not None:
+            self._check_token_table(engine.device)
+            if input_ids is None:
+                raise ValueError("a layer with a hash_indices_table needs input_ids")
+            check_tensor(self._framework, input_ids, "input_ids", _INTEGERS, engine.device)
+            check_shape(input_ids, "input_ids", logits.shape[:-1])
+            if 0 not in logits.shape:
+                table = self.hash_indices_table
+                return choices.by_token(self._framework, table, input_ids, logits, self._routing())
+        return route(engine, logits, self._routing(), self.e_score_correction_bias)
+
+    def _physical(self, ids: Tensor, device: Device) -> Tensor:
+        if 0 in ids.shape:
+            return ids
+        if self.enable_force_load_balance:
+            ids = choices.balanced(self._framework, ids, self.num_experts)
+        if self.log2phy is not None:
+            check_tensor(self._framework, self.log2phy, "log2phy", _INTEGERS, device)
+            ids = choices.physical(self._framework, ids, self.log2phy)
+        return ids
