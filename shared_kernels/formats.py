@@ -110,7 +110,7 @@ class Format:
     zero_point: bool = False
     outer_scale: bool = False
     scale_rounding: ScaleRounding = "floor"  # matters only to quantizing with E8M0 scales
-    outer_by_row: bool = False  # as fused parts need it; nothing is quantized to such a format
+    outer_by_row: bool = False  # for fused parts and experts; quantizing must be given these scales
 
     def block_shape(self, n: int, k: int) -> tuple[int, int]:
         rows, columns = self.block

@@ -1,13 +1,18 @@
 """The `cuda` back end on one device."""
 
+from math import inf
+
 from shared_kernels.backend import Gemm, Matrix, QuantizedGemm
 from shared_kernels.cuda.conversion import Conversions
+from shared_kernels.cuda.dispatch import CudaDispatch
 from shared_kernels.cuda.gemm import CudaGemm
+from shared_kernels.cuda.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
-from shared_kernels.cuda.tiling import Problem
+from shared_kernels.cuda.problem import Problem
 from shared_kernels.dlpack import View
-from shared_kernels.formats import Format, Planes
+from shared_kernels.formats import E8M0, Format, Planes
 from shared_kernels.gpu import driver
+from shared_kernels.mapping import Gate, Load, MappedGemm
 
 
 class CudaBackend(Conversions):
@@ -15,20 +20,46 @@ class CudaBackend(Conversions):
 
     def __init__(self, index: int) -> None:
         super().__init__(driver.device(index))
-        self.prepack = CudaPrepack(self.device)
+        self.prepack, self.dispatch = CudaPrepack(self.device), CudaDispatch(self.device)
 
     def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
-        layout = layout_of(matrix, self.device.chip)
-        assert not layout.eight_bit, "this prepack serves quantized activations only"
-        return CudaGemm(
-            self.device, Problem(layout, matrix.n, matrix.k, dtype, out_dtype), weight.codes.pointer
-        )
+        problem = problem_of(self.device.chip, matrix, dtype, out_dtype)
+        assert problem
+        return CudaGemm(self.device, problem, weight.codes.pointer)
 
     def quantized_gemm(
         self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
-        layout = layout_of(matrix, self.device.chip)
-        if not layout.eight_bit:
+        problem = problem_of(self.device.chip, matrix, x_format, out_dtype)
+        return problem and CudaGemm(self.device, problem, weight.codes.pointer)
+
+    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+        chip, x = self.device.chip, matrix.activations
+        problem = problem_of(chip, matrix, x or dtype, dtype)
+        if x and not problem:
+            problem = problem_of(chip, matrix, "bfloat16" if x.scale_dtype == E8M0 else "float32", dtype)
+        assert problem
+        return tile_width(chip, problem._replace(mapped=True), load)
+
+    def mapped_gemm(
+        self,
+        matrix: Matrix,
+        experts: tuple[Planes[View], Planes[View]],
+        x: str | Format,
+        out_dtype: str,
+        gate: Gate | None,
+    ) -> MappedGemm | None:
+        if not (problem := problem_of(self.device.chip, matrix, x, out_dtype)):
             return None
-        problem = Problem(layout, matrix.n, matrix.k, x_format.element.name, out_dtype, x_format)
-        return CudaGemm(self.device, problem, weight.codes.pointer)
+        problem = problem._replace(mapped=True, gate=gate.function if gate else "none")
+        first, second = (expert.codes.pointer for expert in experts)
+        return CudaMappedGemm(self.device, problem, (first, second), gate.limit if gate else inf)
+
+
+def problem_of(chip: driver.Chip, matrix: Matrix, x: str | Format, out_dtype: str) -> Problem | None:
+    """None where quantized activations must be decoded first."""
+    layout = layout_of(matrix, chip)
+    if isinstance(x, str):
+        assert not layout.eight_bit, "this prepack serves quantized activations only"
+        return Problem(layout, matrix.n, matrix.k, x, out_dtype)
+    return Problem(layout, matrix.n, matrix.k, x.element.name, out_dtype, x) if layout.eight_bit else None

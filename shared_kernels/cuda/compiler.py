@@ -47,13 +47,15 @@ class Program:
 
 def format_constants(format: Format) -> dict[str, object]:
     rows, columns = (0 if side == WHOLE else side for side in format.block)
+    element = CUDA_TYPES[format.element.name]
     return {
-        "Element": CUDA_TYPES[format.element.name],
+        "Element": f"Wide<{element}>" if format.element.bits > 8 else element,
         "Scale": CUDA_TYPES[format.scale_dtype],
         "BLOCK_ROWS": rows,
         "BLOCK_COLUMNS": columns,
         "ZERO_POINT": format.zero_point,
         "OUTER_SCALE": format.outer_scale,
+        "OUTER_BY_ROW": format.outer_by_row,
     }
 
 

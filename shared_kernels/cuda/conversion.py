@@ -4,13 +4,14 @@ from functools import cache
 
 from shared_kernels.backend import SCRATCH_FLOATS, Given
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
-from shared_kernels.cuda.plain import MATRIX, PLAIN, matrix_arguments, plain_arguments
+from shared_kernels.cuda.plain import MATRIX, PLAIN, RUN, matrix_arguments, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
 from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
 from shared_kernels.gpu.driver import Device
 from shared_kernels.gpu.launcher import Kernel
 
-_RUN, _THREADS, _COPY_AXES = 8, 256, 9
+_THREADS, _COPY_AXES = 256, 9
+_MANY_VALUES = 2**23  # from which a quantizer is bound by throughput, not latency
 
 
 class Conversions:
@@ -28,7 +29,9 @@ class Conversions:
         scratch: int = 0,
     ) -> None:
         (n, k), floats = source.shape, matrix_arguments(source)
-        find_range, quantize, teams = _quantizer(self.device, format, source.dtype, given, k)
+        find_range, quantize, teams = _quantizer(
+            self.device, format, source.dtype, given, k, n * k >= _MANY_VALUES
+        )
         ranges = min(n, SCRATCH_FLOATS // 2) if scratch else 0
         if ranges:
             find_range(ranges, 1, stream, *floats, n, k, scratch)
@@ -42,7 +45,7 @@ class Conversions:
         n, k = out.shape
         kernel, blocks = (
             _dequantizer(self.device, format, out.dtype),
-            ceil_div(n * ceil_div(k, _RUN), _THREADS),
+            ceil_div(n * ceil_div(k, RUN), _THREADS),
         )
         kernel(blocks, 1, stream, *plain_arguments(planes, n, k), *matrix_arguments(out))
 
@@ -57,8 +60,8 @@ class Conversions:
         kernel(ceil_div(rows * columns, _THREADS), 1, stream, *arguments)
 
 
-def quantize_program(format: Format, dtype: str, given: Given, k: int) -> Program:
-    team, kept, threads = _team(format, k)
+def quantize_program(format: Format, dtype: str, given: Given, k: int, many: bool = False) -> Program:
+    team, kept, threads = _team(format, k, many)
     constants = {
         "THREADS": threads,
         "TEAM": team,
@@ -79,22 +82,22 @@ def copy_program(item_bytes: int) -> Program:
     return Program("copy.cu", {"Item": f"u{8 * item_bytes}", "AXES": _COPY_AXES})
 
 
-def _team(format: Format, k: int) -> tuple[int, int, int]:
+def _team(format: Format, k: int, many: bool) -> tuple[int, int, int]:
     """Threads that share a block of values, runs that each keeps, and threads launched together."""
     rows, columns = format.block
-    runs = max(rows, 1) * ceil_div(k if columns == WHOLE else columns, _RUN)
-    if columns == WHOLE or runs > 64:
-        threads = 2 * _THREADS if runs > 4 * _THREADS else _THREADS
-        return threads, 2 if runs <= 2 * threads else 4, threads
-    return 1 << (ceil_div(runs, 2) - 1).bit_length(), 2, _THREADS
+    runs = max(rows, 1) * ceil_div(k if columns == WHOLE else columns, RUN)
+    spans = columns == WHOLE or runs > 64
+    kept = (8 if many else 4) if spans else 2
+    team = min(1 << (ceil_div(runs, kept) - 1).bit_length(), 2 * _THREADS)
+    return team, min(kept, ceil_div(runs, team)), team if team > 32 else _THREADS
 
 
 @cache
 def _quantizer(
-    device: Device, format: Format, dtype: str, given: Given, k: int
+    device: Device, format: Format, dtype: str, given: Given, k: int, many: bool
 ) -> tuple[Kernel, Kernel, int]:
-    binary = quantize_program(format, dtype, given, k).binary(device.chip.capability)
-    team, _, threads = _team(format, k)
+    binary = quantize_program(format, dtype, given, k, many).binary(device.chip.capability)
+    team, _, threads = _team(format, k, many)
     return (
         Kernel(device, binary, "find_range", [MATRIX, "i", "i", "P"], threads, overlap=True),
         Kernel(device, binary, "quantize", [PLAIN, MATRIX, "P", "i", "f"], threads, overlap=True),

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from functools import cache
+from math import gcd
 
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
-from shared_kernels.cuda.tiling import MmaTiling, Problem, Tiling, choose_tiling
+from shared_kernels.cuda.problem import MmaTiling, Problem, Tiling
+from shared_kernels.cuda.tiling import choose_tiling
 from shared_kernels.dlpack import ITEM_BYTES
-from shared_kernels.formats import ceil_div, round_up
-from shared_kernels.gpu.driver import Device, tensor_map
+from shared_kernels.formats import ceil_div
+from shared_kernels.gpu.driver import Chip, Device, tensor_map
 from shared_kernels.gpu.launcher import Kernel
 
-_PROBLEM = "PiiPPPqPii"  # gemm.cuh's Problem
+_PROBLEM, _MAPPING, _NO_MAPPING = "PiiPPPqPii", "PPPPqif", "48x"  # as in gemm.cuh
+_NARROW = 16  # as in ring.cuh
 _PTX_TYPES = {"bfloat16": "bf16", "float32": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
 # weights, x, x_stride, bias, y, stream, x's scales and their stride
@@ -53,30 +56,33 @@ _launches = cache(_Launches)
 
 
 def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launch:
-    n, k, multiprocessors = problem.n, problem.k, device.chip.multiprocessors
-    # Of the sizes, a kernel is compiled only for whether N is even.
-    kernel = _kernel(device, problem._replace(n=n % 2, k=0), tiling)
-    across, down = ceil_div(tokens, tiling.tokens), ceil_div(n, tiling.rows)
+    n, k, kernel = problem.n, problem.k, kernel_for(device, problem, tiling)
+    across, down = grid(device.chip, problem, tokens, tiling)
     if isinstance(tiling, MmaTiling):
-        # One block on every SM, idle or not, leaves each SM room for one block of the next kernel.
-        walkers = multiprocessors if across == 1 else min(down, 65535)
 
         def launch_mma(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *_: int) -> None:
-            kernel(across, walkers, stream, weights, n, k, x, bias, y, x_stride, 0, 0, tokens)
+            kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, 0, 0, tokens)
 
         return launch_mma
 
-    tiles, item_bytes = across * down, ITEM_BYTES[problem.dtype]
-    blocks = tiles * tiling.split if tiling.split > 1 else min(tiles, multiprocessors * tiling.resident)
+    item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.tokens // tiling.fetchers("x")
 
     def launch_wgmma(
         weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int
     ) -> None:
-        stride = x_stride if tokens > 1 else round_up(k, 16)  # TMA checks the stride even of a single row
-        x_map = tensor_map(device, x, item_bytes, tokens, k, stride, tiling.tokens)
-        kernel(blocks, 1, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, x_map)
+        x_map = tensor_map(device, x, item_bytes, tokens, k, x_stride, box_rows)
+        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, x_map)
 
     return launch_wgmma
+
+
+def grid(chip: Chip, problem: Problem, tokens: int, tiling: Tiling) -> tuple[int, int]:
+    if isinstance(tiling, MmaTiling):
+        across, down = ceil_div(tokens, tiling.tokens), ceil_div(problem.n, tiling.rows)
+        # One block on every SM, idle or not, leaves each SM room for one block of the next kernel.
+        return across, chip.multiprocessors if across == 1 else min(down, 65535)
+    blocks, room = tiling.blocks(problem, tokens), chip.multiprocessors * tiling.resident
+    return blocks if tiling.split > 1 else min(blocks, room - room % tiling.cluster), 1
 
 
 def program(problem: Problem, tiling: Tiling) -> Program:
@@ -85,7 +91,11 @@ def program(problem: Problem, tiling: Tiling) -> Program:
         **{name.upper(): value for name, value in tiling._asdict().items()},
         "Activation": CUDA_TYPES[problem.dtype],
         "Output": CUDA_TYPES[problem.out_dtype],
-        "EVEN_ROWS": problem.n % 2 == 0,
+        "ROW_MULTIPLE": gcd(problem.n, 4),
+        "MAPPED": problem.mapped,
+        "GATE": problem.gate,
+        "FANOUT": problem.fanout,
+        "FACTORS": problem.factors,
         "SHARED_BYTES": tiling.shared_bytes(problem),
     }
     operand = _PTX_TYPES[problem.dtype]
@@ -95,22 +105,31 @@ def program(problem: Problem, tiling: Tiling) -> Program:
     constants["XScale"] = x.get("Scale", "Float32")
     constants |= {f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")}
     source = (
-        "gemm_block_fp8.cu"
+        "gemm_tokens_left.cu"
         if tiling.tokens_left
         else "gemm_wgmma8.cu"
         if problem.x_format
         else "gemm_wgmma.cu"
     )
-    return Program(source, constants, {"wgmma.cuh": _wgmma_function(tiling.tokens, operand)})
+    widths = {tiling.tokens, _NARROW}
+    return Program(
+        source, constants, {"wgmma.cuh": "".join(_wgmma_function(w, operand) for w in sorted(widths))}
+    )
+
+
+def kernel_for(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
+    # Of the sizes, a kernel is compiled only for what divides N.
+    return _kernel(device, problem._replace(n=gcd(problem.n, 4), k=0), tiling)
 
 
 @cache
 def _kernel(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
     binary = program(problem, tiling).binary(device.chip.capability)
     sizes = tiling.threads, tiling.shared_bytes(problem)
+    arguments = _PROBLEM + (_MAPPING if problem.mapped else _NO_MAPPING)
     if isinstance(tiling, MmaTiling):
-        return Kernel(device, binary, "gemm_mma", [_PROBLEM], *sizes, overlap=True)
-    return Kernel(device, binary, "gemm_wgmma", [_PROBLEM, "128s"], *sizes, tiling.split, overlap=True)
+        return Kernel(device, binary, "gemm_mma", [arguments], *sizes, overlap=True)
+    return Kernel(device, binary, "gemm_wgmma", [arguments, "128s"], *sizes, tiling.cluster, overlap=True)
 
 
 def _wgmma_function(tokens: int, operand: str) -> str:

@@ -1,8 +1,9 @@
-"""Kernel arguments for the structs of csrc/plain.cuh."""
+"""Kernel arguments for the structs of csrc/matrix.cuh and csrc/plain.cuh."""
 
 from shared_kernels.dlpack import View
 from shared_kernels.formats import Planes
 
+RUN = 8
 MATRIX = "Pqq"
 PLAIN = 3 * MATRIX + "Pii"
 

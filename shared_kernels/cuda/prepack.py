@@ -18,6 +18,12 @@ _LONGEST_INT32_SUM = 2**31 // 128**2 - 1
 class Layout(NamedTuple):
     format: Format
     eight_bit: bool = False  # in the order of the 8-bit tensor cores, not the 16-bit ones
+    gated: bool = False
+
+    @property
+    def step(self) -> int:
+        """Columns in a record."""
+        return STEP // 2 if self.format.element.bits > 8 else STEP
 
     @property
     def groups(self) -> int:
@@ -28,20 +34,24 @@ class Layout(NamedTuple):
     def scale_bytes(self) -> int:
         """For one row and group."""
         shared_by_two = self.groups and self.format.block[0] > 1 and self.format.scale_dtype == "float32"
-        return 2 if shared_by_two else ITEM_BYTES[self.format.scale_dtype]
+        return 2 if shared_by_two and not self.gated else ITEM_BYTES[self.format.scale_dtype]
 
     @property
     def record_bytes(self) -> int:
         group_bytes = self.scale_bytes + self.format.zero_point
-        return SLAB_ROWS * (STEP * self.format.element.bits // 8 + self.groups * group_bytes)
+        return SLAB_ROWS * (self.step * self.format.element.bits // 8 + self.groups * group_bytes)
+
+    def records(self, n: int, k: int) -> int:
+        return ceil_div(n, SLAB_ROWS) * ceil_div(k, self.step)
 
     def size(self, n: int, k: int) -> int:
-        return _records(n, k) * self.record_bytes + round_up(n, SLAB_ROWS) * 5
+        return self.records(n, k) * self.record_bytes + round_up(n, SLAB_ROWS) * 5
 
     def constants(self) -> dict[str, object]:
         return {
             **format_constants(self.format),
             "EIGHT_BIT": self.eight_bit,
+            "GATED": self.gated,
             "HOST_RECORD_BYTES": self.record_bytes,
         }
 
@@ -57,9 +67,10 @@ def multiplies_in_8_bits(weights: Format, activations: Format | None, capability
 
 
 def layout_of(matrix: Matrix, chip: Chip) -> Layout:
-    weights, _, k, activations = matrix[:4]
+    weights, _, k, activations, gated = matrix
     overflows = weights.element.is_integer and k > _LONGEST_INT32_SUM
-    return Layout(weights, multiplies_in_8_bits(weights, activations, chip.capability) and not overflows)
+    eight_bit = multiplies_in_8_bits(weights, activations, chip.capability) and not overflows
+    return Layout(weights, eight_bit, gated)
 
 
 class CudaPrepack:
@@ -77,16 +88,9 @@ class CudaPrepack:
         self._move("unpack", matrix, out, packed, stream)
 
     def _move(self, direction: str, matrix: Matrix, planes: Planes[View], packed: View, stream: int) -> None:
-        kernel, n, k = (
-            _kernel(self._device, direction, layout_of(matrix, self._device.chip)),
-            matrix.n,
-            matrix.k,
-        )
-        kernel(_records(n, k), 1, stream, *plain_arguments(planes, n, k), packed.pointer)
-
-
-def _records(n: int, k: int) -> int:
-    return ceil_div(n, SLAB_ROWS) * ceil_div(k, STEP)
+        layout, n, k = layout_of(matrix, self._device.chip), matrix.n, matrix.k
+        kernel = _kernel(self._device, direction, layout)
+        kernel(layout.records(n, k), 1, stream, *plain_arguments(planes, n, k), packed.pointer)
 
 
 @cache

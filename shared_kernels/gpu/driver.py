@@ -7,6 +7,8 @@ from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from shared_kernels.formats import round_up
+
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_PER_BLOCK = 16, 75, 76, 97  # CUdevice_attribute
 _DYNAMIC_SHARED_LIMIT = 8  # CUfunction_attribute
 
@@ -80,8 +82,9 @@ def tensor_map(
     gpu: Device, pointer: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int
 ) -> bytes:
     """Describes a matrix to TMA, in swizzled rows of 128 bytes. Cached, as addresses recur."""
+    stride = stride if rows > 1 else round_up(columns, 16)  # TMA checks it even for a single row
     space = ctypes.create_string_buffer(128 + 64)
-    aligned = -(-ctypes.addressof(space) // 64) * 64
+    aligned = round_up(ctypes.addressof(space), 64)
     unsigned_type, no_interleave, swizzle_128, promote_128, zero_fill = item_bytes // 2, 0, 3, 2, 0
     with gpu.current():
         call(

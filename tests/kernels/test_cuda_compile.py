@@ -7,12 +7,15 @@ import pytest
 
 from qlayers._config import activation_format, weight_format
 from shared_kernels.backend import Matrix
-from shared_kernels.cuda import conversion, gemm
+from shared_kernels.cuda import conversion, dispatch, gemm
+from shared_kernels.cuda.backend import problem_of
 from shared_kernels.cuda.compiler import Program
-from shared_kernels.cuda.prepack import layout_of
-from shared_kernels.cuda.tiling import Problem, choose_tiling
+from shared_kernels.cuda.mapped import tile_width
+from shared_kernels.cuda.tiling import choose_mapped_tiling, choose_tiling
 from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.formats import unquantized_format
 from shared_kernels.gpu.driver import Chip
+from shared_kernels.mapping import Load, Routing, most_tiles
 from tests.checks import CONFIGS, DTYPES
 
 pytest.importorskip("cuda.bindings")
@@ -34,10 +37,9 @@ every_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm_{chip.
 
 def problem_for(chip, config, dtype, n, k):
     matrix = Matrix(weight_format(config, dtype), n, k, activation_format(config))
-    layout = layout_of(matrix, chip)
-    if layout.eight_bit:
-        return Problem(layout, n, k, matrix.activations.element.name, dtype, matrix.activations)
-    return Problem(layout, n, k, dtype, dtype)
+    return problem_of(chip, matrix, matrix.activations or dtype, dtype) or problem_of(
+        chip, matrix, dtype, dtype
+    )
 
 
 @every_chip
@@ -66,6 +68,26 @@ def test_kernels_compile(chip, name, dtype):
         assert program.binary(chip.capability).startswith(b"\x7fELF")
 
 
+def mapped_tiling(chip, problem, slots, experts):
+    width = tile_width(chip, problem, Load(slots, experts))
+    return choose_mapped_tiling(chip, problem, width, most_tiles(slots, experts, width))
+
+
+@pytest.mark.parametrize("chip", CHIPS[::2], ids=["sm_80", "sm_90"])
+def test_mapping_kernels_compile(chip):
+    programs = [
+        dispatch.route_program(Routing(8, True, "sigmoid", 8, 4), 256, "float32"),
+        dispatch.tiles_program(60),
+        dispatch.combine_program("bfloat16", 6),
+    ]
+    unquantized = problem_of(chip, Matrix(unquantized_format("bfloat16"), 4096, 4096), "bfloat16", "bfloat16")
+    for problem in unquantized, problem_for(chip, CONFIGS["block_wise_fp8"], "bfloat16", 4096, 4096):
+        problem = problem._replace(layout=problem.layout._replace(gated=True), mapped=True, gate="silu")
+        programs += [problem.layout.program(), gemm.program(problem, mapped_tiling(chip, problem, 8000, 8))]
+    for program in programs:
+        assert program.binary(chip.capability).startswith(b"\x7fELF")
+
+
 def test_a_compile_error_shows_the_log():
     with pytest.raises(RuntimeError, match='identifier "Item" is undefined'):
         Program("copy.cu", {"AXES": 2}).binary(90)
@@ -78,6 +100,8 @@ def test_every_tiling_fits_its_chip(chip):
         problem = problem_for(chip, config, dtype, *shape)
         for tokens in (1, 4, 9, 100, 5000):
             assert choose_tiling(chip, problem, tokens).shared_bytes(problem) <= chip.shared_bytes
+        problem = problem._replace(mapped=True)
+        assert mapped_tiling(chip, problem, shape[1], 8).shared_bytes(problem) <= chip.shared_bytes
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)

@@ -6,9 +6,9 @@ import pytest
 from qlayers._config import activation_format, weight_format
 from shared_kernels.backend import Matrix
 from shared_kernels.cuda import gemm
-from shared_kernels.cuda.backend import CudaBackend
-from shared_kernels.cuda.prepack import layout_of
-from shared_kernels.cuda.tiling import MmaTiling, Problem, WgmmaTiling, choose_tiling
+from shared_kernels.cuda.backend import CudaBackend, problem_of
+from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
+from shared_kernels.cuda.tiling import choose_tiling
 from shared_kernels.dlpack import view
 from shared_kernels.formats import round_up
 from shared_kernels.gpu.driver import Chip
@@ -42,6 +42,17 @@ CASES = [
     *((name, "bfloat16", tiling) for name in ("block-pow2", "wfp8afp8", "w8a8") for tiling in FOR_ANY_X),
     ("block_wise_fp8", "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)),
     ("block-pow2", "float16", WgmmaTiling(128, 2, 1, 2, 2, 1, 1, tokens_left=True)),
+    *(
+        (name, "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True, shared_operand="weights"))
+        for name in ("block_wise_fp8", "wfp8afp8", "tensor_wise_fp8")
+    ),
+    ("wint4-g128", "bfloat16", WgmmaTiling(176, 2, 1, 3, 2, 1, 1, shared_operand="x")),
+    *(
+        (name, dtype, tiling)
+        for name in ("mxfp4", "nvfp4")
+        for dtype in DTYPES[:2]
+        for tiling in FOR_FLOAT_X[1::3]
+    ),
 ]
 
 
@@ -49,7 +60,7 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for):
     backend, framework = CudaBackend(0), kit.framework
     format, x_format = weight_format(config, dtype), activation_format(config)
     matrix, x_dtype = Matrix(format, n, k, x_format), x_format.element.name if x_format else dtype
-    problem = Problem(layout_of(matrix, backend.device.chip), n, k, x_dtype, dtype, x_format)
+    problem = problem_of(backend.device.chip, matrix, x_format or dtype, dtype)
     tiling = tiling_for(problem)
     if isinstance(tiling, WgmmaTiling) and backend.device.chip.capability != 90:
         pytest.skip("wgmma needs sm_90")

@@ -17,7 +17,7 @@ inline u32 mask_and_set(u32 word, u32 mask, u32 set) {
 // shrink to about 1, and scales grow to about the size of the weights.
 constexpr int SHRINK = SAME<Half, Float16> && !SAME<Scale, Half> ? Element::TOP_EXPONENT : 0;
 
-// Both decoders below give code - zero, exactly, in units of UNIT, with no conversion instruction.
+// The decoders below give code - zero, exactly, in units of UNIT, with no conversion instruction.
 
 // A byte in the low bits of a bf16 is already a (subnormal) number proportional to it, and in the
 // mantissa of fp16 1024 it counts in ones. One fma then removes the zero point. The second row's
@@ -62,7 +62,12 @@ struct FloatDecoder {
 
   static u32 shift(u32 word, int left) { return left >= 0 ? word << left : word >> -left; }
 
-  u32 operator()(const LaneCodes& codes, int pair) const {
+  // Too small by 2^(Half::BIAS - Element::BIAS).
+  static u32 biased(const LaneCodes& codes, int pair) {
+    if constexpr (SAME<Element, E2M1>) {
+      const u32 as_bf16 = packed::e2m1_pair(codes.words[pair / 4], pair % 4);
+      return SAME<Half, BFloat16> ? as_bf16 : as_bf16 * 9 & both_halves(0x8E00);  // fp16 has it 3 bits higher
+    }
     int at = pair * BITS % 16;
     u32 word = codes.words[pair * BITS / 16];
     if (at + BITS > 16) {  // the codes run on into the next word
@@ -72,12 +77,33 @@ struct FloatDecoder {
     }
     constexpr int LOWEST = Half::MANTISSA - Element::MANTISSA;
     const u32 magnitude = shift(word, LOWEST - at) & both_halves((1 << BITS - 1) - 1 << LOWEST);
-    const u32 biased = mask_and_set(shift(word, 16 - BITS - at), both_halves(0x8000), magnitude);
-    return REBIAS ? Half::mul(biased, pair_of_two_to<Half>(REBIAS)) : biased;
+    return mask_and_set(shift(word, 16 - BITS - at), both_halves(0x8000), magnitude);
+  }
+
+  u32 operator()(const LaneCodes& codes, int pair) const {
+    return REBIAS ? Half::mul(biased(codes, pair), pair_of_two_to<Half>(REBIAS)) : biased(codes, pair);
   }
 };
 
-using CodeDecoder = Either<Element::IS_INTEGER, IntegerDecoder, FloatDecoder>;
+// Unquantized weights take x's type, as they would in a float layer.
+struct WideDecoder {
+  static constexpr float UNIT = 1;
+
+  WideDecoder() = default;
+  explicit WideDecoder(u32) {}
+
+  static float2 values(const LaneCodes& codes, int pair) {
+    const u32* words = codes.words + pair * Element::BITS / 16;
+    if (Element::BITS == 16) return {Element::decode(words[0] & 0xFFFF), Element::decode(words[0] >> 16)};
+    return {Element::decode(__byte_perm(words[0], words[1], 0x5410)), Element::decode(__byte_perm(words[0], words[1], 0x7632))};
+  }
+
+  u32 operator()(const LaneCodes& codes, int pair) const {
+    return SAME<Element, Wide<Half>> ? codes.words[pair] : Half::pair(values(codes, pair).x, values(codes, pair).y);
+  }
+};
+
+using CodeDecoder = Either<packed::WIDE, WideDecoder, Either<Element::IS_INTEGER, IntegerDecoder, FloatDecoder>>;
 
 // Gives (code - zero) * scale, rounded once to Half, in units of UNIT.
 struct WeightDecoder {
@@ -107,7 +133,7 @@ struct WeightDecoder {
     }
   }
 
-  void fuse(FloatDecoder&, int) const {}
+  template <class Other> void fuse(Other&, int) const {}
   void fuse(IntegerDecoder& integers, int row) const {
     constexpr u32 MINUS_ZERO = pair_of_two_to<BFloat16>(Element::BITS - 1 + GAIN - 133) ^ both_halves(0x8000);
     integers.multiplier[row] = Half::mul(scale[row], pair_of_two_to<BFloat16>(GAIN - IntegerDecoder::position(row)));
@@ -119,5 +145,24 @@ struct WeightDecoder {
     if (FUSED) return value;
     if (ONE_TERM) return Half::mul(value, scale[pair % 2]);
     return Half::fma(value, scale[pair % 2], Half::mul(value, remainder[pair % 2]));
+  }
+};
+
+// A small float times a one-byte scale is exact in bf16, so one multiply both scales and rebiases.
+// It has the same gain, and so the same range, as the fused integers.
+struct BlockFloatDecoder {
+  static constexpr bool SERVES = !Element::IS_INTEGER && sizeof(Scale::Bits) == 1 && packed::GROUPED && SAME<Activation, BFloat16>;
+  static constexpr float UNIT = two_to(BFloat16::BIAS - Element::BIAS - WeightDecoder::GAIN);
+  u32 multipliers;  // one half for each row
+
+  BlockFloatDecoder() = default;
+  BlockFloatDecoder(ScalePair scales, u32) {
+    const u32 pair = SAME<Scale, E8M0> ? __byte_perm(reinterpret_cast<const u16&>(scales), 0, 0x4140) << BFloat16::MANTISSA
+                                       : BFloat16::pair(scales[0], scales[1]);
+    multipliers = BFloat16::mul(pair, pair_of_two_to<BFloat16>(WeightDecoder::GAIN));
+  }
+
+  u32 operator()(const LaneCodes& codes, int pair) const {
+    return BFloat16::mul(FloatDecoder::biased(codes, pair), spread_half(multipliers, pair % 2));
   }
 };

@@ -1,6 +1,7 @@
 // The plain layout to floats. Compile-time: Float (the result's type), THREADS.
 #include "floats.cuh"
 #include "overlap.cuh"
+#include "plain.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) dequantize(Plain plain, Floats out) {
   let_next_kernel_start();
@@ -10,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(Plain plain, Fl
   const int row = index / across, column = index % across * RUN;
   if (row >= plain.n) return;
   const u64 codes = plain.load_run(row, column);
-  const float scale = Scale::decode(plain.scale_at(row, column)), outer = OUTER_SCALE ? *plain.outer : 1;
+  const float scale = Scale::decode(plain.scale_at(row, column)), outer = OUTER_SCALE ? plain.outer_at(row) : 1;
   const float zero = ZERO_POINT ? plain.zero_at(row, column) : 0;
   FloatRun run = {};
 #pragma unroll

@@ -1,6 +1,6 @@
 // Runs of a float matrix with any strides. Compile-time: Float.
 #pragma once
-#include "plain.cuh"
+#include "matrix.cuh"
 
 using Floats = Matrix<Float::Bits>;
 

@@ -1,60 +1,63 @@
-// What the GEMM kernels share: their arguments, and the way out to y.
+// What the GEMM kernels share: their arguments, and which rows of x and y meet which weights.
+// Compile-time: TOKENS (in a batch), MAPPED, and with it FANOUT and FACTORS.
 #pragma once
+#include "copies.cuh"
 #include "overlap.cuh"
 #include "packed.cuh"
 
+// As mapping.py describes it.
+struct Mapping {
+  const int *slots, *experts;
+  const float* factors;
+  const Output::Bits* second_bias;
+  i64 expert_bytes;
+  int width;
+  float gate_limit;
+};
+
 struct Problem {
-  packed::Weights weights;
+  packed::Weights weights;  // the first expert's, like the bias
   const Activation::Bits* x;
   const Output::Bits* bias;  // may be null
   Output::Bits* y;
   i64 x_stride;
   const u8* x_scales;  // of quantized activations, by columns
   int x_scales_stride, tokens;
+  Mapping mapping;
+
+  // A mapping comes from the previous kernel, so these wait for it.
+  int batches() const { return MAPPED ? mapping.experts[0] * (mapping.width / TOKENS) : ceil_div(tokens, TOKENS); }
 };
 
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+// TOKENS neighbouring tokens, or slots of one expert.
+struct Batch {
+  const Problem& problem;
+  int first;
+  packed::Weights weights;
+  const Output::Bits* bias;
 
-// The zero points of rows `row` and `row + 1`, where they span the row.
-inline u32 row_zeros(const packed::Weights& weights, int row) {
-  if (!ZERO_POINT || packed::GROUPED || row >= weights.n) return 0;
-  return *reinterpret_cast<const u16*>(weights.row_bytes() + row);
-}
-
-// Two neighbouring outputs of the tokens from `first_token` on. Built early, so that its loads
-// are back when needed.
-struct OutputPair {
-  Output::Bits* y;
-  int row, tokens;
-  float scale[2] = {1, 1};
-  Output::Bits bias[2] = {};
-
-  OutputPair() = default;
-  OutputPair(const Problem& problem, int row, int first_token)
-      : y(problem.y + i64(first_token) * problem.weights.n + row),
-        row(row),
-        tokens(row < problem.weights.n ? problem.tokens - first_token : 0) {
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      if (row + i >= problem.weights.n) continue;
-      if (packed::ROW_SCALE) scale[i] = problem.weights.row_scales()[row + i];
-      if (packed::ROW_NAN && problem.weights.row_bytes()[row + i]) scale[i] = Float32::decode(Float32::NOT_A_NUMBER);
-      if (problem.bias) bias[i] = problem.bias[row + i];
+  Batch(const Problem& problem, int index) : problem(problem), first(index * TOKENS), weights(problem.weights), bias(problem.bias) {
+    if constexpr (MAPPED) {
+      const Mapping& mapping = problem.mapping;
+      const int expert = mapping.experts[1 + u32(first) / u32(mapping.width)];
+      weights.data += expert * mapping.expert_bytes;
+      if (expert) bias = mapping.second_bias ? mapping.second_bias + (expert - 1) * (mapping.second_bias - bias) : nullptr;
     }
   }
 
-  // The sums are in units of `unit`.
-  void store(const Problem& problem, int token, float first, float second, float unit) const {
-    first = fmaf(first, unit * scale[0], Output::decode(bias[0]));
-    second = fmaf(second, unit * scale[1], Output::decode(bias[1]));
-    Output::Bits* out = y + u64(u32(token)) * u32(problem.weights.n);
-    if constexpr (sizeof(Output::Bits) == 2 && EVEN_ROWS) {
-      // Predicated by hand: the compiler would branch around every store.
-      asm volatile("{ .reg .pred held; setp.lt.s32 held, %2, %3; @held st.global.b32 [%0], %1; }"
-                   ::"l"(out), "r"(Either<SAME<Output, Float16>, Float16, BFloat16>::pair(first, second)), "r"(token), "r"(tokens));
-    } else if (token < tokens) {
-      out[0] = Output::encode(first);
-      if (row + 1 < problem.weights.n) out[1] = Output::encode(second);
-    }
+  // The row of y. It is negative, or past the last token, where the batch has a gap.
+  int slot(int token) const { return MAPPED ? problem.mapping.slots[first + token] : first + token; }
+  // As unsigned numbers, slots below this are no gaps.
+  u32 slots() const { return MAPPED ? 1u << 31 : problem.tokens; }
+  // The row of x, or -1.
+  int source(int token) const {
+    const int row = slot(token);
+    return MAPPED ? (row < 0 ? -1 : u32(row) / FANOUT) : row < problem.tokens ? row : -1;
+  }
+
+  // The zero points of rows `row` and `row + 1`, where they span the row.
+  u32 row_zeros(int row) const {
+    if (!ZERO_POINT || packed::GROUPED || row >= weights.n) return 0;
+    return *reinterpret_cast<const u16*>(weights.row_bytes() + row);
   }
 };

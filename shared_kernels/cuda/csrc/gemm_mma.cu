@@ -3,12 +3,14 @@
 // Compile-time: TOKENS and TILES (16 rows each) taken at a time, WARPS, DEPTH (steps in flight per
 // warp).
 #include "decode.cuh"
-#include "gemm.cuh"
+#include "outputs.cuh"
 using namespace packed;
 
 constexpr int ROWS = TILES * TILE_ROWS;
 constexpr int OCTETS = ceil_div(TOKENS, 8);  // one mma takes eight tokens
 constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
+constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
+constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES;
 constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
 static_assert(SLAB_TILES % TILES == 0);
 
@@ -25,22 +27,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Copies 16 bytes, of which only the first `valid` are read; the rest become zero.
-inline void copy_async(void* to, const void* from, int valid = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid));
-}
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-  __syncwarp();
-}
-
-// Hides how a pointer was made, so that the compiler keeps it rather than making it again.
-template <class T> const T* opaque(const T* pointer) {
-  asm("" : "+l"(pointer));
-  return pointer;
-}
-
 // Copies this block's share of each of `LINES` lines that a record holds for a whole slab.
 template <int LINES, int BYTES> void copy_lines(void* to, const u8* from, u32 part, u32 lane) {
   constexpr u32 PARTS = SLAB_TILES / TILES, CHUNKS = BYTES / 16;
@@ -53,26 +39,26 @@ template <int LINES, int BYTES> void copy_lines(void* to, const u8* from, u32 pa
   }
 }
 
+// Takes the next bf16 term off two floats. Truncating keeps the terms exact; an infinity stays in the first.
+inline u32 take_term(float2& rest) {
+  const u32 low = __float_as_uint(rest.x) & 0xFFFF0000, high = __float_as_uint(rest.y) & 0xFFFF0000;
+  rest = {isinf(rest.x) ? 0 : rest.x - __uint_as_float(low), isinf(rest.y) ? 0 : rest.y - __uint_as_float(high)};
+  return low >> 16 | high;
+}
+
 // The right operand for 32 columns of eight tokens.
 struct Activations {
   u32 terms[TERMS][4];
 
   Activations(const Stage& stage, int octet, int column, int lane) {
     if constexpr (TERMS == 1) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(terms[0][0]), "=r"(terms[0][1]), "=r"(terms[0][2]), "=r"(terms[0][3])
-                   : "r"(shared_address(&stage.x[(octet * 8 + lane % 8) % TOKENS][column + lane / 8 * 8])));
+      load_fragment(terms[0], &stage.x[(octet * 8 + lane % 8) % TOKENS][column + lane / 8 * 8]);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         float2 rest = reinterpret_cast<const float2&>(stage.x[(octet * 8 + lane / 4) % TOKENS][column + i * 8 + lane % 4 * 2]);
 #pragma unroll
-        for (int term = 0; term < TERMS; term++) {
-          // Truncating keeps the terms exact; an infinity stays in the first.
-          const u32 low = __float_as_uint(rest.x) & 0xFFFF0000, high = __float_as_uint(rest.y) & 0xFFFF0000;
-          terms[term][i] = low >> 16 | high;
-          rest = {isinf(rest.x) ? 0 : rest.x - __uint_as_float(low), isinf(rest.y) ? 0 : rest.y - __uint_as_float(high)};
-        }
+        for (int term = 0; term < TERMS; term++) terms[term][i] = take_term(rest);
       }
     }
   }
@@ -86,7 +72,8 @@ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Codes enter the tensor cores unscaled, and each group's sum is scaled in FP32.
+// Codes enter the tensor cores unscaled, and each group's sum is scaled in FP32, unless
+// scaling them first is exact and free.
 inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeDecoder (&decode)[TILES], int lane) {
   LaneCodes codes[TILES];
 #pragma unroll
@@ -94,7 +81,8 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeD
   Activations x[OCTETS];
 #pragma unroll
   for (int group = 0; group < STEP / GROUP; group++) {
-    float sum[TILES][OCTETS][4] = {};
+    // Tensor cores truncate at every addition, so the small terms of fp32 have a sum of their own.
+    float sum[TILES][OCTETS][4] = {}, small[TILES][OCTETS][4] = {};
 #pragma unroll
     for (int t = 0; t < TILES; t++)
       if (GROUPED && ZERO_POINT) decode[t] = CodeDecoder(stage.zeros[group][t * 8 + lane / 4]);
@@ -105,22 +93,37 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeD
         if (f % 2 == 0) x[o] = Activations(stage, o, f * 16, lane);
 #pragma unroll
       for (int t = 0; t < TILES; t++) {
-        u32 fragment[4];
+        u32 fragment[WEIGHT_TERMS][4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) fragment[i] = decode[t](codes[t], 4 * f + i);
+        for (int i = 0; i < 4; i++) {
+          if constexpr (WEIGHT_TERMS > 1) {
+            float2 rest = WideDecoder::values(codes[t], 4 * f + i);
+#pragma unroll
+            for (auto& term : fragment) term[i] = take_term(rest);
+          } else if constexpr (SCALED_FIRST) {
+            fragment[0][i] = BlockFloatDecoder(stage.scales[group][t * 8 + lane / 4], 0)(codes[t], 4 * f + i);
+          } else {
+            fragment[0][i] = decode[t](codes[t], 4 * f + i);
+          }
+        }
 #pragma unroll
         for (int o = 0; o < OCTETS; o++)
 #pragma unroll
-          for (int term = TERMS - 1; term >= 0; term--)
-            mma(sum[t][o], fragment, x[o].terms[term][f % 2 * 2], x[o].terms[term][f % 2 * 2 + 1]);
+          for (int i = WEIGHT_TERMS * TERMS - 1; i >= 0; i--) {
+            const u32* right = x[o].terms[i % TERMS] + f % 2 * 2;
+            if (i / TERMS + i % TERMS < TERMS) mma((SCALED_FIRST ? total : i ? small : sum)[t][o], fragment[i / TERMS], right[0], right[1]);
+          }
       }
     }
+    if (SCALED_FIRST) continue;
 #pragma unroll
     for (int t = 0; t < TILES; t++) {
       const ScalePair scales = stage.scales[group][t * 8 + lane / 4];
 #pragma unroll
-      for (int i = 0; i < OCTETS * 4; i++)
+      for (int i = 0; i < OCTETS * 4; i++) {
+        if (TERMS > 1) sum[t][i / 4][i % 4] += small[t][i / 4][i % 4];
         total[t][i / 4][i % 4] += sum[t][i / 4][i % 4] * (GROUPED ? scales[i % 4 / 2] : 1.0f);
+      }
     }
   }
 }
@@ -128,14 +131,15 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeD
 // Runs ahead of one warp, through the same rows and steps.
 struct Fetcher {
   static constexpr int ACROSS = STEP / CHUNK;  // lanes that copy one token's step
+  const Batch& batch;
   const Problem& problem;
   const int lane, first_step, my_token, my_column;
   const Activation::Bits* const my_x;
   int step, first_row;
 
-  Fetcher(const Problem& problem, int warp, int lane)
-      : problem(problem), lane(lane), first_step(warp), my_token(lane / ACROSS), my_column(lane % ACROSS * CHUNK),
-        my_x(opaque(problem.x + (blockIdx.x * TOKENS + my_token) * problem.x_stride + my_column)),
+  Fetcher(const Batch& batch, int warp, int lane)
+      : batch(batch), problem(batch.problem), lane(lane), first_step(warp), my_token(lane / ACROSS), my_column(lane % ACROSS * CHUNK),
+        my_x(opaque(problem.x + (MAPPED ? 0 : batch.first + my_token) * problem.x_stride + my_column)),
         step(warp), first_row(warp < problem.weights.steps() ? blockIdx.y * ROWS : problem.weights.n) {}
 
   bool done() const { return first_row >= problem.weights.n; }
@@ -145,7 +149,7 @@ struct Fetcher {
   }
 
   void weights(Stage& stage) const {
-    const u8* record = problem.weights.record(u32(first_row) / SLAB_ROWS, step);
+    const u8* record = batch.weights.record(u32(first_row) / SLAB_ROWS, step);
     const u32 part = u32(first_row) % SLAB_ROWS / ROWS;
     copy_lines<1, sizeof(stage.codes)>(stage.codes, record, part, lane);
     copy_lines<GROUPS, sizeof(stage.scales[0])>(stage.scales, record + SCALES_AT, part, lane);
@@ -154,12 +158,14 @@ struct Fetcher {
 
   // Rows past the last token keep what they held: their results are never stored.
   void x(Stage& stage) const {
-    const int tokens = TOKENS == 1 ? 1 : min(problem.tokens - int(blockIdx.x) * TOKENS, TOKENS);
+    const int tokens = MAPPED ? TOKENS : min(problem.tokens - batch.first, TOKENS);
     const int valid = max(min(problem.weights.k - my_column - step * STEP, CHUNK), 0) * sizeof(Activation::Bits);
 #pragma unroll
-    for (int first = 0; first < TOKENS; first += 32 / ACROSS)
-      if (first + my_token < tokens)
-        copy_async(&stage.x[first + my_token][my_column], my_x + first * problem.x_stride + u32(step * STEP), valid);
+    for (int first = 0; first < TOKENS; first += 32 / ACROSS) {
+      const int row = MAPPED ? batch.source(first + my_token) : first;
+      if (first + my_token < tokens && row >= 0)
+        copy_async(&stage.x[first + my_token][my_column], my_x + row * problem.x_stride + u32(step * STEP), valid);
+    }
   }
 };
 
@@ -169,7 +175,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma(const __gri
   Stage* stages = memory->stages[warp];
 
   let_next_kernel_start();
-  Fetcher fetch(problem, warp, lane), early = fetch;
+  if (MAPPED) {
+    wait_for_previous_kernel();
+    if (blockIdx.x >= problem.batches()) return;
+  }
+  const Batch batch(problem, blockIdx.x);
+  Fetcher fetch(batch, warp, lane), early = fetch;
 #pragma unroll 1
   for (int slot = 0; slot < DEPTH && !early.done(); slot++, early.advance()) early.weights(stages[slot]);
   wait_for_previous_kernel();
@@ -182,12 +193,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma(const __gri
   int slot = 0;
   for (int first_row = blockIdx.y * ROWS; first_row < problem.weights.n; first_row += gridDim.y * ROWS) {
     const int pair = threadIdx.x % (ROWS / 2), first_token = threadIdx.x / (ROWS / 2);
-    OutputPair output;
-    if (first_token < TOKENS) output = OutputPair(problem, first_row + 2 * pair, blockIdx.x * TOKENS);
+    Outputs<2> output;
+    if (first_token < TOKENS) output = Outputs<2>(batch, first_row + 2 * pair);
     CodeDecoder decode[TILES];
 #pragma unroll
     for (int t = 0; t < TILES; t++)
-      decode[t] = CodeDecoder(row_zeros(problem.weights, first_row + t * TILE_ROWS + lane / 4 * 2));
+      decode[t] = CodeDecoder(batch.row_zeros(first_row + t * TILE_ROWS + lane / 4 * 2));
 
     float total[TILES][OCTETS][4] = {};
 #pragma unroll 1
@@ -216,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma(const __gri
       float2 sum = {};
 #pragma unroll
       for (const auto& sums : memory->sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
-      output.store(problem, token, sum.x, sum.y, CodeDecoder::UNIT);
+      output.store(problem, batch.slot(token), {sum.x, sum.y}, SCALED_FIRST ? BlockFloatDecoder::UNIT : CodeDecoder::UNIT);
     }
   }
 }

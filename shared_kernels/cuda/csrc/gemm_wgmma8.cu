@@ -15,31 +15,33 @@ struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
   float operator[](int token) const { return XScale::decode(bits[token]); }
 };
 
-inline void multiply(Consumer& me, int first_slab, int first_token, int first_step, int end_step) {
-  const OutputPair outputs[] = {me.output(first_slab, first_token, 0)};
+template <int WIDTH> void multiply_tokens(Consumer& me, const Tile& tile) {
+  const Outputs<2> outputs[] = {{tile.batch, me.row(tile, 0)}};
   const float tensor_scale = X_BLOCK_ROWS ? 1 : *reinterpret_cast<const float*>(me.problem.x_scales);
-  float sums[1][TOKENS / 2] = {};
-  Partial partial[TOKENS / 2] = {};
+  float sums[1][WIDTH / 2] = {};
+  Partial partial[WIDTH / 2] = {};
 
+  me.acquire();
 #pragma unroll 1
-  for (int step = first_step; step < end_step; step++, me.at.advance()) {
-    me.shared.full[me.at.stage].wait(me.at.phase);
+  for (int step = tile.first_step; step < tile.end_step; step++, me.at.advance()) {
     const int slab = me.first_tile / SLAB_TILES;
     start_step(partial, me.shared.records[me.at.stage][slab], me.shared.x[me.at.stage], EXACT);
+    me.acquire_next_if(step + 1 < tile.end_step);
 
     const auto* x_scales = reinterpret_cast<const TokenScales*>(me.shared.x_scales[me.at.stage]) + me.lane % 4;
     float scale[2] = {1, 1};
     if (GROUPED) {
       const ScalePair pair = reinterpret_cast<const ScalePair*>(me.shared.tails[me.at.stage][slab])[me.pair_in_slab(0)];
-      scale[0] = pair[0], scale[1] = pair[BLOCK_ROWS == 1];
+      scale[0] = pair[0], scale[1] = pair[BLOCK_ROWS == 1 || GATED];
     }
     wgmma_wait<0>();
     pin(partial);
 
-    const bool last = step + 1 == end_step;
+    const bool last = step + 1 == tile.end_step;
+    me.release(me.at.stage, !X_BLOCK_COLUMNS && !last);
     if (!EXACT || last) {
 #pragma unroll
-      for (int octet = 0; octet < OCTETS; octet++) {
+      for (int octet = 0; octet < WIDTH / 8; octet++) {
         const TokenScales tokens = x_scales[4 * octet];
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -48,10 +50,13 @@ inline void multiply(Consumer& me, int first_slab, int first_token, int first_st
     }
     if (X_BLOCK_ROWS && !X_BLOCK_COLUMNS && last) {
 #pragma unroll
-      for (int i = 0; i < TOKENS / 2; i++) sums[0][i] *= x_scales[i / 4 * 4][i % 2];
+      for (int i = 0; i < WIDTH / 2; i++) sums[0][i] *= x_scales[i / 4 * 4][i % 2];
     }
-    __syncwarp();
-    me.release(me.at.stage);
+    if (X_BLOCK_COLUMNS || last) me.release(me.at.stage);
   }
-  me.finish(sums, outputs, tensor_scale);
+  me.finish(tile.batch, sums, outputs, tensor_scale);
+}
+
+inline void multiply(Consumer& me, const Tile& tile) {
+  me.at_its_width(tile.batch, [&](auto width) { multiply_tokens<width>(me, tile); });
 }

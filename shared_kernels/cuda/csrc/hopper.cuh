@@ -14,6 +14,27 @@ struct Barrier {
   void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
+  // Predicated by hand: a branch would serialize wgmma.
+  void arrive_in_block_if(bool arrives, int rank) {
+    asm volatile("{ .reg .pred arrives; .reg .u32 remote; setp.ne.u32 arrives, %2, 0; mapa.shared::cluster.u32 remote, %0, %1;\n"
+                 "@arrives mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)), "r"(rank), "r"(u32(arrives)) : "memory");
+  }
+  // Once this thread's copy_async calls have landed, and if asked its stores, which costs more.
+  template <bool AND_STORES> void arrive_after_copies() {
+    if constexpr (AND_STORES) {
+      asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+      arrive();
+    } else {
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+  }
+  void wait_if(bool wanted, int phase) {
+    asm volatile(
+        "{ .reg .pred done; setp.eq.u32 done, %2, 0;\n"
+        "again: @!done mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(shared_address(this)), "r"(phase), "r"(u32(wanted)) : "memory");
+  }
+  void arrive(int count) { asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory"); }
   void wait(int phase) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -27,23 +48,26 @@ inline void publish_barriers() {
   __syncthreads();
 }
 
-// A place in a ring of STAGES buffers.
-struct Cursor {
-  int stage = 0, phase = 0;
-  void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
-  }
-};
+// With two RECEIVERS, a copy lands at the same place in this block and its neighbour in the cluster.
+template <int CLUSTER> u16 both_twins() { return 3 << (blockIdx.x % CLUSTER & ~1); }
 
-inline void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+template <int RECEIVERS, int CLUSTER> void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
+#define COPY(HOW, MASK)                                                                                              \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" HOW " [%0], [%1], %2, [%3]" MASK ";" \
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(both_twins<CLUSTER>()) : "memory")
+  if constexpr (RECEIVERS == 1) COPY("", "");
+  else COPY(".multicast::cluster", ", %4");
+#undef COPY
 }
 
 // What lies outside the tensor arrives as zeros.
-inline void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
+template <int RECEIVERS, int CLUSTER> void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done) {
+#define COPY(HOW, MASK)                                                                                                              \
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" HOW " [%0], [%1, {%2, %3}], [%4]" MASK ";" \
+               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(both_twins<CLUSTER>()) : "memory")
+  if constexpr (RECEIVERS == 1) COPY("", "");
+  else COPY(".multicast::cluster", ", %5");
+#undef COPY
 }
 inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
@@ -71,6 +95,15 @@ template <int COUNT> void shrink_registers() { asm volatile("setmaxnreg.dec.sync
 template <int COUNT> void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 template <int THREADS> void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+inline bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; selp.u32 %0, 1, 0, chosen; }" : "=r"(chosen));
+  return chosen;
+}
+inline bool all_producers(u32 holds) {
+  asm volatile("{ .reg .pred all; setp.ne.u32 all, %0, 0; bar.red.and.pred all, 2, 128, all; selp.u32 %0, 1, 0, all; }" : "+r"(holds));
+  return __all_sync(~0u, holds);  // so that the compiler knows the lanes agree
+}
 inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 // For when nothing written needs to be seen, which spares waiting for stores in flight.
 inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }

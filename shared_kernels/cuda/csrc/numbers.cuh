@@ -13,6 +13,14 @@ template <bool FIRST, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 
+// A loop whose index is a constant expression.
+template <int VALUE> struct Index {
+  constexpr operator int() const { return VALUE; }
+};
+template <int COUNT, class Body> void for_each_index(Body body) {
+  if constexpr (COUNT > 0) for_each_index<COUNT - 1>(body), body(Index<COUNT - 1>{});
+}
+
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr float two_to(int power) {
   float value = 1;
@@ -23,7 +31,13 @@ constexpr float two_to(int power) {
 
 // A "pair" is two 16-bit numbers in one register.
 constexpr u32 both_halves(u32 half) { return half * 0x10001; }
-inline u32 spread_half(u32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
+// In this spelling it folds into the arithmetic that uses it.
+inline u32 spread_half(u32 pair, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
 
 struct Float32 {
   using Bits = u32;
@@ -112,6 +126,13 @@ using E4M3 = SmallFloat<4, 3>;
 using E3M2 = SmallFloat<3, 2>;
 using E2M3 = SmallFloat<2, 3>;
 using E2M1 = SmallFloat<2, 1>;
+
+// An unquantized weight, whose bits are its code.
+template <class Float> struct Wide : Float {
+  static constexpr bool IS_INTEGER = false, HAS_NAN = false;
+  static constexpr int BITS = 8 * sizeof(typename Float::Bits), MIDDLE = 0, TO_UNSIGNED = 0;
+  static constexpr int TOP_EXPONENT = 0, MANTISSA = 0, BIAS = 0;
+};
 
 struct E8M0 {
   using Bits = u8;

@@ -1,19 +1,10 @@
 // The plain layout of a quantized [n, k] matrix, as formats.py defines it.
 // Compile-time: Element, Scale, BLOCK_ROWS and BLOCK_COLUMNS (0 spans the axis), ZERO_POINT,
-// OUTER_SCALE.
+// OUTER_SCALE, OUTER_BY_ROW.
 #pragma once
-#include "numbers.cuh"
+#include "matrix.cuh"
 
 constexpr int BITS = Element::BITS;
-
-// Eight codes fill whole bytes at any width, so one thread owns such a run.
-constexpr int RUN = 8;
-
-template <class T> struct Matrix {
-  T* data;
-  i64 row_stride, column_stride;
-  T& operator()(i64 row, i64 column) const { return data[row * row_stride + column * column_stride]; }
-};
 
 struct Plain {
   Matrix<u8> codes;
@@ -26,6 +17,7 @@ struct Plain {
   static int block_column(int column) { return BLOCK_COLUMNS ? column / max(BLOCK_COLUMNS, 1) : 0; }
   Scale::Bits& scale_at(int row, int column) const { return scales(block_row(row), block_column(column)); }
   signed char& zero_at(int row, int column) const { return zeros(block_row(row), block_column(column)); }
+  float& outer_at(int row) const { return outer[OUTER_BY_ROW ? row : 0]; }
 
   int run_bytes(int column) const { return ceil_div(min(k - column, RUN) * BITS, 8); }
 
@@ -55,4 +47,4 @@ struct Plain {
   u64 mask(int column) const { return k - column < RUN ? (1ull << (k - column) * BITS) - 1 : ~0ull; }
 };
 
-inline u32 code_in_run(u64 run, int index) { return run >> index * BITS & (1 << BITS) - 1; }
+inline u32 code_in_run(u64 run, int index) { return run >> index * BITS & (1ull << BITS) - 1; }

@@ -17,6 +17,7 @@ struct Record {
   bool holds(int row, int column) const {
     return first_row + row < weights.n && first_column + column < weights.k;
   }
+  int plain_row(int row) const { return weights.plain_row(first_row + row); }
   u32& word(int index) const {
     u8* vector = bytes + threadIdx.x / 32 * TILE_BYTES + (index / 4 * 32 + threadIdx.x % 32) * 16;
     return reinterpret_cast<u32*>(vector)[index % 4];
@@ -25,17 +26,23 @@ struct Record {
   u8* zeros() const { return bytes + ZEROS_AT; }
 };
 
-// Calls visit(row, column, code_bit, word, word_bit) for every two bits of this thread's codes.
+using Code = Element::Bits;
+constexpr int PIECE = WIDE ? 16 : SAME<Element, E2M1> ? 1 : 2;  // bits that stay together
+constexpr u32 PIECE_MASK = (1 << PIECE) - 1;
+
+// Calls visit(row, column, code_bit, word, word_bit) for every piece of this thread's codes.
 // Both directions go through it, which makes them inverses.
 template <class Visit> void for_each_piece(Visit visit) {
   const int tile = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
-  for (int at = 0; at < 32 * BITS; at += 2)
+  for (int at = 0; at < 16 * WORDS; at += PIECE)
 #pragma unroll
     for (int half = 0; half < 2; half++)
       visit(tile * TILE_ROWS + row_of(lane, at / BITS), column_of(lane, at / BITS, half),
-            at % BITS, at / 16, 16 * half + at % 16);
+            at % BITS, at / 16, shuffled_bit(16 * half + at % 16));
 }
+
+inline Code& wide_code(const Plain& plain, int row, int column) { return reinterpret_cast<Code*>(&plain.codes(row, 0))[column]; }
 
 inline bool has_nan(const Plain& plain, int row) {
   constexpr u64 EACH_BYTE = 0x0101010101010101;
@@ -45,59 +52,68 @@ inline bool has_nan(const Plain& plain, int row) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pack(Plain plain, u8* data) {
-  __shared__ u8 codes[SLAB_ROWS][STEP];
+  __shared__ Code codes[SLAB_ROWS][STEP];
   const Record record(data, plain);
   for (int i = threadIdx.x * RUN; i < SLAB_ROWS * STEP; i += THREADS * RUN) {
     const int row = i / STEP, column = i % STEP;
-    const u64 run =
-        record.holds(row, column) ? plain.load_run(record.first_row + row, record.first_column + column) : 0;
-    for (int j = 0; j < RUN; j++) codes[row][column + j] = code_in_run(run, j) ^ CODE_FLIP;
+    const int from_row = record.plain_row(row), from_column = record.first_column + column;
+    const u64 run = !WIDE && record.holds(row, column) ? plain.load_run(from_row, from_column) : 0;
+    for (int j = 0; j < RUN; j++) {
+      if constexpr (WIDE) codes[row][column + j] = record.holds(row, column + j) ? wide_code(plain, from_row, from_column + j) : 0;
+      else codes[row][column + j] = code_in_run(run, j) ^ CODE_FLIP;
+    }
   }
   __syncthreads();
   u32 words[WORDS] = {};
   for_each_piece([&](int row, int column, int code_bit, int word, int word_bit) {
-    words[word] |= (codes[row][column] >> code_bit & 3u) << word_bit;
+    words[word] |= (codes[row][column] >> code_bit & PIECE_MASK) << word_bit;
   });
 #pragma unroll
   for (int i = 0; i < WORDS; i++) record.word(i) = words[i];
 
   for (int i = threadIdx.x; i < max(GROUPS, 1) * SLAB_ROWS; i += THREADS) {
-    const int row = record.first_row + i % SLAB_ROWS, column = record.first_column + i / SLAB_ROWS * GROUP;
+    const int packed_row = record.first_row + i % SLAB_ROWS, row = record.plain_row(i % SLAB_ROWS);
+    const int column = record.first_column + i / SLAB_ROWS * GROUP;
     const bool held = row < plain.n && column < plain.k;
     const Scale::Bits scale = held ? plain.scale_at(row, column) : 0;
     const u8 zero = ZERO_POINT && held ? plain.zero_at(row, column) + Element::MIDDLE : 0;
     if (GROUPED && i % SCALE_ROWS == 0) record.scales()[i / SCALE_ROWS] = scale;
     if (GROUPED && ZERO_POINT) record.zeros()[i] = zero;
     if (column == 0) {
-      record.weights.row_scales()[row] = OUTER_SCALE ? *plain.outer : Scale::decode(scale);
-      record.weights.row_bytes()[row] = ROW_NAN ? held && has_nan(plain, row) : zero;
+      record.weights.row_scales()[packed_row] = OUTER_SCALE && held ? plain.outer_at(row) : Scale::decode(scale);
+      record.weights.row_bytes()[packed_row] = ROW_NAN ? held && has_nan(plain, row) : zero;
     }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) unpack(Plain plain, u8* data) {
-  __shared__ u8 codes[SLAB_ROWS][STEP];
+  __shared__ Code codes[SLAB_ROWS][STEP];
   const Record record(data, plain);
   for_each_piece([&](int row, int column, int code_bit, int word, int word_bit) {
-    const u8 earlier = code_bit ? codes[row][column] : 0;
-    codes[row][column] = earlier | (record.word(word) >> word_bit & 3u) << code_bit;
+    const Code earlier = code_bit ? codes[row][column] : 0;
+    codes[row][column] = earlier | (record.word(word) >> word_bit & PIECE_MASK) << code_bit;
   });
   __syncthreads();
   for (int i = threadIdx.x * RUN; i < SLAB_ROWS * STEP; i += THREADS * RUN) {
     const int row = i / STEP, column = i % STEP;
     if (!record.holds(row, column)) continue;
+    const int to_row = record.plain_row(row), to_column = record.first_column + column;
     u64 run = 0;
-    for (int j = 0; j < RUN; j++) run |= u64(codes[row][column + j] ^ CODE_FLIP) << j * BITS;
-    plain.store_run(record.first_row + row, record.first_column + column, run);
+    for (int j = 0; j < RUN; j++) {
+      if constexpr (!WIDE) run |= u64(codes[row][column + j] ^ CODE_FLIP) << j * BITS;
+      else if (record.holds(row, column + j)) wide_code(plain, to_row, to_column + j) = codes[row][column + j];
+    }
+    if (!WIDE) plain.store_run(to_row, to_column, run);
   }
 
   for (int i = threadIdx.x; i < max(GROUPS, 1) * SLAB_ROWS; i += THREADS) {
-    const int row = record.first_row + i % SLAB_ROWS, column = record.first_column + i / SLAB_ROWS * GROUP;
+    const int packed_row = record.first_row + i % SLAB_ROWS, row = record.plain_row(i % SLAB_ROWS);
+    const int column = record.first_column + i / SLAB_ROWS * GROUP;
     if (row >= plain.n || column >= plain.k || (!GROUPED && column != 0)) continue;
-    plain.scale_at(row, column) = GROUPED ? record.scales()[i / SCALE_ROWS] : Scale::encode(record.weights.row_scales()[row]);
+    plain.scale_at(row, column) = GROUPED ? record.scales()[i / SCALE_ROWS] : Scale::encode(record.weights.row_scales()[packed_row]);
     if (ZERO_POINT)
-      plain.zero_at(row, column) = (GROUPED ? record.zeros()[i] : record.weights.row_bytes()[row]) - Element::MIDDLE;
-    if (OUTER_SCALE && row == 0 && column == 0) *plain.outer = record.weights.row_scales()[0];
+      plain.zero_at(row, column) = (GROUPED ? record.zeros()[i] : record.weights.row_bytes()[packed_row]) - Element::MIDDLE;
+    if (OUTER_SCALE && column == 0) plain.outer_at(row) = record.weights.row_scales()[packed_row];
   }
 }
 

@@ -78,7 +78,7 @@ quantize(Plain plain, Floats source, const Range* ranges, int range_count, float
   }
   if (top >= plain.n) return;
 
-  const float outer = !OUTER_SCALE ? 1 : NEEDS_WHOLE_RANGE ? outer_scale_for(whole) : *plain.outer;
+  const float outer = !OUTER_SCALE ? 1 : NEEDS_WHOLE_RANGE ? outer_scale_for(whole) : plain.outer_at(top);
   const Scale::Bits scale = FINDS_SCALES ? scale_for(PER_TENSOR ? whole : range, outer) : plain.scale_at(top, left);
   const float zero = !ZERO_POINT ? 0 : FINDS_SCALES ? zero_point_for(range, scale) : plain.zero_at(top, left);
   if (FINDS_SCALES && member == 0) {

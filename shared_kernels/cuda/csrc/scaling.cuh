@@ -1,6 +1,7 @@
 // How a block's scale, zero point and codes follow from its values. cpu/scales.py is the twin.
 #pragma once
 #include "floats.cuh"
+#include "plain.cuh"
 
 enum class Rounding { floor, up, even };
 constexpr float LOWEST_CODE = ZERO_POINT ? -Element::MIDDLE : Element::LOW;

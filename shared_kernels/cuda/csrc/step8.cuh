@@ -4,7 +4,7 @@
 #include "pipeline.cuh"
 
 // Both operands are swizzled rows of 128 bytes. `partial` is ready after wgmma_wait<0>().
-template <class Sum> void start_step(Sum (&partial)[TOKENS / 2], const void* left, const void* right, bool add) {
+template <class Sum, int COUNT> void start_step(Sum (&partial)[COUNT], const void* left, const void* right, bool add) {
   const u64 a = describe_swizzled(left), b = describe_swizzled(right);
   pin(partial);
   wgmma_begin();

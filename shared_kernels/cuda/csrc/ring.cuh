@@ -1,0 +1,73 @@
+// The ring of stages in shared memory that the wgmma kernels work from, and the order of their tiles.
+// Compile-time: TOKENS per block, CONSUMERS (warpgroups), TILES (16 rows each) per warp, STAGES,
+// SPLIT (blocks of a cluster that split K), SHARED_OPERAND (which two blocks of a cluster fetch
+// together), and for quantized x, XScale and X_BLOCK_ROWS and X_BLOCK_COLUMNS (0 spans the axis).
+#pragma once
+#include "hopper.cuh"
+using namespace packed;
+
+constexpr int SLABS = CONSUMERS * TILES, ROWS = SLABS * SLAB_ROWS;
+constexpr int CONSUMER_THREADS = CONSUMERS * 128, THREADS = CONSUMER_THREADS + 128;
+constexpr int OCTETS = TOKENS / 8;
+constexpr int BOX = 128 / sizeof(Activation::Bits);  // columns in a swizzled row of 128 bytes
+
+// An expert may have very few tokens, as MoT's text often does. A wide tile then takes only its first 16.
+constexpr int NARROW = 16;
+constexpr bool MAY_NARROW = MAPPED && TOKENS >= 128 && SPLIT == 1;
+
+// Twins take neighbouring tiles. Each fetches half of the operand that they share, for both.
+enum class Operand { none, x, weights };
+constexpr int X_FETCHERS = Operand::SHARED_OPERAND == Operand::x ? 2 : 1;
+constexpr int WEIGHT_FETCHERS = Operand::SHARED_OPERAND == Operand::weights ? 2 : 1;
+constexpr int TWINS = X_FETCHERS * WEIGHT_FETCHERS, CLUSTER = TWINS * SPLIT;
+static_assert(SLABS % WEIGHT_FETCHERS == 0);
+
+inline int twin() { return blockIdx.x % TWINS; }
+inline int split_rank() { return blockIdx.x / TWINS % SPLIT; }
+
+// Codes that wgmma reads in place must follow each other, so their scales are copied apart.
+constexpr int HEAD_BYTES = EIGHT_BIT ? SCALES_AT : RECORD_BYTES, TAIL_BYTES = RECORD_BYTES - HEAD_BYTES;
+
+struct Shared {
+  union {
+    struct {
+      Activation::Bits x[STAGES][STEP / BOX][TOKENS][BOX];
+      u8 records[STAGES][SLABS][HEAD_BYTES];
+      u8 tails[STAGES][SLABS][TAIL_BYTES ? TAIL_BYTES : 16];
+      XScale::Bits x_scales[STAGES][EIGHT_BIT ? TOKENS : 1];
+    };
+    float4 partial_sums[SPLIT > 1 ? TILES * OCTETS : 1][CONSUMER_THREADS];
+  };
+  Barrier full[STAGES], empty[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Cursor {
+  int stage = 0, phase = 0;
+  void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+};
+
+// One tile of y, or this block's share of its K.
+struct Tile {
+  Batch batch;
+  int first_slab, first_step, end_step;
+  bool twin_has_same_weights;
+};
+
+// Tiles go by bands of rows, so that the blocks running together share weights and x through L2.
+template <class Work> void for_each_tile(const Problem& problem, Work work) {
+  constexpr u32 BAND = 4096 / (ROWS * X_FETCHERS);
+  const u32 down = ceil_div(problem.weights.n, ROWS * X_FETCHERS), across = ceil_div(problem.batches(), WEIGHT_FETCHERS);
+  const int last_batch = problem.batches() - 1, steps = problem.weights.steps(), rank = split_rank();
+  for (u32 tile = blockIdx.x / CLUSTER; tile < down * across; tile += gridDim.x / CLUSTER) {
+    const u32 top = tile / (BAND * across) * BAND, height = min(BAND, down - top), place = tile - top * across;
+    // With one batch left for two twins, both write the same results.
+    auto batch_of = [&](int twin) { return Batch(problem, min(int(place / height * WEIGHT_FETCHERS + twin % WEIGHT_FETCHERS), last_batch)); };
+    const Batch batch = batch_of(twin());
+    const int first_slab = ((top + place % height) * X_FETCHERS + twin() % X_FETCHERS) * SLABS;
+    work(Tile{batch, first_slab, steps * rank / SPLIT, steps * (rank + 1) / SPLIT, batch_of(twin() ^ 1).weights.data == batch.weights.data});
+    if (SPLIT > 1) break;  // the sum overwrites the ring, so a cluster gets one tile
+  }
+}

@@ -1,0 +1,90 @@
+"""The GEMM kernels under a row mapping: the width of its tiles, and their launch."""
+
+from functools import lru_cache
+from math import ceil, erf, sqrt
+
+from shared_kernels.cuda.gemm import grid, kernel_for
+from shared_kernels.cuda.problem import Problem, WgmmaTiling
+from shared_kernels.cuda.tiling import WIDTHS, choose_mapped_tiling, microseconds, takes_wgmma
+from shared_kernels.dlpack import ITEM_BYTES, View
+from shared_kernels.formats import Planes, ceil_div
+from shared_kernels.gpu.driver import Chip, Device, tensor_map
+from shared_kernels.gpu.launcher import Kernel
+from shared_kernels.mapping import Load, Tiles
+
+
+class CudaMappedGemm:
+    def __init__(self, device: Device, problem: Problem, experts: tuple[int, int], gate_limit: float) -> None:
+        self._device, self._problem, self._gate_limit = device, problem, gate_limit
+        self._weights, self._expert_bytes = experts[0], experts[1] - experts[0]
+
+    def __call__(
+        self,
+        x: Planes[View],
+        tiles: Tiles,
+        fanout: int,
+        factors: int,
+        biases: tuple[int, int],
+        y: int,
+        stream: int,
+    ) -> None:
+        problem, codes = self._problem, x.codes
+        kernel, blocks, box_rows = _plan(
+            self._device, problem, fanout, bool(factors), tiles.capacity, tiles.width
+        )
+        scales = (x.scales.pointer, x.scales.strides[1]) if x.scales else (0, 0)
+        operands = (
+            self._weights,
+            problem.n,
+            problem.k,
+            codes.pointer,
+            biases[0],
+            y,
+            codes.strides[0],
+            *scales,
+            0,
+        )
+        experts = tiles.slots, tiles.experts, factors, biases[1], self._expert_bytes
+        matrix = codes.pointer, ITEM_BYTES[problem.dtype], codes.shape[0], problem.k, codes.strides[0]
+        x_map = [tensor_map(self._device, *matrix, box_rows)] if box_rows else []
+        kernel(*blocks, stream, *operands, *experts, tiles.width, self._gate_limit, *x_map)
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    device: Device, problem: Problem, fanout: int, factors: bool, capacity: int, width: int
+) -> tuple[Kernel, tuple[int, int], int]:
+    problem = problem._replace(fanout=fanout, factors=factors)
+    tiling = choose_mapped_tiling(device.chip, problem, width, capacity)
+    blocks = grid(device.chip, problem, capacity * width, tiling)
+    return (
+        kernel_for(device, problem, tiling),
+        blocks,
+        width // tiling.fetchers("x") if isinstance(tiling, WgmmaTiling) else 0,
+    )
+
+
+@lru_cache(maxsize=4096)
+def tile_width(chip: Chip, problem: Problem, load: Load) -> int:
+    if not takes_wgmma(chip, problem):
+        return 16 if load.slots <= 12 * load.experts else 32
+
+    def cost(width: int) -> float:
+        tiles = _expected_tiles(load, width)
+        tiling = choose_mapped_tiling(chip, problem, width, tiles)
+        # An expert's tiles run together, so only the first reads its weights from memory.
+        return microseconds(chip, problem, tiles * width, tiling, min(tiles, load.experts))
+
+    return min((width for width in WIDTHS if width <= 176 or not problem.x_format), key=cost)
+
+
+def _expected_tiles(load: Load, width: int) -> int:
+    if load.counts:
+        return max(sum(ceil_div(count, width) for count in load.counts), 1)
+    # The chance that an expert has slots for one more tile. Real routers are less even than chance.
+    mean = max(load.slots, 1) / load.experts
+    spread = sqrt(2 * (mean + (mean / 8) ** 2))
+    further = sum(
+        1 - erf((full + 0.5 - mean) / spread) for full in range(width, ceil(2 * mean) + 2 * width, width)
+    )
+    return max(round(load.experts * (1 - (1 - 1 / load.experts) ** max(load.slots, 1) + further / 2)), 1)

@@ -1,0 +1,65 @@
+"""Each CUDA GEMM under a row mapping, with tilings forced, on every way that a tile's rows can lie."""
+
+import numpy as np
+import pytest
+
+from shared_kernels.cuda import backend, mapped
+from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
+from tests.kits import random
+from tests.mapping.harness import Block, Pair, split
+
+pytestmark = pytest.mark.gpu
+
+TOKENS_LEFT = WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)
+CASES = [
+    ("bfloat16", MmaTiling(32, 4, 4, 2)),
+    ("bfloat16", WgmmaTiling(256, 2, 1, 3, 2, 1, 1, shared_operand="x")),
+    ("bfloat16", WgmmaTiling(128, 3, 1, 3, 2, 1, 1)),
+    ("wint4-g128", WgmmaTiling(16, 1, 1, 3, 4, 2, 3)),
+    ("wint4-g128", WgmmaTiling(128, 2, 2, 2, 2, 1, 1)),
+    ("wint8-g-1-zeros", WgmmaTiling(96, 2, 1, 2, 2, 2, 1)),
+    ("wfp8afp8", WgmmaTiling(176, 2, 1, 3, 2, 1, 1)),
+    ("wfp8afp8", TOKENS_LEFT._replace(shared_operand="weights")),
+    ("w8a8", WgmmaTiling(128, 2, 1, 2, 2, 1, 1)),
+    ("static", TOKENS_LEFT),
+    ("block_wise_fp8", WgmmaTiling(32, 2, 1, 3, 2, 2, 2)),
+    ("block_wise_fp8", TOKENS_LEFT._replace(shared_operand="weights")),
+    ("block-pow2", TOKENS_LEFT._replace(tiles=1)),
+]
+
+
+@pytest.fixture(params=CASES, ids=lambda case: "-".join(map(str, [case[0], *case[1]])))
+def forced(request, cuda_kit, monkeypatch):
+    kind, tiling = request.param
+    if isinstance(tiling, WgmmaTiling) and cuda_kit.lib.cuda.get_device_capability() != (9, 0):
+        pytest.skip("wgmma needs sm_90")
+    monkeypatch.setattr(backend, "tile_width", lambda *_: tiling.tokens)
+    monkeypatch.setattr(mapped, "choose_mapped_tiling", lambda *_: tiling)
+    mapped._plan.cache_clear()
+    yield kind, tiling
+    mapped._plan.cache_clear()
+
+
+def test_runs_gaps_and_few_tokens(cuda_kit, rng, forced):
+    kind, tiling = forced
+    tokens = 3 * tiling.tokens + 5
+    order = np.arange(tokens)
+    gapped = np.where(order % 3 == 1, -1, order)
+    layouts = [
+        (order[[0, -1]], order[1:-1]),
+        (order[:17], order[17:]),
+        split(rng, tokens, tiling.tokens + 16),
+        (order[:0], gapped),
+        (np.full(tiling.tokens, -1), order[::-1]),
+    ]
+    # K below one step, then several turns of the ring and a ragged step; then more tiles than SMs.
+    for n, k in [(4, 24), (tiling.rows + 4, 1240), (40 * tiling.rows - 4, 272)]:
+        pair, x = Pair(cuda_kit, rng, kind, "bfloat16", n, k), random(rng, (tokens, k), "bfloat16")
+        for lists in layouts if n < 1000 else layouts[::2]:
+            pair.check(x, lists)
+
+
+def test_gated_experts(cuda_kit, rng, forced):
+    kind, tiling = forced
+    block = Block(cuda_kit, rng, kind, "bfloat16", hidden=392, inner=320)
+    block.check(*block.inputs(3 * tiling.tokens + 9))
