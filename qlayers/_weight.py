@@ -29,6 +29,7 @@ class QuantizedWeight(ABC):
         self._device = recipe.framework.device(state["weight"])
         self.config, self.out_features, self.in_features = recipe.config, recipe.n, recipe.k
         self._act_order = G_IDX in state
+        # Only integer schemes heed it: the others have a scale dtype of their own.
         self._scale_dtype = recipe.framework.dtype(state.get("weight_scale", state["weight"]))
 
     @property

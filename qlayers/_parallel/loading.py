@@ -218,7 +218,12 @@ class LoadingMixin(LinearMixin):
         if was_meta or self._has_meta_bias():
             self._floats["bias"].written.clear()
             self._parameters["bias"].detach().fill_(nan)
-        self._attach_loaders()
+
+    @contextmanager
+    def _weight_hidden(self) -> Iterator[None]:
+        with super()._weight_hidden():
+            yield
+        self._attach_loaders()  # the framework may have replaced the bias
 
     def _convert_weight(self, device: Device, dtype: str) -> None:
         weight, stage = self._weight, self._stage

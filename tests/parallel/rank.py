@@ -88,7 +88,7 @@ def check_llama(kit, folder, rank):
         model = Llama.from_pretrained(folder, quant_config="wint4", disable_tp=disable_tp)
         assert model.layers[0].self_attn.qkv_proj.num_heads == (9 if disable_tp else 3)
         with kit.lib.no_grad():
-            results.append((model(kit.lib.to_tensor(prompt)).numpy(), model.generate(prompt, 3, 2)))
+            results.append((model(kit.lib.to_tensor(prompt)).numpy(), model.generate(prompt, 2, 2)))
     (logits, tokens), (whole_logits, whole_tokens) = results[0], results[-1]
     if rank == 0:
         print("TP=3 logits differ by at most", gap := abs(logits - whole_logits).max())

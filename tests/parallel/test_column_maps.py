@@ -31,7 +31,7 @@ def test_a_plain_linear_takes_act_order(storage_kit, rng):
     with pytest.raises((RuntimeError, ValueError), match="weight_g_idx"):
         kit.load(kit.layer(random(rng, (24, 201), "bfloat16"), CONFIG), layer.state_dict())
     with pytest.raises((RuntimeError, ValueError), match="must name groups"):
-        kit.load(layer, first | {"weight_g_idx": kit.tensor(np.full(201, -1, np.int32))})
+        kit.load(layer, {**layer.state_dict(), "weight_g_idx": kit.tensor(np.full(201, -1, np.int32))})
     assert_holds(kit, layer, values)
 
 

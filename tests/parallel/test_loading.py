@@ -169,7 +169,9 @@ def test_built_on_the_meta_device_or_lazily(kit, rng, name, route):
     with pytest.raises(RuntimeError, match=r"never loaded weight, .*bias"):
         layer(x)
     if route == "state dict":
-        kit.load(layer, eager.state_dict())
+        saved = eager.state_dict()
+        layer.load_state_dict(saved, assign=True) if kit.name == "torch" else kit.load(layer, saved)
+        load(layer, {"bias": state["bias"]})
     else:
         for key, parameter in parameters.items():
             parameter.weight_loader(parameter, state[key])

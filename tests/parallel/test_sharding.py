@@ -158,3 +158,20 @@ def test_disable_tp_keeps_everything_whole(host_kit, rng, kind):
     load(layer, {"weight": host_kit.weight(weight), "bias": host_kit.tensor(bias)})
     assert same_bytes(host_kit.array(layer.bias), bias)
     assert_rank(host_kit, rng, layer, quantized(host_kit, weight, "wint8")[1], bias)
+
+
+def test_random_fused_shapes_by_part_whole_and_reloaded(torch_cpu, rng):
+    kit = torch_cpu
+    for name in 6 * ["block-a16", "block_wise_fp8", "nvfp4", "tensor_wise_fp8", "wint4-g32-zeros"]:
+        ranks, k = int(rng.integers(1, 6)), int(rng.integers(1, 200))
+        sizes = (ranks * rng.integers(1, 12, rng.integers(1, 4)) * rng.choice([1, 2, 16, 32])).tolist()
+        rank, config = int(rng.integers(ranks)), CONFIGS[name]
+        layer = kit.parallel("MergedColumn", k, sizes, False, config, tp_rank=rank, tp_size=ranks)
+        state, values = quantized(kit, uneven(rng, (sum(sizes), k)), config)
+        load(layer, state)
+        parts = np.split(values, np.cumsum(sizes)[:-1])
+        for index in rng.permutation(len(sizes)):
+            assert_holds(kit, layer, np.concatenate([np.split(part, ranks)[rank] for part in parts]))
+            state, parts[index] = quantized(kit, uneven(rng, (sizes[index], k)), config)
+            load(layer, state, index)
+        assert_holds(kit, layer, np.concatenate([np.split(part, ranks)[rank] for part in parts]))
