@@ -47,10 +47,8 @@ def quantize_model(
     if isinstance(model, models.linear_type):
         raise TypeError("a lone linear cannot be replaced in place; use Linear.from_float")
     rules = [(pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)]
-    users = Counter(
-        models.address(t) for module in _modules(models, model) for t in models.own_tensors(module)
-    )
-    work = _plan(models, model, users, get_config(config), [*rules, *overrides.items()])
+    users = count_users(models, model)
+    work = plan(models, model, users, get_config(config), [*rules, *overrides.items()])
 
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
     checked = [(places, _check(layer_type, places, chosen, method)) for places, chosen in work]
@@ -60,7 +58,12 @@ def quantize_model(
     models.finish(model)
 
 
-def _plan(
+def count_users(models: Models, model: Module) -> Counter[int]:
+    """By address, how many of the model's modules hold each tensor."""
+    return Counter(models.address(t) for m in _modules(models, model) for t in models.own_tensors(m))
+
+
+def plan(
     models: Models,
     model: Module,
     users: Counter[int],

@@ -34,9 +34,17 @@ def save_checkpoint(
     packed: PackedModules | None,
 ) -> None:
     check_model(layer_type, model, "saved")
-    framework, models, folder = layer_type._framework, layer_type._models, Path(target).expanduser()
+    folder = Path(target).expanduser()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; give the checkpoint's folder")
+    commit(folder, *gather(layer_type, lazy, model, folder, packed))
+
+
+def gather(
+    layer_type: type[LinearMixin], lazy: Lazy, model: Module, folder: Path, packed: PackedModules | None
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The config and the tensors that a checkpoint in `folder` would get."""
+    framework, models = layer_type._framework, layer_type._models
     config = _without_quantization(_own_config(framework, model) or read_config(folder))
     modules = {place.path: module for place, module in walk(models, model)}
     linears = {path: m for path, m in modules.items() if isinstance(m, (models.linear_type, layer_type))}
@@ -65,7 +73,7 @@ def save_checkpoint(
         config["quantization_config"] = options
     for path in list(layers):
         arrays |= {f"{path}.{name}": array for name, array in write(layers.pop(path)).items()}
-    commit(folder, config, arrays)
+    return config, arrays
 
 
 def choose_format(
