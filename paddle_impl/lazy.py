@@ -8,7 +8,7 @@ class PaddleLazy:
         return not tensor._is_initialized() and 0 not in tensor.shape
 
     def materialize(self, placeholder: Tensor, memory: Tensor) -> Tensor:
-        memory._share_underline_tensor_to(placeholder)  # type: ignore[attr-defined]
+        memory._share_underline_tensor_to(placeholder)
         if hasattr(placeholder, "set_init_func"):  # so that a later initialize() keeps what was loaded
             placeholder.set_init_func(lambda *_: None)
         return placeholder

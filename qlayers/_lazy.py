@@ -66,7 +66,7 @@ class Placeholders:
         return made
 
     def _empty_slots(self, module: Module) -> Iterator[tuple[Store, str]]:
-        for store in (module._parameters, module._buffers, vars(module)):
+        for store in (module._parameters, module._buffers, module.__dict__):
             for name, value in store.items():
                 if isinstance(value, self._framework.tensor_type) and self._lazy.lacks_memory(value):
                     yield store, name

@@ -18,7 +18,7 @@ _FORMATS = (
 )
 _PER_TENSOR, _PER_ROW, _MX, _NVFP4 = (WHOLE, WHOLE), (1, WHOLE), (1, 32), (1, 16)
 # By type, bits, block and whether the scale is dynamic.
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[tuple[str, int, Block, bool | str], str] = {
     ("float", 8, _PER_TENSOR, False): "fp8_per_tensor",
     ("float", 8, _PER_TENSOR, True): "fp8_per_tensor",
     ("float", 8, _PER_ROW, True): "fp8_per_token",

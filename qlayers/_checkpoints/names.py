@@ -57,7 +57,7 @@ def tensors_of(
     layer_type: type[LinearMixin], model: Module, without: Iterable[Module] = ()
 ) -> dict[str, Tensor]:
     """The state dict, less the weights of some of our layers: unpacking those would double their memory."""
-    hidden = {id(layer): vars(layer) for layer in without}.values()
+    hidden = {id(layer): layer.__dict__ for layer in without}.values()
     for attributes in hidden:
         attributes["_weight_state"] = dict
     try:

@@ -19,8 +19,8 @@ from qlayers._host import to_array
 from qlayers._layer import LinearMixin
 from qlayers._lazy import Lazy
 from qlayers._parallel.loading import LoadingMixin
+from qlayers._recipe import NAMES
 from qlayers._stamp import STAMP
-from qlayers._weight import NAMES
 from shared_kernels.formats import FLOAT_DTYPES
 
 _STALE_KEYS = "quantization_config", "compression_config", "qlayers"
@@ -48,7 +48,9 @@ def gather(
     config = _without_quantization(_own_config(framework, model) or read_config(folder))
     modules = {place.path: module for place, module in walk(models, model)}
     linears = {path: m for path, m in modules.items() if isinstance(m, (models.linear_type, layer_type))}
-    parallel = {path: linears.pop(path) for path, m in modules.items() if isinstance(m, LoadingMixin)}
+    parallel: dict[str, Module] = {
+        path: linears.pop(path) for path, m in modules.items() if isinstance(m, LoadingMixin)
+    }
     for path, layer in parallel.items():
         parts.check_whole(path, layer)
     state = tensors_of(layer_type, model)

@@ -16,7 +16,6 @@ from qlayers._parallel.cutting import Source
 from qlayers._parallel.loading import LoadingMixin, _stage
 from qlayers._parallel.sharding import Window
 from qlayers._recipe import NAMES
-from shared_kernels.formats import WHOLE
 
 _HOST = Device("cpu")
 
@@ -99,13 +98,10 @@ class Fill:
         return biases
 
     def _float_window(self, index: int) -> Window:
-        """Scales are found over whole blocks, so that they are the same at every TP size."""
-        shard, config = self._layer._shard, self._recipe.config
-        format = weight_format(config, "float32") if config else None
-        window = shard.window(index, format, self._act_order)
-        if format and (format.outer_scale or format.block[0] == WHOLE):
-            return Window(range(shard.parts[index].size), range(shard.k))
-        return window._replace(columns=range(shard.k)) if format and format.block[1] == WHOLE else window
+        config = self._recipe.config
+        return self._layer._shard.float_window(
+            index, weight_format(config, "float32") if config else None, self._act_order
+        )
 
     def _floats(self, index: int) -> Excerpt:
         stored = self._origins.stored(index, self._float_window(index))

@@ -116,7 +116,7 @@ class Tensors:
         with file.open("rb", buffering=0) as stream:
             for index, row in enumerate(part):
                 stream.seek(start + index * pitch + columns.start * size)
-                if stream.readinto(row) != len(row):
+                if stream.readinto(row.data) != len(row):
                     raise self.error(name, "was cut short while it was read")
         return part.view(dtype)
 

@@ -76,17 +76,17 @@ def peak(name, case, folder, layers=6, side=2048):
     return (_status("VmHWM") - before - held) / (2 * side * side)
 
 
-def seconds(name, case, folder):
-    """CPU time for 100 and for 1000 small layers, building the model included.
+def seconds(name, case, folder, layers):
+    """CPU time for so many small layers and for ten times as many, building the model included.
 
     The two take turns, and the smaller runs ten times a turn, so a busy machine slows both alike.
     """
-    loads = {count: prepare(name, case, mkdtemp(dir=folder), count, 256) for count in (100, 1000)}
+    loads = {count: prepare(name, case, mkdtemp(dir=folder), count, 256) for count in (layers, 10 * layers)}
     times = {count: [] for count in loads}
     for count in [*loads] * 3:
         gc.collect()
         start = time.process_time()
-        for _ in range(repeats := 1000 // count):
+        for _ in range(repeats := 10 * layers // count):
             loads[count]()
         times[count].append((time.process_time() - start) / repeats)
     return [min(each) for each in times.values()]
@@ -100,14 +100,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("framework", choices=["torch", "paddle"])
     parser.add_argument("measure", choices=["held", "resident", "time"])
+    parser.add_argument("--layers", type=int, default=100, help="the smaller count, for time")
     options = parser.parse_args()
     if options.measure == "held":
         return_freed_memory()
     with TemporaryDirectory() as folder:
         for case in CASES:
             if options.measure == "time":
-                few, many = seconds(options.framework, case, folder)
-                print(f"{case}: {few:.2f} s for 100 layers, {many:.2f} s for 1000, ratio {many / few:.1f}")
+                few, many = seconds(options.framework, case, folder, options.layers)
+                print(f"{case}: {few:.3f} s, and {many / few:.1f} times that for ten times the layers")
             else:
                 print(f"{case}: {peak(options.framework, case, folder):.1f} float16 layers above the model")
 
