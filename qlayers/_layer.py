@@ -70,10 +70,7 @@ class LinearMixin:
 
     def _product(self, x: Tensor | tuple[Tensor, ...], bias: Tensor | None, out_dtype: Any) -> Tensor:
         """Every layer's product with its weight goes through here."""
-        framework, weight, parameters = self._framework, self._weight, self._parameters
-        for name, tensor in weight._tensors.items():
-            if parameters.get(name) is not tensor:
-                self._follow_weight()
+        framework, weight = self._framework, self._current_weight()
         if isinstance(x, tuple):
             dtype = self._input_dtype if out_dtype is None else framework.dtype_name(out_dtype)
             if bias is not None and dtype != self._input_dtype and dtype in FLOAT_DTYPES:
@@ -101,6 +98,14 @@ class LinearMixin:
                 self._parameters[name] = tensors[name]
             else:
                 self._parameters.pop(name, None)
+
+    def _current_weight(self) -> QuantizedWeight:
+        """The weight, once it is sure that the parameters are its tensors."""
+        weight, parameters = self._weight, self._parameters
+        for name, tensor in weight._tensors.items():
+            if parameters.get(name) is not tensor:
+                self._follow_weight()
+        return weight
 
     def _follow_weight(self) -> None:
         """Catches up with a layer that shares the weight and has moved it."""

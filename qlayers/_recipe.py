@@ -14,7 +14,7 @@ from qlayers._framework import Device, Framework, Tensor, filled
 from qlayers._host import to_tensor
 from qlayers._methods import make_engine
 from shared_kernels.backend import Matrix
-from shared_kernels.formats import WHOLE, Format, Planes, TensorSpec
+from shared_kernels.formats import WHOLE, Format, Planes, TensorSpec, unquantized_format
 
 if TYPE_CHECKING:
     from qlayers._weight import QuantizedWeight
@@ -52,6 +52,7 @@ class Recipe(NamedTuple):
     dtype: str  # of the float weight that it came from
     forced: str | None = None  # the method that the user asked for
     grain: Grain | None = None  # None: as the config says
+    layer: str = "linear"  # or "mot", whose float weights the kernels multiply too
 
     @property
     def offset(self) -> int:
@@ -85,13 +86,12 @@ class Recipe(NamedTuple):
 
     def engine(self, device: Device, scale_dtype: str, act_order: bool = False) -> Engine:
         """For the matrix as it is stored, which a column map makes wider."""
-        assert self.config
-        format, width = self.format(scale_dtype), self.k
+        format, width = self.format(scale_dtype) if self.config else unquantized_format(self.dtype), self.k
         if act_order or self.offset:
             group, width = stored_shape(self.k, format.block[1], self.offset, self.span)
             format = replace(format, block=(format.block[0], group))
-        matrix = Matrix(format, self.n, width, activation_format(self.config))
-        return make_engine(self.framework, device, matrix, self.config, self.forced)
+        matrix = Matrix(format, self.n, width, activation_format(self.config) if self.config else None)
+        return make_engine(self.framework, device, matrix, self.config, self.forced, self.layer)
 
     def build(self, state: State) -> "QuantizedWeight":
         from qlayers import _weight_kinds as kinds  # they are built on this module
@@ -101,7 +101,7 @@ class Recipe(NamedTuple):
         if G_IDX in state:
             check_act_order(self.config, G_IDX)
         if self.config is None:
-            return kinds.Unquantized(self, state)
+            return kinds.Unquantized(self, state) if self.layer == "linear" else kinds.Wide(self, state)
         return kinds.Mapped(self, state) if G_IDX in state or self.offset else kinds.Quantized(self, state)
 
     def blank(self, device: Device, scale_dtype: str, act_order: bool = False) -> "QuantizedWeight":

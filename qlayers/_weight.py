@@ -1,6 +1,8 @@
 """A layer's weight, quantized or not, and the linear function over it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -55,7 +57,7 @@ class QuantizedWeight(ABC):
         return f"QuantizedWeight({self._summary()})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        framework, config, n, k, dtype, forced, grain = self._recipe
+        framework, config, n, k, dtype, forced, grain, layer = self._recipe
         # Paddle cannot pickle FP8, so it travels as bytes.
         state = self.state_dict()
         fp8 = {
@@ -63,7 +65,7 @@ class QuantizedWeight(ABC):
         }
         state |= {name: framework.reinterpret(state[name], "uint8") for name in fp8}
         settings, lie = config and config.to_dict(), grain and tuple(grain)
-        return _unpickle, (PICKLE_VERSION, framework, settings, n, k, dtype, forced, state, fp8, lie)
+        return _unpickle, (PICKLE_VERSION, framework, settings, n, k, dtype, forced, state, fp8, lie, layer)
 
     def _summary(self) -> str:
         settings = self.config.to_dict() if self.config else {}
@@ -96,6 +98,11 @@ class QuantizedWeight(ABC):
         self.config = get_config(self.config, input_scale=scale)
         self._recipe = self._recipe._replace(config=self.config)
         self._tensors["input_scale"].detach().fill_(scale)
+
+    @contextmanager
+    def _editing(self) -> Iterator[Tensor]:
+        """An unquantized weight as floats in the framework's orientation, to write into."""
+        yield self._tensors["weight"].detach()
 
     def _stamp(self) -> str | None:
         if self.config is None:
@@ -178,4 +185,4 @@ def _unpickle(version: int, *saved: Any) -> QuantizedWeight:
     # A method forced on one machine may not exist on this one.
     if forced and framework.device(state["weight"]).platform == "cpu" and forced != "framework":
         forced = None
-    return Recipe(framework, get_config(config), n, k, dtype, forced, grain).build(state)
+    return Recipe(framework, get_config(config), n, k, dtype, forced, grain, *saved[9:]).build(state)

@@ -1,5 +1,7 @@
 """The ways in which a weight is held. `Recipe.build` chooses among them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -14,6 +16,8 @@ from qlayers._methods import UNQUANTIZED, Method
 from qlayers._recipe import G_IDX, Recipe, State
 from qlayers._weight import QuantizedWeight
 from shared_kernels.formats import Planes, ceil_div
+
+_FLOATS_ONLY = "an unquantized layer takes float activations, not (codes, scales)"
 
 
 class Quantized(QuantizedWeight):
@@ -37,6 +41,10 @@ class Quantized(QuantizedWeight):
 
     def _plain(self) -> Planes[Tensor]:
         return self._engine.plain(self._resident)
+
+    def _stored_columns(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """x with the columns that the engine's matrix has. The operands are checked before any launch."""
+        return x
 
     def _overwrite(self, state: State) -> None:
         framework, recipe = self._framework, self._recipe
@@ -123,19 +131,47 @@ class Mapped(Quantized):
         return self._framework.take(super()._dequantize(dtype), self._places, axis)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
         if self._framework.needs_gradient(x, bias):
             return self._framework.with_gradient(self._multiply, self._dequantize, x, bias)
         return self._multiply(x, bias)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        gathered = self._framework.take(x, self._sources, -1)
-        return self._engine.linear(self._resident, gathered, bias, self._input_scale)
+        return self._engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)
+
+    def _stored_columns(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
+        return self._framework.take(x, self._sources, -1)
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         return quantized_input(
             self._engine, self._resident, x, bias, dtype, (self.in_features, self._sources)
         )
+
+
+class Wide(Quantized):
+    """Floats that an engine holds as codes of 16 or 32 bits, so that a row mapping can multiply by them."""
+
+    def __init__(self, recipe: Recipe, state: State) -> None:
+        super().__init__(recipe, state)
+        self._tensors = {"weight": self._resident.codes}  # Its scale is always 1.
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"weight": self._dequantize(self._recipe.dtype)}
+
+    @contextmanager
+    def _editing(self) -> Iterator[Tensor]:
+        state = self.state_dict()
+        yield state["weight"]
+        self._overwrite(state)
+
+    def _store(self, state: State) -> Planes[Tensor]:
+        return self._engine.quantize(state["weight"], transposed=self._framework.transposed)
+
+    def _overwrite(self, state: State) -> None:
+        self._engine.overwrite(self._resident, self._store(state))
+
+    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
+        raise TypeError(_FLOATS_ONLY)
 
 
 class Unquantized(QuantizedWeight):
@@ -159,7 +195,7 @@ class Unquantized(QuantizedWeight):
         return self._framework.float_linear(x, self._tensors["weight"], bias)
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
-        raise TypeError("an unquantized layer takes float activations, not (codes, scales)")
+        raise TypeError(_FLOATS_ONLY)
 
 
 class Absent(Unquantized):

@@ -3,6 +3,12 @@
 from paddle_impl.layers import Linear
 from paddle_impl.lazy import PaddleLazy as _Lazy
 from paddle_impl.moe import FusedMoE
+from paddle_impl.mot import (
+    MoTLinear,
+    MoTMergedColumnParallelLinear,
+    MoTQKVParallelLinear,
+    MoTRowParallelLinear,
+)
 from paddle_impl.parallel import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -20,6 +26,10 @@ __all__ = [
     "FusedMoE",
     "Linear",
     "MergedColumnParallelLinear",
+    "MoTLinear",
+    "MoTMergedColumnParallelLinear",
+    "MoTQKVParallelLinear",
+    "MoTRowParallelLinear",
     "QKVParallelLinear",
     "QuantizedWeight",
     "ReplicatedLinear",

@@ -7,6 +7,12 @@ from qlayers._weight import QuantizedWeight
 from torch_impl.layers import Linear
 from torch_impl.lazy import TorchLazy as _Lazy
 from torch_impl.moe import FusedMoE
+from torch_impl.mot import (
+    MoTLinear,
+    MoTMergedColumnParallelLinear,
+    MoTQKVParallelLinear,
+    MoTRowParallelLinear,
+)
 from torch_impl.parallel import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -20,6 +26,10 @@ __all__ = [
     "FusedMoE",
     "Linear",
     "MergedColumnParallelLinear",
+    "MoTLinear",
+    "MoTMergedColumnParallelLinear",
+    "MoTQKVParallelLinear",
+    "MoTRowParallelLinear",
     "QKVParallelLinear",
     "QuantizedWeight",
     "ReplicatedLinear",

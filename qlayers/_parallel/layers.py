@@ -39,6 +39,7 @@ class ParallelMixin(LoadingMixin):
         device: Any = None,
         method: str | None = None,
         prefix: str = "",
+        _kind: str = "linear",
     ) -> None:
         framework = self._framework
         place = (None, 0, 1) if disable_tp else (tp_group, tp_rank, tp_size)
@@ -48,7 +49,9 @@ class ParallelMixin(LoadingMixin):
             "params_dtype", framework.default_dtype() if params_dtype is None else params_dtype
         )
         super().__init__(
-            Recipe(framework, get_config(quant_config), shard.n, len(shard.columns), dtype, method),
+            Recipe(
+                framework, get_config(quant_config), shard.n, len(shard.columns), dtype, method, layer=_kind
+            ),
             shard,
             framework.default_device() if device is None else framework.named_device(device),
             bias,
@@ -66,6 +69,12 @@ class ParallelMixin(LoadingMixin):
     @classmethod
     def from_float(cls, linear: Module, config: ConfigLike | None, **options: Any) -> Self:
         """This rank's share of the framework's whole linear layer, on the same device."""
+        layer = cls._shaped_like(linear, config, **options)
+        layer._load_linear(linear)
+        return layer
+
+    @classmethod
+    def _shaped_like(cls, linear: Module, config: ConfigLike | None, **options: Any) -> Self:
         if issubclass(cls, MergedColumnMixin | QKVMixin):
             raise TypeError(f"{cls.__name__} has several parts: build it, and load each one")
         check_float_linear(cls, linear)
@@ -73,13 +82,14 @@ class ParallelMixin(LoadingMixin):
         n, k = weight.shape[::-1] if framework.transposed else weight.shape
         where = weight.place if hasattr(weight, "place") else weight.device
         options = {"params_dtype": weight.dtype, "device": where, **options}
-        layer = cls(k, n, linear.bias is not None, config, **options)  # type: ignore[arg-type, call-arg]
-        layer._load("weight", weight)
+        return cls(k, n, bias=linear.bias is not None, quant_config=config, **options)  # type: ignore[misc]
+
+    def _load_linear(self, linear: Module) -> None:
+        self._load("weight", linear.weight)
         if linear.bias is not None:
-            layer._load("bias", linear.bias)
-        layer.process_weights_after_loading()
-        layer.training = linear.training
-        return layer
+            self._load("bias", linear.bias)
+        self._finish_loading()
+        self.training = linear.training
 
     @property
     def params_dtype(self) -> Any:
@@ -91,12 +101,15 @@ class ParallelMixin(LoadingMixin):
 
     @tp_group.setter
     def tp_group(self, handle: Any) -> None:
+        self._join(handle)
+
+    def _join(self, handle: Any) -> None:
         self._group = Group(self._framework, self._collectives, handle, self.tp_rank, self.tp_size)
 
     def forward(self, x: Input, out_dtype: Any = None) -> Tensor | tuple[Tensor, Tensor | None]:
         """x is a float tensor, or `(codes, scales)`. `return_bias` gives `(y, the bias if skipped)`."""
         if self._pending:
-            self.process_weights_after_loading()
+            self._finish_loading()
         bias = self._parameters["bias"]
         added = bias if self._adds_bias and not self.skip_bias_add else None
         if self.tp_size == 1:

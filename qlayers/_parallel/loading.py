@@ -68,6 +68,10 @@ class LoadingMixin(LinearMixin):
 
     def process_weights_after_loading(self) -> None:
         """Makes all that was loaded take effect, or raises RuntimeError naming what has not come."""
+        self._finish_loading()
+
+    def _finish_loading(self) -> None:
+        """For this layer's own weight and bias, whatever layers it holds."""
         if not self._pending:
             return
         missing = self._stage.missing() if self.quant_config else self._missing_floats("weight")
@@ -88,7 +92,7 @@ class LoadingMixin(LinearMixin):
 
     def dequantized_weight(self) -> Tensor:
         if self._pending and self._weight_is_pending():
-            self.process_weights_after_loading()
+            self._finish_loading()
         return super().dequantized_weight()
 
     def _load(
@@ -110,8 +114,11 @@ class LoadingMixin(LinearMixin):
                 raise ValueError(f"{window} of {label} does not begin at a multiple of {steps}")
         source = Source(tensor, label, window or Window(range(height), range(self._shard.k)), rows)
         self._materialize(tensor, label)
-        if name == "bias" or self.quant_config is None:
+        if name == "bias":
             self._floats[name].write(self._parameters[name], source)
+        elif self.quant_config is None:
+            with self._weight._editing() as floats:
+                self._floats[name].write(floats, source)
         else:
             self._stage.add(name, source, self._weight._device)
         self._pending = True
@@ -151,7 +158,10 @@ class LoadingMixin(LinearMixin):
         return bias is not None and self._framework.device(bias).platform == "meta"
 
     def _missing_floats(self, name: str) -> list[tuple[str, int]]:
-        return [(name, index) for index in self._floats[name].missing(self._parameters[name])]
+        if len(self._floats[name].written) == len(self._shard.parts):
+            return []
+        tensor = self._parameters[name] if name == "bias" else self._weight.state_dict()[name]
+        return [(name, index) for index in self._floats[name].missing(tensor)]
 
     def _weight_is_pending(self) -> bool:
         if self.quant_config:
@@ -239,7 +249,7 @@ class LoadingMixin(LinearMixin):
             weight._move(device)
         else:
             self._weight = recipe.build(
-                {"weight": self._framework.copy(weight._tensors["weight"], device, dtype)}
+                {"weight": self._framework.copy(weight.state_dict()["weight"], device, dtype)}
             )
 
 

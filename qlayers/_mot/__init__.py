@@ -1,0 +1,1 @@
+"""Mixture-of-Transformers linears: text tokens use one weight, and image tokens another."""
