@@ -10,7 +10,7 @@ from shared_kernels.gpu.driver import Device
 from shared_kernels.gpu.launcher import Kernel
 from shared_kernels.mapping import Routing, Tiles
 
-_THREADS, _TILING_THREADS = 128, 512
+_THREADS, _TILING_THREADS = 128, 1024
 _MOST_TOKENS = 4096  # that one block of `assign` keeps track of
 _INDICES, _TILES = "Pqii", "PPii"  # the structs of tiles.cu
 

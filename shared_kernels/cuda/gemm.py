@@ -65,7 +65,7 @@ def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launc
 
         return launch_mma
 
-    item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.tokens // tiling.fetchers("x")
+    item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.tokens // tiling.twins
 
     def launch_wgmma(
         weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int

@@ -60,7 +60,7 @@ def _plan(
     return (
         kernel_for(device, problem, tiling),
         blocks,
-        width // tiling.fetchers("x") if isinstance(tiling, WgmmaTiling) else 0,
+        width // tiling.twins if isinstance(tiling, WgmmaTiling) else 0,
     )
 
 

@@ -1,6 +1,6 @@
 """A product as the GEMM kernels see it, and the ways that they can tile it."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from shared_kernels.cuda.prepack import SLAB_ROWS, TILE_ROWS, Layout
 from shared_kernels.dlpack import ITEM_BYTES
@@ -59,7 +59,7 @@ class WgmmaTiling(NamedTuple):
     split: int
     resident: int
     tokens_left: bool = False  # for gemm_tokens_left.cu
-    shared_operand: Literal["none", "x", "weights"] = "none"
+    twins: int = 1
 
     @property
     def rows(self) -> int:
@@ -71,25 +71,15 @@ class WgmmaTiling(NamedTuple):
 
     @property
     def cluster(self) -> int:
-        return self.split * (1 if self.shared_operand == "none" else 2)
-
-    def fetchers(self, operand: str) -> int:
-        return 2 if self.shared_operand == operand else 1
+        return self.split * self.twins
 
     def blocks(self, problem: Problem, tokens: int) -> int:
-        down = ceil_div(problem.n, self.rows * self.fetchers("x"))
-        return down * ceil_div(tokens, self.tokens * self.fetchers("weights")) * self.cluster
-
-    def x_bytes(self, problem: Problem) -> int:
-        return self.tokens * (
-            problem.layout.step * ITEM_BYTES[problem.dtype] + (4 if problem.x_format else 0)
-        )
-
-    def weight_bytes(self, problem: Problem) -> int:
-        return self.rows // SLAB_ROWS * (problem.layout.record_bytes + 16)
+        return ceil_div(problem.n, self.rows * self.twins) * ceil_div(tokens, self.tokens) * self.cluster
 
     def stage_bytes(self, problem: Problem) -> int:
-        return self.x_bytes(problem) + self.weight_bytes(problem) + 32  # with its barriers
+        layout = problem.layout
+        x = self.tokens * (layout.step * ITEM_BYTES[problem.dtype] + (4 if problem.x_format else 0))
+        return x + self.rows // SLAB_ROWS * (layout.record_bytes + 16) + 32  # with its barriers
 
     def shared_bytes(self, problem: Problem) -> int:
         partial_sums = self.rows * self.tokens * 4 + self.stages * 16 if self.split > 1 else 0

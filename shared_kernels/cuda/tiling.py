@@ -59,13 +59,12 @@ def _wgmma_tiling(chip: Chip, problem: Problem, tokens: int, widths: tuple[int, 
 
 
 def _with_twins(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling) -> WgmmaTiling:
-    """Sharing fetches saves power where stages are largest for their work, unless it costs a round."""
-    unquantized = problem.layout.step < STEP and tiling.tokens >= 128 and tiling.split == 1
-    if not (tiling.tokens_left or unquantized):
+    """Fetching a wide tile of 16-bit x once for two blocks saves power, unless it costs a round."""
+    if problem.x_format or tiling.tokens < 128 or tiling.split > 1:
         return tiling
-    twins = tiling._replace(shared_operand="weights" if tiling.tokens_left else "x")
+    twins = tiling._replace(twins=2)
     alone, paired = (ceil_div(t.blocks(problem, tokens), chip.multiprocessors) for t in (tiling, twins))
-    return twins if alone == paired and alone > (2 if tiling.tokens_left else 1) else tiling
+    return twins if alone == paired > 1 else tiling
 
 
 def _wgmma_candidates(
@@ -123,7 +122,7 @@ def microseconds(chip: Chip, problem: Problem, tokens: int, tiling: Tiling, expe
         # Shared memory is the limit: TMA fills it, wgmma reads it, and so may a scale for each token.
         scale_reads = problem.x_format.block[1] == STEP and not tiling.tokens_left
         traffic = tiling.stage_bytes(problem) / 128 + slabs * (64 + width * (1.75 if scale_reads else 1))
-        cycles = max(1.15 * traffic, (240 + 2.4 * width) / tiling.resident)
+        cycles = max((1.05 if tiling.tokens_left else 1.15) * traffic, (240 + 2.4 * width) / tiling.resident)
     else:
         # One wgmma waits for the tensor cores, for decoding, or for lack of other warps to run.
         warpgroups = tiling.consumers * tiling.resident

@@ -43,10 +43,10 @@ CASES = [
     ("block_wise_fp8", "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)),
     ("block-pow2", "float16", WgmmaTiling(128, 2, 1, 2, 2, 1, 1, tokens_left=True)),
     *(
-        (name, "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True, shared_operand="weights"))
-        for name in ("block_wise_fp8", "wfp8afp8", "tensor_wise_fp8")
+        (name, "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True))
+        for name in ("wfp8afp8", "tensor_wise_fp8")
     ),
-    ("wint4-g128", "bfloat16", WgmmaTiling(176, 2, 1, 3, 2, 1, 1, shared_operand="x")),
+    ("wint4-g128", "bfloat16", WgmmaTiling(176, 2, 1, 3, 2, 1, 1, twins=2)),
     *(
         (name, dtype, tiling)
         for name in ("mxfp4", "nvfp4")

@@ -13,17 +13,17 @@ pytestmark = pytest.mark.gpu
 TOKENS_LEFT = WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)
 CASES = [
     ("bfloat16", MmaTiling(32, 4, 4, 2)),
-    ("bfloat16", WgmmaTiling(256, 2, 1, 3, 2, 1, 1, shared_operand="x")),
-    ("bfloat16", WgmmaTiling(128, 3, 1, 3, 2, 1, 1)),
+    ("bfloat16", WgmmaTiling(256, 2, 1, 3, 2, 1, 1, twins=2)),
+    ("bfloat16", WgmmaTiling(128, 3, 1, 3, 2, 1, 1, twins=2)),
     ("wint4-g128", WgmmaTiling(16, 1, 1, 3, 4, 2, 3)),
     ("wint4-g128", WgmmaTiling(128, 2, 2, 2, 2, 1, 1)),
     ("wint8-g-1-zeros", WgmmaTiling(96, 2, 1, 2, 2, 2, 1)),
     ("wfp8afp8", WgmmaTiling(176, 2, 1, 3, 2, 1, 1)),
-    ("wfp8afp8", TOKENS_LEFT._replace(shared_operand="weights")),
+    ("wfp8afp8", TOKENS_LEFT),
     ("w8a8", WgmmaTiling(128, 2, 1, 2, 2, 1, 1)),
     ("static", TOKENS_LEFT),
     ("block_wise_fp8", WgmmaTiling(32, 2, 1, 3, 2, 2, 2)),
-    ("block_wise_fp8", TOKENS_LEFT._replace(shared_operand="weights")),
+    ("block_wise_fp8", TOKENS_LEFT),
     ("block-pow2", TOKENS_LEFT._replace(tiles=1)),
 ]
 

@@ -48,23 +48,17 @@ inline void publish_barriers() {
   __syncthreads();
 }
 
-// With two RECEIVERS, a copy lands at the same place in this block and its neighbour in the cluster.
-template <int CLUSTER> u16 both_twins() { return 3 << (blockIdx.x % CLUSTER & ~1); }
-
-template <int RECEIVERS, int CLUSTER> void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
-#define COPY(HOW, MASK)                                                                                              \
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" HOW " [%0], [%1], %2, [%3]" MASK ";" \
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(both_twins<CLUSTER>()) : "memory")
-  if constexpr (RECEIVERS == 1) COPY("", "");
-  else COPY(".multicast::cluster", ", %4");
-#undef COPY
+inline void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }
 
-// What lies outside the tensor arrives as zeros.
-template <int RECEIVERS, int CLUSTER> void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done) {
+// What lies outside the tensor arrives as zeros. With two RECEIVERS, it lands at the same place in
+// the cluster's blocks `first_rank` and the next.
+template <int RECEIVERS> void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done, int first_rank) {
 #define COPY(HOW, MASK)                                                                                                              \
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" HOW " [%0], [%1, {%2, %3}], [%4]" MASK ";" \
-               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(both_twins<CLUSTER>()) : "memory")
+               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16(3 << first_rank)) : "memory")
   if constexpr (RECEIVERS == 1) COPY("", "");
   else COPY(".multicast::cluster", ", %5");
 #undef COPY

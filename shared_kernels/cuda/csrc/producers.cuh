@@ -49,7 +49,8 @@ struct Producer {
     return problem.x_scales + ((X_BLOCK_COLUMNS ? i64(step) * problem.x_scales_stride : 0) + token) * SCALE;
   }
 
-  template <int FETCHERS> void fetch_slabs(const Tile& tile, int step) {
+  void fetch_weights(const Tile& tile, int step) {
+    if (!elected()) return;
     constexpr int SHARE = ceil_div(SLABS, WEIGHT_WARPS);
     const int first = warp * SHARE, count = SLABS % WEIGHT_WARPS ? min(SHARE, SLABS - first) : SHARE;
     const Weights& weights = tile.batch.weights;
@@ -57,29 +58,22 @@ struct Producer {
     full.arrive_expecting(count * RECORD_BYTES);
 #pragma unroll
     for (int i = 0; i < SHARE; i++) {
-      const int slab = first + i;
-      if (i >= count || slab % FETCHERS != twin() % FETCHERS) continue;
-      const u8* record = weights.record(min(tile.first_slab + slab, weights.slabs() - 1), step);
-      copy_bytes<FETCHERS, CLUSTER>(shared.records[at.stage][slab], record, HEAD_BYTES, full);
-      if (TAIL_BYTES) copy_bytes<FETCHERS, CLUSTER>(shared.tails[at.stage][slab], record + HEAD_BYTES, TAIL_BYTES, full);
+      if (i >= count) break;
+      const u8* record = weights.record(min(tile.first_slab + first + i, weights.slabs() - 1), step);
+      copy_bytes(shared.records[at.stage][first + i], record, HEAD_BYTES, full);
+      if (TAIL_BYTES) copy_bytes(shared.tails[at.stage][first + i], record + HEAD_BYTES, TAIL_BYTES, full);
     }
-  }
-
-  void fetch_weights(const Tile& tile, int step) {
-    if (!elected()) return;
-    if (WEIGHT_FETCHERS == 1 || tile.twin_has_same_weights) fetch_slabs<WEIGHT_FETCHERS>(tile, step);
-    else fetch_slabs<1>(tile, step);
   }
 
   void fetch_x(int first, int step, int scale_bytes) {
     if (!elected()) return;
-    const int mine = twin() % X_FETCHERS * (TOKENS / X_FETCHERS);
+    const int mine = twin() * (TOKENS / TWINS);
     Barrier& full = shared.full[at.stage];
     full.arrive_expecting(sizeof(shared.x[0]) + scale_bytes);
 #pragma unroll
     for (int box = 0; box < STEP / BOX; box++)
-      copy_box<X_FETCHERS, CLUSTER>(shared.x[at.stage][box][mine], x, step * STEP + box * BOX, first + mine, full);
-    if (scale_bytes) copy_bytes<1, CLUSTER>(shared.x_scales[at.stage], x_scales(step, first), scale_bytes, full);
+      copy_box<TWINS>(shared.x[at.stage][box][mine], x, step * STEP + box * BOX, first + mine, full, split_rank() * TWINS);
+    if (scale_bytes) copy_bytes(shared.x_scales[at.stage], x_scales(step, first), scale_bytes, full);
   }
 
   // Eight threads gather a token's 128 bytes, so a pass takes 16 tokens.

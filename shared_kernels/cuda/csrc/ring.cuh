@@ -1,7 +1,7 @@
 // The ring of stages in shared memory that the wgmma kernels work from, and the order of their tiles.
 // Compile-time: TOKENS per block, CONSUMERS (warpgroups), TILES (16 rows each) per warp, STAGES,
-// SPLIT (blocks of a cluster that split K), SHARED_OPERAND (which two blocks of a cluster fetch
-// together), and for quantized x, XScale and X_BLOCK_ROWS and X_BLOCK_COLUMNS (0 spans the axis).
+// SPLIT (blocks of a cluster that split K), TWINS (1 or 2), and for quantized x,
+// XScale and X_BLOCK_ROWS and X_BLOCK_COLUMNS (0 spans the axis).
 #pragma once
 #include "hopper.cuh"
 using namespace packed;
@@ -15,13 +15,8 @@ constexpr int BOX = 128 / sizeof(Activation::Bits);  // columns in a swizzled ro
 constexpr int NARROW = 16;
 constexpr bool MAY_NARROW = MAPPED && TOKENS >= 128 && SPLIT == 1;
 
-// Twins take neighbouring tiles. Each fetches half of the operand that they share, for both.
-enum class Operand { none, x, weights };
-constexpr int X_FETCHERS = Operand::SHARED_OPERAND == Operand::x ? 2 : 1;
-constexpr int WEIGHT_FETCHERS = Operand::SHARED_OPERAND == Operand::weights ? 2 : 1;
-constexpr int TWINS = X_FETCHERS * WEIGHT_FETCHERS, CLUSTER = TWINS * SPLIT;
-static_assert(SLABS % WEIGHT_FETCHERS == 0);
-
+// Twins take neighbouring rows for the same tokens. Each fetches half of x, for both.
+constexpr int CLUSTER = TWINS * SPLIT;
 inline int twin() { return blockIdx.x % TWINS; }
 inline int split_rank() { return blockIdx.x / TWINS % SPLIT; }
 
@@ -53,21 +48,18 @@ struct Cursor {
 struct Tile {
   Batch batch;
   int first_slab, first_step, end_step;
-  bool twin_has_same_weights;
 };
 
 // Tiles go by bands of rows, so that the blocks running together share weights and x through L2.
 template <class Work> void for_each_tile(const Problem& problem, Work work) {
-  constexpr u32 BAND = 4096 / (ROWS * X_FETCHERS);
-  const u32 down = ceil_div(problem.weights.n, ROWS * X_FETCHERS), across = ceil_div(problem.batches(), WEIGHT_FETCHERS);
-  const int last_batch = problem.batches() - 1, steps = problem.weights.steps(), rank = split_rank();
+  constexpr int TALLEST_BAND = 4096 / (ROWS * TWINS);
+  const u32 down = ceil_div(problem.weights.n, ROWS * TWINS), band = ceil_div(down, ceil_div(down, TALLEST_BAND));
+  const u32 across = problem.batches();
+  const int steps = problem.weights.steps(), rank = split_rank();
   for (u32 tile = blockIdx.x / CLUSTER; tile < down * across; tile += gridDim.x / CLUSTER) {
-    const u32 top = tile / (BAND * across) * BAND, height = min(BAND, down - top), place = tile - top * across;
-    // With one batch left for two twins, both write the same results.
-    auto batch_of = [&](int twin) { return Batch(problem, min(int(place / height * WEIGHT_FETCHERS + twin % WEIGHT_FETCHERS), last_batch)); };
-    const Batch batch = batch_of(twin());
-    const int first_slab = ((top + place % height) * X_FETCHERS + twin() % X_FETCHERS) * SLABS;
-    work(Tile{batch, first_slab, steps * rank / SPLIT, steps * (rank + 1) / SPLIT, batch_of(twin() ^ 1).weights.data == batch.weights.data});
+    const u32 top = tile / (band * across) * band, height = min(band, down - top), place = tile - top * across;
+    const int first_slab = ((top + place % height) * TWINS + twin()) * SLABS;
+    work(Tile{Batch(problem, place / height), first_slab, steps * rank / SPLIT, steps * (rank + 1) / SPLIT});
     if (SPLIT > 1) break;  // the sum overwrites the ring, so a cluster gets one tile
   }
 }

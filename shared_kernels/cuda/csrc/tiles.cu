@@ -22,9 +22,10 @@ struct Indices {
   }
 };
 
-// Calls use(i, load(i)) for i below `count`, with many loads in flight. `load` also gets some beyond it.
+// Calls use(i, load(i)) for i below `count`, with a few loads in flight. `load` also gets some beyond it.
+// More would cost more than they save: these kernels run once, from a cold instruction cache.
 template <class Load, class Use> void for_each_entry(int count, Load load, Use use) {
-  constexpr int AHEAD = 10;
+  constexpr int AHEAD = 4;
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += AHEAD * THREADS) {
     int entries[AHEAD];
@@ -96,13 +97,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 assign(Indices first, Indices second, int* ids, Tiles tiles, u16* y, i64 row_halves, int tokens, int share) {
   __shared__ int owners[MOST_TOKENS];
   const int begin = blockIdx.x * share, count = min(share, tokens - begin), first_tiles = ceil_div(first.count, tiles.width);
-  auto claim = [&](const Indices& list, int expert, int* slots) {
-    for_each_entry(ceil_div(list.count, tiles.width) * tiles.width, [&](int i) { return list.get(i, tokens); }, [&](int i, int token) {
-      if (u32(token - begin) < count) slots[i] = atomicMax(owners + token - begin, expert) > expert ? -1 : token;
-      if (token < 0 && blockIdx.x == 0) slots[i] = -1;
-    });
-    __syncthreads();
-  };
   let_next_kernel_start();
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += THREADS) owners[i] = -1;
@@ -112,12 +106,22 @@ assign(Indices first, Indices second, int* ids, Tiles tiles, u16* y, i64 row_hal
 #pragma unroll 1
   for (int i = blockIdx.x * THREADS + threadIdx.x; i <= tiles.capacity; i += gridDim.x * THREADS)
     tiles.experts[i] = i ? i > first_tiles : tiles.capacity;
-  claim(second, 1, tiles.slots + first_tiles * tiles.width);
-  claim(first, 0, tiles.slots);
+  // The second list claims its tokens first.
+#pragma unroll 1
+  for (int expert = 1; expert >= 0; expert--) {
+    const Indices list = expert ? second : first;
+    int* slots = tiles.slots + expert * first_tiles * tiles.width;
+    for_each_entry(ceil_div(list.count, tiles.width) * tiles.width, [&](int i) { return list.get(i, tokens); }, [&](int i, int token) {
+      if (u32(token - begin) < count) slots[i] = atomicMax(owners + token - begin, expert) > expert ? -1 : token;
+      if (token < 0 && blockIdx.x == 0) slots[i] = -1;
+    });
+    __syncthreads();
+  }
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += THREADS) ids[begin + i] = owners[i];
 #pragma unroll 1
   for (int i = threadIdx.x / 32; i < count; i += THREADS / 32)
     if (owners[i] < 0)
+#pragma unroll 1
       for (i64 half = threadIdx.x % 32; half < row_halves; half += 32) y[(begin + i) * row_halves + half] = 0;
 }
