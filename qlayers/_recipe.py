@@ -52,7 +52,10 @@ class Recipe(NamedTuple):
     dtype: str  # of the float weight that it came from
     forced: str | None = None  # the method that the user asked for
     grain: Grain | None = None  # None: as the config says
-    layer: str = "linear"  # or "mot", whose float weights the kernels multiply too
+
+    @property
+    def layer(self) -> str:
+        return "linear"
 
     @property
     def offset(self) -> int:
@@ -123,6 +126,14 @@ class Recipe(NamedTuple):
     def by_name(self, planes: Planes[Any]) -> dict[str, Any]:
         named = zip(self.plane_names().present(), planes, strict=True)
         return {name: plane for name, plane in named if plane is not None}
+
+
+class MoTRecipe(Recipe):
+    """Its method is chosen for a row mapping, and an engine holds its weight even if that is float."""
+
+    @property
+    def layer(self) -> str:
+        return "mot"
 
 
 def check_act_order(config: QuantConfig | None, name: str) -> None:

@@ -11,7 +11,7 @@ from qlayers._framework import Device, Framework, Tensor, check_shape, check_ten
 from qlayers._host import to_array
 from qlayers._host_codes import check_scales
 from qlayers._methods import Method
-from qlayers._recipe import G_IDX, Grain, Recipe, State
+from qlayers._recipe import G_IDX, Grain, MoTRecipe, Recipe, State
 from qlayers._recipe import NAMES as NAMES
 from qlayers._stamp import stamp_text
 from shared_kernels.dlpack import ITEM_BYTES
@@ -57,7 +57,7 @@ class QuantizedWeight(ABC):
         return f"QuantizedWeight({self._summary()})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        framework, config, n, k, dtype, forced, grain, layer = self._recipe
+        framework, config, n, k, dtype, forced, grain = self._recipe
         # Paddle cannot pickle FP8, so it travels as bytes.
         state = self.state_dict()
         fp8 = {
@@ -65,7 +65,8 @@ class QuantizedWeight(ABC):
         }
         state |= {name: framework.reinterpret(state[name], "uint8") for name in fp8}
         settings, lie = config and config.to_dict(), grain and tuple(grain)
-        return _unpickle, (PICKLE_VERSION, framework, settings, n, k, dtype, forced, state, fp8, lie, layer)
+        saved = framework, settings, n, k, dtype, forced, state, fp8, lie, self._recipe.layer
+        return _unpickle, (PICKLE_VERSION, *saved)
 
     def _summary(self) -> str:
         settings = self.config.to_dict() if self.config else {}
@@ -185,4 +186,5 @@ def _unpickle(version: int, *saved: Any) -> QuantizedWeight:
     # A method forced on one machine may not exist on this one.
     if forced and framework.device(state["weight"]).platform == "cpu" and forced != "framework":
         forced = None
-    return Recipe(framework, get_config(config), n, k, dtype, forced, grain, *saved[9:]).build(state)
+    kind = MoTRecipe if saved[9:] == ("mot",) else Recipe
+    return kind(framework, get_config(config), n, k, dtype, forced, grain).build(state)

@@ -8,6 +8,7 @@ from qlayers._framework import Module, Tensor, check_shape, check_tensor
 from qlayers._layer import check_float_linear, check_out_dtype
 from qlayers._mot.product import Expert, by_expert, routed_linear
 from qlayers._parallel.layers import Input, ParallelMixin
+from qlayers._recipe import MoTRecipe
 
 
 class MoTMixin(ParallelMixin):
@@ -21,7 +22,7 @@ class MoTMixin(ParallelMixin):
     ) -> None:
         if not isinstance(vae_bias, bool):  # where the plain layers take their config
             raise TypeError(f"vae_bias must be True or False, got {vae_bias!r}; pass quant_config by name")
-        options = {"return_bias": self._returns_bias, **options, "_kind": "mot"}
+        options = {"return_bias": self._returns_bias, **options, "_recipe_type": MoTRecipe}
         super().__init__(*sizes, bias=bias, prefix=prefix, **options)  # type: ignore[misc]
         prefix = f"{prefix or type(self).__name__}.gen_exp"
         self.gen_exp: ParallelMixin = self._plain_type(*sizes, bias=vae_bias, prefix=prefix, **options)

@@ -39,7 +39,7 @@ class ParallelMixin(LoadingMixin):
         device: Any = None,
         method: str | None = None,
         prefix: str = "",
-        _kind: str = "linear",
+        _recipe_type: type[Recipe] = Recipe,
     ) -> None:
         framework = self._framework
         place = (None, 0, 1) if disable_tp else (tp_group, tp_rank, tp_size)
@@ -49,9 +49,7 @@ class ParallelMixin(LoadingMixin):
             "params_dtype", framework.default_dtype() if params_dtype is None else params_dtype
         )
         super().__init__(
-            Recipe(
-                framework, get_config(quant_config), shard.n, len(shard.columns), dtype, method, layer=_kind
-            ),
+            _recipe_type(framework, get_config(quant_config), shard.n, len(shard.columns), dtype, method),
             shard,
             framework.default_device() if device is None else framework.named_device(device),
             bias,
