@@ -12,6 +12,7 @@ from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
 TILE_ROWS, SLAB_ROWS, STEP = 16, 64, 128
+_THREADS = 128
 _LONGEST_INT32_SUM = 2**31 // 128**2 - 1
 
 
@@ -81,19 +82,19 @@ class CudaPrepack:
         return layout_of(matrix, self._device.chip).size(matrix.n, matrix.k)
 
     def pack(self, matrix: Matrix, planes: Planes[View], out: View, stream: int) -> None:
-        self._move("pack", matrix, planes, out, stream)
-        _kernel(self._device, "separate", layout_of(matrix, self._device.chip))(1, 1, stream)
+        layout, (n, k) = layout_of(matrix, self._device.chip), matrix[1:3]
+        arguments = stream, *plain_arguments(planes, n, k), out.pointer
+        _kernel(self._device, "pack_rows", layout)(ceil_div(n, _THREADS), 1, *arguments)
+        _kernel(self._device, "pack", layout)(layout.records(n, k), 1, *arguments)
+        _kernel(self._device, "separate", layout)(1, 1, stream)
 
     def unpack(self, matrix: Matrix, packed: View, out: Planes[View], stream: int) -> None:
-        self._move("unpack", matrix, out, packed, stream)
-
-    def _move(self, direction: str, matrix: Matrix, planes: Planes[View], packed: View, stream: int) -> None:
-        layout, n, k = layout_of(matrix, self._device.chip), matrix.n, matrix.k
-        kernel = _kernel(self._device, direction, layout)
-        kernel(layout.records(n, k), 1, stream, *plain_arguments(planes, n, k), packed.pointer)
+        layout, (n, k) = layout_of(matrix, self._device.chip), matrix[1:3]
+        arguments = stream, *plain_arguments(out, n, k), packed.pointer
+        _kernel(self._device, "unpack", layout)(layout.records(n, k), 1, *arguments)
 
 
 @cache
 def _kernel(device: Device, name: str, layout: Layout) -> Kernel:
     signature = [] if name == "separate" else [PLAIN, "P"]
-    return Kernel(device, layout.program().binary(device.chip.capability), name, signature, threads=128)
+    return Kernel(device, layout.program().binary(device.chip.capability), name, signature, _THREADS)

@@ -126,7 +126,7 @@ def microseconds(chip: Chip, problem: Problem, tokens: int, tiling: Tiling, expe
     else:
         # One wgmma waits for the tensor cores, for decoding, or for lack of other warps to run.
         warpgroups = tiling.consumers * tiling.resident
-        each = max(width / 2 + 4, 18 + 29 / warpgroups**1.3 + width / 4.4)
+        each = max(width / 2 + 4, 20 + 26 / warpgroups**1.3 + width / 4.2)
         cycles = slabs * problem.layout.step / 16 * each
     cycles = max(cycles, tiling.stage_bytes(problem) / 60) * (1.1 if tiling.stages == 2 else 1)
     compute = rounds * ceil_div(problem.steps, tiling.split) * cycles / 1755

@@ -50,14 +50,9 @@ def load_planes(kit, config, dtype, planes, k):
     layer = kit.layer(
         np.ones((len(planes.codes), k), reference.dtype(dtype)), get_config(config, activations=None)
     )
-    kit.load(
-        layer,
-        {
-            name: kit.tensor(plane)
-            for name, plane in zip(layer._weight.state_dict(), planes.present(), strict=True)
-        },
-    )
-    return layer
+    # Built directly, as loading refuses the NaN scales that the kernels must still decode.
+    state = dict(zip(layer._weight.state_dict(), planes.map(kit.tensor).present(), strict=True))
+    return kit.ql.Linear(layer._weight._recipe.build(state))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -149,17 +149,16 @@ struct WeightDecoder {
 };
 
 // A small float times a one-byte scale is exact in bf16, so one multiply both scales and rebiases.
-// It has the same gain, and so the same range, as the fused integers.
 struct BlockFloatDecoder {
   static constexpr bool SERVES = !Element::IS_INTEGER && sizeof(Scale::Bits) == 1 && packed::GROUPED && SAME<Activation, BFloat16>;
-  static constexpr float UNIT = two_to(BFloat16::BIAS - Element::BIAS - WeightDecoder::GAIN);
+  static constexpr int GAIN = packed::SHIFTED_SCALES ? 127 : 118;  // all that the largest scale has room for
+  static constexpr float UNIT = two_to(BFloat16::BIAS - Element::BIAS - GAIN);
   u32 multipliers;  // one half for each row
 
   BlockFloatDecoder() = default;
   BlockFloatDecoder(ScalePair scales, u32) {
-    const u32 pair = SAME<Scale, E8M0> ? __byte_perm(reinterpret_cast<const u16&>(scales), 0, 0x4140) << BFloat16::MANTISSA
-                                       : BFloat16::pair(scales[0], scales[1]);
-    multipliers = BFloat16::mul(pair, pair_of_two_to<BFloat16>(WeightDecoder::GAIN));
+    multipliers = packed::SHIFTED_SCALES ? __byte_perm(reinterpret_cast<const u16&>(scales), 0, 0x4140) << BFloat16::MANTISSA
+                                         : BFloat16::mul(BFloat16::pair(scales[0], scales[1]), pair_of_two_to<BFloat16>(GAIN));
   }
 
   u32 operator()(const LaneCodes& codes, int pair) const {

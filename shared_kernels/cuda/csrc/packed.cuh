@@ -26,7 +26,10 @@ constexpr int GROUP = GROUPED && BLOCK_COLUMNS < STEP ? BLOCK_COLUMNS : STEP;
 constexpr int GROUPS = GROUPED ? STEP / GROUP : 0;
 
 constexpr int SCALE_ROWS = GROUPED && BLOCK_ROWS > 1 && SAME<Scale, Float32> && !GATED ? 2 : 1;
-constexpr bool ROW_SCALE = !GROUPED || OUTER_SCALE;
+// A row's E8M0 scales are stored shifted, so that its largest reads 2^127, and that one becomes the
+// row's scale. A 16-bit type then has the range for them, however large or small they are.
+constexpr bool SHIFTED_SCALES = GROUPED && SAME<Scale, E8M0> && !EIGHT_BIT;
+constexpr bool ROW_SCALE = !GROUPED || OUTER_SCALE || SHIFTED_SCALES;
 // Decoding by shifts makes a NaN code finite, and a NaN anywhere in a row decides its outputs.
 constexpr bool ROW_NAN = Element::HAS_NAN && !EIGHT_BIT;
 
@@ -64,7 +67,7 @@ inline u32 e2m1_pair(u32 word, int pair) {
 // The scales of a lane's two rows.
 struct alignas(2 / SCALE_ROWS * sizeof(Scale::Bits)) ScalePair {
   Scale::Bits bits[2 / SCALE_ROWS];
-  float operator[](int row) const { return Scale::decode(bits[row / SCALE_ROWS]); }
+  float operator[](int row) const { return Scale::decode(bits[row / SCALE_ROWS]) * (SHIFTED_SCALES ? 0x1p-127f : 1); }
 };
 
 // A lane's share of one tile's step.

@@ -22,6 +22,7 @@ struct Record {
     u8* vector = bytes + threadIdx.x / 32 * TILE_BYTES + (index / 4 * 32 + threadIdx.x % 32) * 16;
     return reinterpret_cast<u32*>(vector)[index % 4];
   }
+  int scale_shift(int row) const { return SHIFTED_SCALES ? max(254 - E8M0::encode(weights.row_scales()[first_row + row]), 0) : 0; }
   Scale::Bits* scales() const { return reinterpret_cast<Scale::Bits*>(bytes + SCALES_AT); }
   u8* zeros() const { return bytes + ZEROS_AT; }
 };
@@ -51,6 +52,18 @@ inline bool has_nan(const Plain& plain, int row) {
   return carries & 0x80 * EACH_BYTE;
 }
 
+// What follows the records. One thread takes one row, before `pack` runs.
+extern "C" __global__ void __launch_bounds__(THREADS) pack_rows(Plain plain, u8* data) {
+  const Weights weights{data, plain.n, plain.k};
+  const int packed_row = blockIdx.x * THREADS + threadIdx.x, row = weights.plain_row(packed_row);
+  if (packed_row >= weights.slabs() * SLAB_ROWS) return;
+  const bool held = row < plain.n;
+  Scale::Bits scale = held ? plain.scale_at(row, 0) : 0;
+  for (int column = 0; SHIFTED_SCALES && held && column < plain.k; column += GROUP) scale = max(scale, plain.scale_at(row, column));
+  weights.row_scales()[packed_row] = OUTER_SCALE && held ? plain.outer_at(row) : Scale::decode(scale);
+  weights.row_bytes()[packed_row] = !held ? 0 : ROW_NAN ? has_nan(plain, row) : ZERO_POINT ? plain.zero_at(row, 0) + Element::MIDDLE : 0;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) pack(Plain plain, u8* data) {
   __shared__ Code codes[SLAB_ROWS][STEP];
   const Record record(data, plain);
@@ -71,18 +84,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(Plain plain, u8* data
 #pragma unroll
   for (int i = 0; i < WORDS; i++) record.word(i) = words[i];
 
-  for (int i = threadIdx.x; i < max(GROUPS, 1) * SLAB_ROWS; i += THREADS) {
-    const int packed_row = record.first_row + i % SLAB_ROWS, row = record.plain_row(i % SLAB_ROWS);
-    const int column = record.first_column + i / SLAB_ROWS * GROUP;
+  for (int i = threadIdx.x; i < GROUPS * SLAB_ROWS; i += THREADS) {
+    const int row = record.plain_row(i % SLAB_ROWS), column = record.first_column + i / SLAB_ROWS * GROUP;
     const bool held = row < plain.n && column < plain.k;
-    const Scale::Bits scale = held ? plain.scale_at(row, column) : 0;
-    const u8 zero = ZERO_POINT && held ? plain.zero_at(row, column) + Element::MIDDLE : 0;
-    if (GROUPED && i % SCALE_ROWS == 0) record.scales()[i / SCALE_ROWS] = scale;
-    if (GROUPED && ZERO_POINT) record.zeros()[i] = zero;
-    if (column == 0) {
-      record.weights.row_scales()[packed_row] = OUTER_SCALE && held ? plain.outer_at(row) : Scale::decode(scale);
-      record.weights.row_bytes()[packed_row] = ROW_NAN ? held && has_nan(plain, row) : zero;
-    }
+    if (i % SCALE_ROWS == 0) record.scales()[i / SCALE_ROWS] = held ? plain.scale_at(row, column) + record.scale_shift(i % SLAB_ROWS) : 0;
+    if (ZERO_POINT) record.zeros()[i] = held ? plain.zero_at(row, column) + Element::MIDDLE : 0;
   }
 }
 
@@ -110,7 +116,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack(Plain plain, u8* da
     const int packed_row = record.first_row + i % SLAB_ROWS, row = record.plain_row(i % SLAB_ROWS);
     const int column = record.first_column + i / SLAB_ROWS * GROUP;
     if (row >= plain.n || column >= plain.k || (!GROUPED && column != 0)) continue;
-    plain.scale_at(row, column) = GROUPED ? record.scales()[i / SCALE_ROWS] : Scale::encode(record.weights.row_scales()[packed_row]);
+    plain.scale_at(row, column) = GROUPED ? record.scales()[i / SCALE_ROWS] - record.scale_shift(i % SLAB_ROWS)
+                                          : Scale::encode(record.weights.row_scales()[packed_row]);
     if (ZERO_POINT)
       plain.zero_at(row, column) = (GROUPED ? record.zeros()[i] : record.weights.row_bytes()[packed_row]) - Element::MIDDLE;
     if (OUTER_SCALE && column == 0) plain.outer_at(row) = record.weights.row_scales()[packed_row];
