@@ -1,5 +1,6 @@
 """Paddle's tensors, places and streams."""
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,7 @@ class PaddleFramework:
     tensor_type: type = Tensor
     transposed = True
     ops: Ops = PaddleOps()
+    address = staticmethod(dlpack.pointer)
     needs_gradient = staticmethod(needs_gradient)
     with_gradient = staticmethod(with_gradient)
 
@@ -56,6 +58,9 @@ class PaddleFramework:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"expected a paddle tensor, got {type(tensor).__name__}")
         return dlpack.view(tensor)
+
+    def signature(self, x: Tensor, bias: Tensor | None) -> Hashable:
+        return self.view(x)[1:], None if bias is None else self.view(bias)[1:]
 
     def stream(self, device: Device) -> int:
         return paddle.base.core._get_current_stream(device.number).raw_stream  # type: ignore[attr-defined]

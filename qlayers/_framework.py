@@ -1,6 +1,6 @@
 """All that qlayers asks of a framework, and the checks that rest on it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from qlayers._framework_ops import Ops
@@ -43,6 +43,12 @@ class Framework(Protocol):
 
     def view(self, tensor: Tensor) -> View:
         """Raises for anything but this framework's tensors."""
+
+    def address(self, tensor: Tensor) -> int:
+        """Its view's pointer."""
+
+    def signature(self, x: Tensor, bias: Tensor | None) -> Hashable:
+        """Equal where views differ in their pointers alone, and much cheaper to get."""
 
     def stream(self, device: Device) -> int:
         """The caller's current stream on a GPU."""

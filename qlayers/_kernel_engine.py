@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from qlayers._engine import Engine
 from qlayers._framework import Device, Framework, Tensor
+from qlayers._kernel_shortcut import Shortcut, shortcut_for
 from qlayers._kernel_staging import Staging, exact_dtype
 from qlayers._mapping.dispatcher import Dispatcher, KernelDispatcher
 from qlayers._mapping.kernel_product import Bindings, KernelProduct
@@ -17,8 +18,12 @@ from shared_kernels.formats import Format, Planes, TensorSpec
 if TYPE_CHECKING:
     from qlayers._methods import Method
 
-# x, and the addresses of bias and y
-_QuantizedProduct = Callable[[Staging, Planes[View], int, int], None]
+_MOST_SHORTCUTS = 128  # for one layer, each for a shape of x
+
+
+class _Bound(NamedTuple):
+    gemm: Callable[..., None]  # a Gemm or a QuantizedGemm
+    decoded: Format | None = None  # that of x, if no kernel takes its codes
 
 
 class KernelEngine(Engine):
@@ -30,7 +35,8 @@ class KernelEngine(Engine):
         super().__init__(framework, device, matrix, method)
         self._backend, self._prepack = backend, backend.prepack
         self._stage = partial(Staging, framework, device, backend)
-        self._bound: dict[object, Callable[..., None]] = {}
+        self._bound: dict[object, _Bound] = {}
+        self._shortcuts: dict[object, Shortcut | None] = {}
         self._addresses: list[int] = []
         self._mapped = Bindings(backend)
 
@@ -98,51 +104,54 @@ class KernelEngine(Engine):
     def linear(
         self, resident: Planes[Tensor], x: Tensor, bias: Tensor | None, input_scale: Tensor | None = None
     ) -> Tensor:
-        framework, (_, n, _, activations, _) = self.framework, self.matrix
+        framework = self.framework
         try:
-            view, bias_view = framework.view(x), None if bias is None else framework.view(bias)
+            address = framework.address
+            key = framework.signature(x, bias), *[address(p) for p in resident if p is not None]
+            shortcut, x_address = self._shortcuts.get(key), address(x)
         except Exception:
             self._check_operands(x, bias)
             raise
-        # Operands are checked in full once for each kind that comes.
-        kind = view.device, view.dtype, view.shape[-1:], bias_view and bias_view[1:]
-        run = self._bindings(resident).get(kind)
-        if run is None:
-            self._check_operands(x, bias)
-            weight = self._checked_views(resident)
-            self._bound[kind] = (
-                self._bind_product(weight, activations, view.dtype)
-                if activations
-                else self._backend.gemm(self.matrix, weight, view.dtype, view.dtype)
-            )
-            run = self._bound[kind]
+        if shortcut and x_address and not x_address % self._backend.x_alignment:
+            bias_address = 0 if bias is None else address(bias)
+            return shortcut(x_address, bias_address, 0 if input_scale is None else address(input_scale))
+        return self._first_linear(key, resident, x, bias, input_scale)
 
+    def _first_linear(
+        self,
+        key: object,
+        resident: Planes[Tensor],
+        x: Tensor,
+        bias: Tensor | None,
+        input_scale: Tensor | None,
+    ) -> Tensor:
+        framework, (_, n, _, activations, _) = self.framework, self.matrix
+        self._check_operands(x, bias)
+        view, bias_view = framework.view(x), None if bias is None else framework.view(bias)
+        bound = self._bind(resident, activations, view.dtype)
         y = framework.empty((*view.shape[:-1], n), view.dtype, self.device)
         if 0 in view.shape:
             return y
         stage = self._stage()
-        bias_address = stage.dense_address(bias_view) if bias_view else 0
-        if activations:
-            run(stage, stage.quantize_input(activations, view, input_scale), bias_address, pointer(y))
-        else:
-            run(*stage.aligned(view), bias_address, pointer(y), stage.stream)
+        planes = stage.quantize_input(activations, view, input_scale) if activations else Planes(view)
+        self._multiply(stage, bound, planes, bias_view, y)
+
+        if not bound.decoded and (bias_view is None or bias_view.strides == (1,)):
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts = {}
+            self._shortcuts[key] = shortcut_for(
+                framework, self.device, self._backend, self.matrix, bound.gemm, view, input_scale is not None
+            )
         return y
 
     def quantized_linear(
         self, resident: Planes[Tensor], x_format: Format, x: Planes[Tensor], bias: Tensor | None, dtype: str
     ) -> Tensor:
-        run = self._bindings(resident).get((x_format, dtype))
-        if run is None:
-            run = self._bound[x_format, dtype] = self._bind_product(
-                self._checked_views(resident), x_format, dtype
-            )
-        tokens = x.codes.shape[0]
+        bound, tokens = self._bind(resident, x_format, dtype), x.codes.shape[0]
         y = self.framework.empty((tokens, self.matrix.n), dtype, self.device)
-        if not tokens:
-            return y
-        stage = self._stage()
-        bias_address = 0 if bias is None else stage.dense_address(self.framework.view(bias))
-        run(stage, stage.quantized_input(x), bias_address, pointer(y))
+        if tokens:
+            stage, bias_view = self._stage(), None if bias is None else self.framework.view(bias)
+            self._multiply(stage, bound, stage.quantized_input(x), bias_view, y)
         return y
 
     def product(self, request: Request) -> Product:
@@ -154,41 +163,28 @@ class KernelEngine(Engine):
             return KernelDispatcher(self.framework, self.device, kernels)
         return super().dispatcher
 
-    def _bindings(self, resident: Planes[Tensor]) -> dict[object, Callable[..., None]]:
+    def _bind(self, resident: Planes[Tensor], x_format: Format | None, dtype: str) -> _Bound:
         # A framework may move a tensor's memory, as torch does to share it between processes.
         addresses = [pointer(plane) for plane in resident if plane is not None]
         if addresses != self._addresses:
-            self._bound, self._addresses = {}, addresses
-        return self._bound
+            self._bound, self._shortcuts, self._addresses = {}, {}, addresses
+        if bound := self._bound.get((x_format, dtype)):
+            return bound
+        backend, weight = self._backend, self._checked_views(resident)
+        if x_format and (direct := backend.quantized_gemm(self.matrix, weight, x_format, dtype)):
+            bound = _Bound(direct)
+        else:
+            x_dtype = exact_dtype(x_format) if x_format else dtype
+            bound = _Bound(backend.gemm(self.matrix, weight, x_dtype, dtype), x_format)
+        return self._bound.setdefault((x_format, dtype), bound)
 
-    def _bind_product(self, weight: Planes[View], x_format: Format, dtype: str) -> _QuantizedProduct:
-        """The product with quantized activations: by a kernel made for them, or after decoding them."""
-        backend, k = self._backend, self.matrix.k
-        if direct := backend.quantized_gemm(self.matrix, weight, x_format, dtype):
-
-            def multiply(stage: Staging, x: Planes[View], bias: int, y: int) -> None:
-                codes, scales = x.codes, x.scales
-                assert scales
-                direct(
-                    codes.pointer,
-                    codes.shape[0],
-                    codes.strides[0],
-                    bias,
-                    y,
-                    stage.stream,
-                    scales.pointer,
-                    scales.strides[1],
-                )
-
-            return multiply
-
-        gemm = backend.gemm(self.matrix, weight, exact_dtype(x_format), dtype)
-
-        def decode_and_multiply(stage: Staging, x: Planes[View], bias: int, y: int) -> None:
-            values = stage.decode(x_format, x, k)
-            gemm(values.pointer, values.shape[0], values.strides[0], bias, y, stage.stream)
-
-        return decode_and_multiply
+    def _multiply(self, stage: Staging, bound: _Bound, x: Planes[View], bias: View | None, y: Tensor) -> None:
+        """Float x is all in `codes`."""
+        if bound.decoded:
+            x = Planes(stage.decode(bound.decoded, x, self.matrix.k))
+        scales = (x.scales.pointer, x.scales.strides[1]) if x.scales else ()
+        bias_address = stage.dense_address(bias) if bias else 0
+        bound.gemm(*stage.aligned(x.codes), bias_address, pointer(y), stage.stream, *scales)
 
     def resident_specs(self) -> Planes[TensorSpec]:
         if self._prepack:

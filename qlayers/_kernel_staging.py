@@ -30,7 +30,7 @@ class Staging:
     def aligned(self, x: View) -> tuple[int, int, int]:
         """The address, number and stride of x's rows, copied if a GEMM cannot read them as they lie."""
         alignment = self._backend.x_alignment
-        tokens, stride = _rows(x.shape, x.strides, x.dtype, alignment)
+        tokens, stride = readable_rows(x.shape, x.strides, x.dtype, alignment)
         if stride and x.pointer % alignment == 0:
             return x.pointer, tokens, stride
         copy = self.gather(x)
@@ -64,7 +64,7 @@ class Staging:
         The static `scale` is a dense vector: of one item, or of one for each row if the format has that.
         """
         x = self.as_matrix(x)
-        size, planes = _input_layout(format, *x.shape, x.device)
+        size, planes = input_layout(format, *x.shape, x.device)
         base = pointer(self._new((size,), "uint8"))
         planes = planes.map(lambda view: View(base + view[0], *view[1:]))
         given: Given = "nothing" if scale is None else "outer" if format.outer_scale else "scales"
@@ -112,7 +112,9 @@ def spans_rows(format: Format) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _rows(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, alignment: int) -> tuple[int, int]:
+def readable_rows(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, alignment: int
+) -> tuple[int, int]:
     """How many tokens x has, and their stride; 0 where a kernel cannot read them as they lie."""
     leading = merged_axes(shape[:-1], strides[:-1])
     stride = leading[0][1] if leading else round_up(shape[-1], 16)
@@ -121,7 +123,7 @@ def _rows(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, alignmen
 
 
 @lru_cache(maxsize=4096)
-def _input_layout(format: Format, tokens: int, k: int, device: tuple[int, int]) -> tuple[int, Planes[View]]:
+def input_layout(format: Format, tokens: int, k: int, device: tuple[int, int]) -> tuple[int, Planes[View]]:
     """The bytes that quantized activations take, and their planes as offsets into those."""
     codes, scales, _, outer = format.planes(tokens, k)
     assert scales

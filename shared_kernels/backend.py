@@ -41,6 +41,10 @@ class QuantizedGemm(Protocol):
         """
 
 
+class Quantizer(Protocol):
+    def __call__(self, source: int, codes: int, scales: int, scratch: int, stream: int) -> None: ...
+
+
 class Prepack(Protocol):
     """A private layout of one byte buffer, with its exact inverse."""
 
@@ -74,6 +78,18 @@ class Backend(Protocol):
 
         `scratch` points at SCRATCH_FLOATS floats when a scale for the whole matrix must be found.
         """
+
+    def quantizer(self, format: Format, source: View, out: Planes[View], given: Given) -> Quantizer:
+        """`quantize` for views like these at other addresses, which are as aligned."""
+
+        def quantize(source_at: int, codes: int, scales: int, scratch: int, stream: int) -> None:
+            assert out.scales
+            planes = out._replace(
+                codes=out.codes._replace(pointer=codes), scales=out.scales._replace(pointer=scales)
+            )
+            self.quantize(format, source._replace(pointer=source_at), planes, stream, given, 0.0, scratch)
+
+        return quantize
 
     def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None: ...
 

@@ -25,6 +25,11 @@ class CupyFramework:
     name, tensor_type, transposed = "cupy", cupy.ndarray, True
     view = staticmethod(dlpack.view)
 
+    address = staticmethod(dlpack.pointer)
+
+    def signature(self, x, bias):
+        return self.view(x)[1:], None if bias is None else self.view(bias)[1:]
+
     def device(self, tensor):
         return Device("gpu", tensor.device.id)
 

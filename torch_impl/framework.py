@@ -1,5 +1,6 @@
 """PyTorch's tensors, devices and streams."""
 
+from collections.abc import Hashable
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -25,6 +26,7 @@ class TorchFramework:
     tensor_type: type = Tensor
     transposed = False
     ops: Ops = TorchOps()
+    address = staticmethod(Tensor.data_ptr)
     needs_gradient = staticmethod(needs_gradient)
     with_gradient = staticmethod(with_gradient)
 
@@ -47,11 +49,15 @@ class TorchFramework:
         return str(dtype).removeprefix("torch.")
 
     def view(self, tensor: Tensor) -> dlpack.View:
-        if torch._C._get_tracing_state() or (torch._C._len_torch_dispatch_stack() and _is_traced_by_fx()):
+        if _is_traced():
             raise RuntimeError("quantized layers cannot be traced: a trace would not record their kernels")
         if tensor.is_neg():  # DLPack would drop the sign.
             raise ValueError("a lazily negated tensor has no memory to read; call resolve_neg() on it")
         return dlpack.view(tensor)
+
+    def signature(self, x: Tensor, bias: Tensor | None) -> Hashable:
+        of_bias = None if bias is None else self.signature(bias, None)
+        return x.shape, x.stride(), x.dtype, x.device, x.is_neg(), type(x), _is_traced(), of_bias
 
     def stream(self, device: Device) -> int:
         return torch._C._cuda_getCurrentRawStream(device.number)
@@ -99,6 +105,12 @@ def _device(native: torch.device) -> Device:
     if getattr(torch.version, "maca", None) or "metax" in torch.__version__:
         return Device("maca", number)
     return Device("xpu" if find_spec("torch_xmlir") else "gpu", number)
+
+
+def _is_traced() -> bool:
+    return bool(
+        torch._C._get_tracing_state() or (torch._C._len_torch_dispatch_stack() and _is_traced_by_fx())
+    )
 
 
 def _is_traced_by_fx() -> bool:

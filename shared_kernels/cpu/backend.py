@@ -3,14 +3,14 @@
 import numpy as np
 
 from shared_kernels import cpu
-from shared_kernels.backend import Gemm, Given, Matrix
+from shared_kernels.backend import Backend, Gemm, Given, Matrix
 from shared_kernels.cpu.mapped import CpuMappedGemm
 from shared_kernels.dlpack import CPU, View
 from shared_kernels.formats import Format, Planes
 from shared_kernels.mapping import Gate, Load, MappedGemm
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     x_alignment = 1
     prepack = None
     dispatch = None

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from shared_kernels.backend import SCRATCH_FLOATS, Given
+from shared_kernels.backend import SCRATCH_FLOATS, Given, Quantizer
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.plain import MATRIX, PLAIN, RUN, matrix_arguments, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
@@ -28,18 +28,32 @@ class Conversions:
         eps: float = 0.0,
         scratch: int = 0,
     ) -> None:
-        (n, k), floats = source.shape, matrix_arguments(source)
-        find_range, quantize, teams = _quantizer(
+        assert out.scales
+        quantize = self.quantizer(format, source, out, given, eps)
+        quantize(source.pointer, out.codes.pointer, out.scales.pointer, scratch, stream)
+
+    def quantizer(
+        self, format: Format, source: View, out: Planes[View], given: Given, eps: float = 0.0
+    ) -> Quantizer:
+        (n, k), (row_stride, column_stride), (rows, columns) = source.shape, source.strides, format.block
+        find_range, encode, teams = _quantizer(
             self.device, format, source.dtype, given, k, n * k >= _MANY_VALUES
         )
-        ranges = min(n, SCRATCH_FLOATS // 2) if scratch else 0
-        if ranges:
-            find_range(ranges, 1, stream, *floats, n, k, scratch)
-        rows, columns = format.block
-        blocks = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
-        quantize(
-            ceil_div(blocks, teams), 1, stream, *plain_arguments(out, n, k), *floats, scratch, ranges, eps
+        blocks = ceil_div(
+            ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns)), teams
         )
+        most_ranges, plain = min(n, SCRATCH_FLOATS // 2), plain_arguments(out, n, k)
+        after_codes, after_scales = plain[1:3], plain[4:]
+
+        def quantize(source: int, codes: int, scales: int, scratch: int, stream: int) -> None:
+            floats, ranges = (source, row_stride, column_stride), scratch and most_ranges
+            if ranges:
+                find_range(ranges, 1, stream, *floats, n, k, scratch)
+            encode(
+                blocks, 1, stream, codes, *after_codes, scales, *after_scales, *floats, scratch, ranges, eps
+            )
+
+        return quantize
 
     def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None:
         n, k = out.shape

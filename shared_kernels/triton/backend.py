@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from shared_kernels.backend import SCRATCH_FLOATS, Gemm, Given, Matrix, QuantizedGemm
+from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Given, Matrix, QuantizedGemm
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
 from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
 from shared_kernels.mapping import Gate, Load, MappedGemm, Tiles
@@ -19,7 +19,7 @@ __all__ = ["TritonBackend", "rejection"]
 _ONE_BLOCK = (WHOLE, WHOLE)
 
 
-class TritonBackend:
+class TritonBackend(Backend):
     """`ptx` allows inline assembly on NVIDIA. By default it does, unless QLAYERS_TRITON_PTX is 0."""
 
     x_alignment = 16
