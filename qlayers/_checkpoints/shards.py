@@ -62,7 +62,7 @@ class Fill:
             self._load_floats(index)
         for index, bias in enumerate(self._biases()):
             layer._load("bias", bias, index, layer._shard.window(index, None))
-        layer.process_weights_after_loading()
+        layer._finish_loading()
 
     def _rehearse(self) -> None:
         """Puts the tensors through a stage of its own, which refuses whatever the layer's would."""
@@ -120,10 +120,10 @@ class Fill:
         layer, framework, excerpt = self._layer, self._job.framework, self._floats(index)
         transposed = framework.transposed != self._job.checkpoint.transposed
         if self._recipe.config is None:  # straight into the weight, with no copy of it beside
-            weight, rows = layer._parameters["weight"].detach(), layer._shard.local(index)
-            write_bands(
-                framework, excerpt, weight[:, rows] if framework.transposed else weight[rows], transposed
-            )
+            rows = layer._shard.local(index)
+            with layer._weight._editing() as weight:
+                part = weight[:, rows] if framework.transposed else weight[rows]
+                write_bands(framework, excerpt, part, transposed)
             return
         dtype = excerpt.tensors.entries[excerpt.name].dtype.replace("float64", "float32")
         shape = (excerpt.rows.length, excerpt.columns.length)[:: -1 if transposed else 1]
