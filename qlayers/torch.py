@@ -1,5 +1,7 @@
 """qlayers for PyTorch."""
 
+from typing import Any as _Any
+
 from qlayers import get_config
 from qlayers._functional import Functional as _Functional
 from qlayers._functions import Functions as _Functions
@@ -55,3 +57,12 @@ load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model
 save_checkpoint = _functions.save_checkpoint
+
+
+def __getattr__(name: str) -> _Any:
+    """`QLayersConfig` needs transformers, so it is imported on first use and left out of `__all__`."""
+    if name != "QLayersConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from torch_impl.integrations.transformers import QLayersConfig
+
+    return QLayersConfig

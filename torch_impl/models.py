@@ -1,6 +1,8 @@
 """Walks and changes torch models."""
 
+import sys
 from collections.abc import Iterable
+from importlib import import_module
 
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
@@ -37,3 +39,6 @@ class TorchModels:
                 module.activation_relu_or_gelu = 0
             elif isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False
+        # The model may be a transformers one or a part of one, whose `save_pretrained` must know our layers.
+        if sys.modules.get("transformers.modeling_utils") and sys.modules["transformers"].__version__ >= "5":
+            import_module("torch_impl.integrations.transformers")

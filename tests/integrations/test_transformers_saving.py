@@ -1,0 +1,149 @@
+"""`save_pretrained` writes the formats of `save_checkpoint`, and `from_pretrained` reads them."""
+
+import json
+import shutil
+
+import pytest
+from safetensors import safe_open
+
+from tests.checks import run_python
+from tests.integrations.tiny_transformers import (
+    TOKENS,
+    Auto,
+    assert_same,
+    hollow,
+    quantized_paths,
+    saved,
+    tiny,
+    torch,
+    transformers,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:.*is not the one saved with")
+FORMATS = {"wint4": "compressed-tensors", "nvfp4": "qlayers"}
+WHOLE, SHARDED = "1GB", "60KB"
+
+
+@pytest.fixture
+def ql(torch_cpu):
+    return torch_cpu.ql
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def file_contents(folder):
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        return file.metadata(), {name: (t.dtype, t.tolist()) for name, t in tensors.items()}
+
+
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_the_files_are_those_of_save_checkpoint(ql, tmp_path, scheme):
+    folder = saved(tmp_path / "float", tie_word_embeddings=True)
+    model = Auto.from_pretrained(folder, quantization_config=ql.QLayersConfig(scheme), dtype=torch.bfloat16)
+    request = model.config.quantization_config
+    model.save_pretrained(tmp_path / "a")
+    ql.save_checkpoint(model, tmp_path / "b")
+    assert config_of(tmp_path / "a")["quantization_config"]["quant_method"] == FORMATS[scheme]
+    assert config_of(tmp_path / "a") == config_of(tmp_path / "b")
+    assert file_contents(tmp_path / "a") == file_contents(tmp_path / "b")
+    assert (tmp_path / "a" / "generation_config.json").is_file()
+    assert model.config.quantization_config is request and not hasattr(model.config, "qlayers")
+
+
+@pytest.mark.parametrize("size", [WHOLE, SHARDED])
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {"tie_word_embeddings": True}), ("gpt_neox", {})])
+def test_our_format_comes_back(ql, tmp_path, kind, settings, size):
+    model = Auto.from_pretrained(saved(tmp_path / "float", kind, **settings))
+    ql.quantize_model(model, "nvfp4", overrides={"mlp": ql.get_config("wint8", symmetric=False)})
+    model.save_pretrained(folder := tmp_path / "ours", max_shard_size=size)
+    assert (folder / "model.safetensors").exists() == (size == WHOLE)
+    assert_same(ql.load_checkpoint(hollow(folder), folder), model)
+    loaded, report = Auto.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert_same(loaded, model)
+    loaded.save_pretrained(folder, max_shard_size=size)  # over the files that it came from
+    assert_same(loaded, model)
+    assert_same(Auto.from_pretrained(folder), model)
+
+
+@pytest.mark.parametrize(("part", "size"), [("", WHOLE), ("model.layers.1", SHARDED)])
+def test_plain_transformers_reads_a_model_quantized_in_place(ql, tmp_path, part, size):
+    pytest.importorskip("compressed_tensors")
+    model, reference = tiny(), tiny()
+    ql.quantize_model(model.get_submodule(part), "wint8")
+    model.save_pretrained(tmp_path, max_shard_size=size)
+    assert_same(ql.load_checkpoint(hollow(tmp_path), tmp_path), model)
+    for path in quantized_paths(ql, model):
+        reference.get_submodule(path).weight.data = model.get_submodule(path).dequantized_weight()
+    with torch.no_grad():
+        assert torch.equal(Auto.from_pretrained(tmp_path)(TOKENS).logits, reference(TOKENS).logits)
+
+
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_paddle_reads_the_shards(ql, paddle_cpu, tmp_path, scheme):
+    def twin(module):
+        paddle = paddle_cpu.lib
+        if isinstance(module, ql.Linear):
+            return paddle.nn.Linear(module.in_features, module.out_features, bias_attr=False)
+        layer = paddle.nn.Layer()
+        for name, parameter in module.named_parameters(recurse=False):
+            layer.add_parameter(name, layer.create_parameter(list(parameter.shape)))
+        for name, child in module.named_children():
+            layer.add_sublayer(name, twin(child))
+        return layer
+
+    model = ql.quantize_model(tiny(num_hidden_layers=1), scheme)
+    model.save_pretrained(tmp_path, max_shard_size="30KB")
+    layers = dict(paddle_cpu.ql.load_checkpoint(twin(model), tmp_path).named_sublayers())
+    paths = quantized_paths(ql, model)
+    assert len(paths) == 8
+    for path in paths:
+        theirs = layers[path].dequantized_weight().numpy().T
+        assert (theirs == model.get_submodule(path).dequantized_weight().numpy()).all()
+
+
+def test_a_save_leaves_nothing_of_the_one_before(ql, tmp_path):
+    saved(tmp_path)
+    model = ql.quantize_model(tiny(), "nvfp4")
+    for size in (SHARDED, WHOLE):
+        model.model.norm.weight.data += 1
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        assert (tmp_path / "model.safetensors.index.json").exists() == (size == SHARDED)
+        assert_same(Auto.from_pretrained(tmp_path), model)
+
+
+def test_refusals(ql, tmp_path):
+    model = ql.quantize_model(tiny(), "nvfp4")
+    for option in ({"variant": "small"}, {"state_dict": model.state_dict()}):
+        with pytest.raises(ValueError, match=f"takes no {next(iter(option))}"):
+            model.save_pretrained(tmp_path, **option)
+    assert not list(tmp_path.iterdir())
+
+    model.save_pretrained(tmp_path, max_shard_size=SHARDED)
+    with pytest.raises(ValueError, match="load it with the class that saved it"):
+        transformers.AutoModel.from_pretrained(tmp_path)
+    config = config_of(tmp_path)
+    config["qlayers"]["format_version"] = 99
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="a newer qlayers"):
+        Auto.from_pretrained(tmp_path)
+
+    model.save_pretrained(tmp_path)
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "model.other.safetensors")
+    with pytest.raises(ValueError, match=r"cannot load model\.other"):
+        Auto.from_pretrained(tmp_path, variant="other")
+
+
+def test_quantize_model_is_enough_to_mend_save_pretrained(ql, tmp_path):
+    """In a process that has never seen `QLayersConfig`."""
+    code = f"""
+import qlayers.torch as ql, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained({str(saved(tmp_path))!r})
+ql.quantize_model(model.model.layers, "nvfp4")
+model.save_pretrained({str(tmp_path)!r})
+"""
+    run_python(code)
+    assert_same(ql.load_checkpoint(hollow(tmp_path), tmp_path), ql.quantize_model(tiny(), "nvfp4", "lm_head"))

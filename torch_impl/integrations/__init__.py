@@ -1,0 +1,1 @@
+"""Fits qlayers into other libraries. Each is imported only when it is used."""

@@ -1,0 +1,45 @@
+"""Device maps, and what stands in a float weight's place until its layer is swapped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+DeviceMap = dict[str, Any] | str | None
+
+
+def check_device_map(device_map: DeviceMap) -> None:
+    """accelerate offloads by assigning to a layer's tensors, which a packed weight cannot follow."""
+    places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise ValueError(
+            f"qlayers cannot offload to the CPU or the disk, but the device map uses {sorted(places)}. "
+            'Give the GPUs more room, or run the whole model with device_map="cpu"'
+        )
+
+
+def stand_in(weight: Tensor, device: torch.device | str | int) -> Tensor:
+    """The weight's shape and dtype, over the memory of one element."""
+    return torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
+
+
+@contextmanager
+def hooks_lifted(model: nn.Module) -> Iterator[None]:
+    """Hands accelerate's hooks, which carry inputs between devices, from linears to what replaces them."""
+    linears = ((path, module) for path, module in model.named_modules() if isinstance(module, nn.Linear))
+    hooks = {path: linear._hf_hook for path, linear in linears if hasattr(linear, "_hf_hook")}
+    if not hooks:
+        yield
+        return
+    from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+
+    for path in hooks:
+        remove_hook_from_module(linear := model.get_submodule(path))
+        # That leaves the class's own forward as an attribute, which would pass for a custom one.
+        if getattr(linear.forward, "__func__", None) is type(linear).forward:
+            vars(linear).pop("forward", None)
+    yield
+    for path, hook in hooks.items():
+        add_hook_to_module(model.get_submodule(path), hook)

@@ -1,0 +1,101 @@
+"""Makes `save_pretrained` write the formats of `save_checkpoint`."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qlayers._checkpoints.record import with_record
+from qlayers._checkpoints.saving import gather
+from qlayers._framework import Device
+from qlayers._host import to_tensor
+from torch_impl.integrations.transformers.config import QLayersConfig
+from torch_impl.integrations.transformers.quantizer import Quantizer
+from torch_impl.layers import Linear
+from torch_impl.lazy import TorchLazy
+
+_UNSUPPORTED = "state_dict", "variant", "distributed_checkpoint"
+_CONFIG_KEYS = "qlayers", "quantization_config", "tie_word_embeddings"
+
+
+def wrap_save_pretrained() -> None:
+    """On the class, since a model cannot know when one of its parts is quantized. Others save as before."""
+    plain = PreTrainedModel.save_pretrained
+
+    @wraps(plain)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
+        # A model with PEFT's adapters saves only those.
+        if getattr(self, "_hf_peft_config_loaded", False) or not any(map(_is_ours, self.modules())):
+            return plain(self, *args, **kwargs)
+        given = inspect.signature(plain).bind(self, *args, **kwargs).arguments
+        for option in _UNSUPPORTED:
+            if given.get(option) not in (None, False):
+                raise ValueError(f"save_pretrained takes no {option} for a model with qlayers' layers")
+        if (folder := Path(given["save_directory"])).is_file():
+            raise NotADirectoryError(f"{folder} is a file; give the checkpoint's folder")
+        with _as_checkpoint(self, folder):
+            plain(self, *args, **kwargs)
+        if given.get("is_main_process", True):
+            _remove_stale_listing(folder)
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+class _Contents(Quantizer):
+    """`save_pretrained` asks the model's quantizer what to write."""
+
+    def __init__(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        super().__init__(QLayersConfig(None))
+        self._contents = tensors, metadata
+
+    def get_state_dict_and_metadata(self, model: Any) -> Any:
+        return self._contents
+
+
+@contextmanager
+def _as_checkpoint(model: Any, folder: Path) -> Iterator[None]:
+    config, arrays = gather(Linear, TorchLazy(), model, folder, None)
+    config, metadata = with_record(config)
+    tensors = {}
+    while arrays:
+        name, array = arrays.popitem()
+        tensors[name] = to_tensor(Linear._framework, array, Device("cpu")).reshape(array.shape)
+    # The config lists layers by the model's own names, so the tensors must not get their old ones back.
+    with (
+        _changed(
+            model,
+            hf_quantizer=_Contents(tensors, metadata),
+            _weight_conversions=[],
+            _keys_to_ignore_on_save=None,
+        ),
+        _changed(model.config, **{key: config[key] for key in _CONFIG_KEYS if key in config}),
+    ):
+        yield
+
+
+@contextmanager
+def _changed(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: value for name, value in vars(owner).items() if name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(before)
+
+
+def _is_ours(module: Any) -> bool:
+    return getattr(module, "_framework", None) is Linear._framework
+
+
+def _remove_stale_listing(folder: Path) -> None:
+    """transformers leaves an earlier save's single file beside new shards, and every reader prefers it."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file() and index.is_file():
+        (single if any(folder.glob("model-00001-of-*.safetensors")) else index).unlink()

@@ -1,0 +1,66 @@
+"""Loads our own format: transformers builds and places the model, and `load_checkpoint` fills it."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.integrations.accelerate import get_device
+
+from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.loading import load_checkpoint
+from qlayers._checkpoints.native import NativeReader
+from qlayers._config import QuantConfig
+from torch_impl.integrations.transformers.placement import DeviceMap, stand_in
+from torch_impl.layers import Linear
+from torch_impl.lazy import TorchLazy
+
+
+class StoredLoad:
+    def __init__(self, model: Any, files: list[Path]) -> None:
+        if not files:
+            raise ValueError("a model in qlayers' format loads from its folder, not from a state dict")
+        self._model, self._folder = model, files[0].parent
+        checkpoint = Checkpoint(self._folder)
+        if not isinstance(reader := checkpoint._reader, NativeReader):
+            raise ValueError(
+                f"the config says qlayers' format, but {checkpoint.tensors.listing} is not in it"
+            )
+        if {entry.file for entry in checkpoint.tensors.entries.values()} != set(files):
+            raise ValueError(f"qlayers reads {checkpoint.tensors.listing}, so it cannot load {files[0].name}")
+        linears = {path for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+        if strangers := sorted(reader.schemes.keys() - linears):
+            raise ValueError(
+                f"{self._folder} has a quantized {strangers[0]}, but {type(model).__name__} has no such "
+                "linear layer; load it with the class that saved it"
+            )
+        self.configs: dict[str, QuantConfig] = {
+            f"{path}.weight": scheme.config for path, scheme in reader.schemes.items()
+        }
+        # transformers reads what the state dict names, and would take codes for floats.
+        self._hiding = model.register_state_dict_post_hook(partial(_hide, self.configs))
+        # `load_checkpoint` is the one to report what is left over.
+        self._ignored, model._keys_to_ignore_on_load_unexpected = (
+            model._keys_to_ignore_on_load_unexpected,
+            {"."},
+        )
+
+    def place(self, device_map: DeviceMap) -> None:
+        """Each quantized weight will be loaded onto the device of its stand-in."""
+        if isinstance(device_map, str):
+            return  # not worked out yet
+        for name in self.configs:
+            linear = self._model.get_submodule(name.removesuffix(".weight"))
+            linear.weight = nn.Parameter(stand_in(linear.weight, get_device(device_map, name)))
+            linear.weight._is_hf_initialized = True
+
+    def finish(self, model: Any) -> None:
+        self._hiding.remove()
+        model._keys_to_ignore_on_load_unexpected = self._ignored
+        load_checkpoint(Linear, TorchLazy(), model, self._folder, None, None, None)
+
+
+def _hide(names: Iterable[str], model: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    for name in names:
+        del state[name]
