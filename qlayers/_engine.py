@@ -1,6 +1,7 @@
 """What a method does for one quantized matrix, on a framework's tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -107,6 +108,10 @@ class Engine(ABC):
     @cached_property
     def dispatcher(self) -> Dispatcher:
         return FrameworkDispatcher(self.framework)
+
+    def variants(self, most_tokens: int) -> list[Callable[[], object]]:
+        """Each compiles a kernel that calls like those so far could take, with other numbers of tokens."""
+        return []
 
     def resident_specs(self) -> Planes[TensorSpec]:
         return self.matrix.format.planes(self.matrix.n, self.matrix.k)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from qlayers import _exchange, _model, _weight
+from qlayers import _exchange, _model, _warmup, _weight
 from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor
 from qlayers._layer import LinearMixin, check_out_dtype
@@ -61,6 +61,14 @@ class Functions:
         The progress bar shows on a terminal, unless `progress` says otherwise.
         """
         _model.quantize_model(self._layer_type, model, config, skip or (), overrides or {}, progress, method)
+        return model
+
+    def warmup(self, model: Module, max_tokens: int = 8192, *, progress: bool | None = None) -> Module:
+        """Compiles, on all cores, every kernel that up to `max_tokens` could take. Returns the model.
+
+        Call it once the model is loaded, on its device and in its dtype. It runs no collective.
+        """
+        _warmup.warmup(self._layer_type, model, max_tokens, progress)
         return model
 
     def load_checkpoint(

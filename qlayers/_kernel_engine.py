@@ -11,7 +11,7 @@ from qlayers._kernel_staging import Staging, exact_dtype
 from qlayers._mapping.dispatcher import Dispatcher, KernelDispatcher
 from qlayers._mapping.kernel_product import Bindings, KernelProduct
 from qlayers._mapping.product import Product, Request
-from shared_kernels.backend import Given, MappingBackend, Matrix
+from shared_kernels.backend import Given, ManyKernels, MappingBackend, Matrix
 from shared_kernels.dlpack import View, pointer
 from shared_kernels.formats import Format, Planes, TensorSpec
 
@@ -185,6 +185,10 @@ class KernelEngine(Engine):
         scales = (x.scales.pointer, x.scales.strides[1]) if x.scales else ()
         bias_address = stage.dense_address(bias) if bias else 0
         bound.gemm(*stage.aligned(x.codes), bias_address, pointer(y), stage.stream, *scales)
+
+    def variants(self, most_tokens: int) -> list[Callable[[], object]]:
+        gemms = [*(bound.gemm for bound in self._bound.values()), *self._mapped.gemms()]
+        return [job for gemm in gemms if isinstance(gemm, ManyKernels) for job in gemm.variants(most_tokens)]
 
     def resident_specs(self) -> Planes[TensorSpec]:
         if self._prepack:

@@ -43,6 +43,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "save_checkpoint",
+    "warmup",
 ]
 
 functional = _Functional(Linear._framework)
@@ -55,3 +56,4 @@ load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model
 save_checkpoint = _functions.save_checkpoint
+warmup = _functions.warmup

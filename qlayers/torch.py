@@ -45,6 +45,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "save_checkpoint",
+    "warmup",
 ]
 
 functional = _Functional(Linear._framework)
@@ -57,6 +58,7 @@ load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model
 save_checkpoint = _functions.save_checkpoint
+warmup = _functions.warmup
 
 
 def __getattr__(name: str) -> _Any:

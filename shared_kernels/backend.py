@@ -1,6 +1,7 @@
 """What every back end offers. A back end is bound to one device, and its caller allocates."""
 
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from shared_kernels.dlpack import View
 from shared_kernels.formats import Format, Planes
@@ -39,6 +40,14 @@ class QuantizedGemm(Protocol):
         `stride` is a multiple of 16, and every column can be read that far. A scale for the whole
         of x is the first alone.
         """
+
+
+@runtime_checkable
+class ManyKernels(Protocol):
+    """A product of any kind that has more kernels than doubling the tokens again and again would meet."""
+
+    def variants(self, most_tokens: int) -> Iterable[Callable[[], object]]:
+        """Each compiles one. Those for the same kernel are equal."""
 
 
 class Quantizer(Protocol):

@@ -29,6 +29,9 @@ class Bindings:
         self._addresses: list[int] = []
         self._bound: dict[object, Binding] = {}
 
+    def gemms(self) -> list[MappedGemm]:
+        return [binding.gemm for binding in self._bound.values()]
+
     def of(self, request: Request) -> dict[object, Binding]:
         addresses = [pointer(plane) for expert in request.experts for plane in expert.resident.present()]
         if addresses != self._addresses:

@@ -1,8 +1,9 @@
 """The GEMM kernels: how each is built for a tiling, and launched."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from math import gcd
+from typing import NamedTuple
 
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.problem import MmaTiling, Problem, Tiling
@@ -25,6 +26,7 @@ class CudaGemm:
 
     def __init__(self, device: Device, problem: Problem, weights: int) -> None:
         self._weights, self._launches = weights, _launches(device, problem)
+        self.variants = partial(_variants, device, problem)
 
     def __call__(
         self,
@@ -55,8 +57,14 @@ class _Launches(dict[int, Launch]):
 _launches = cache(_Launches)
 
 
+@cache
+def _variants(device: Device, problem: Problem, most_tokens: int) -> set["Variant"]:
+    counts = 1, 4, 8, *range(16, most_tokens + 16, 16)
+    return {variant(device, problem, choose_tiling(device.chip, problem, tokens)) for tokens in counts}
+
+
 def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launch:
-    n, k, kernel = problem.n, problem.k, kernel_for(device, problem, tiling)
+    n, k, kernel = problem.n, problem.k, variant(device, problem, tiling)()
     across, down = grid(device.chip, problem, tokens, tiling)
     if isinstance(tiling, MmaTiling):
 
@@ -117,9 +125,20 @@ def program(problem: Problem, tiling: Tiling) -> Program:
     )
 
 
-def kernel_for(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
+class Variant(NamedTuple):
+    """Called, it gives its kernel, compiled and loaded once."""
+
+    device: Device
+    problem: Problem
+    tiling: Tiling
+
+    def __call__(self) -> Kernel:
+        return _kernel(*self)
+
+
+def variant(device: Device, problem: Problem, tiling: Tiling) -> Variant:
     # Of the sizes, a kernel is compiled only for what divides N.
-    return _kernel(device, problem._replace(n=gcd(problem.n, 4), k=0), tiling)
+    return Variant(device, problem._replace(n=gcd(problem.n, 4), k=0), tiling)
 
 
 @cache

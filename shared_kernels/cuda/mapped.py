@@ -1,9 +1,10 @@
 """The GEMM kernels under a row mapping: the width of its tiles, and their launch."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import product
 from math import ceil, erf, sqrt
 
-from shared_kernels.cuda.gemm import grid, kernel_for
+from shared_kernels.cuda.gemm import Variant, grid, variant
 from shared_kernels.cuda.problem import Problem, WgmmaTiling
 from shared_kernels.cuda.tiling import WIDTHS, choose_mapped_tiling, microseconds, takes_wgmma
 from shared_kernels.dlpack import ITEM_BYTES, View
@@ -12,11 +13,15 @@ from shared_kernels.gpu.driver import Chip, Device, tensor_map
 from shared_kernels.gpu.launcher import Kernel
 from shared_kernels.mapping import Load, Tiles
 
+# Tilings are chosen for these alone, so that all can be compiled ahead.
+_CAPACITIES = (*range(1, 64), *(step << shift for shift in range(4, 10) for step in range(4, 8)))
+
 
 class CudaMappedGemm:
     def __init__(self, device: Device, problem: Problem, experts: tuple[int, int], gate_limit: float) -> None:
         self._device, self._problem, self._gate_limit = device, problem, gate_limit
         self._weights, self._expert_bytes = experts[0], experts[1] - experts[0]
+        self._uses: set[tuple[int, bool]] = set()  # the fanout, and whether with factors
 
     def __call__(
         self,
@@ -29,6 +34,7 @@ class CudaMappedGemm:
         stream: int,
     ) -> None:
         problem, codes = self._problem, x.codes
+        self._uses.add((fanout, bool(factors)))
         kernel, blocks, box_rows = _plan(
             self._device, problem, fanout, bool(factors), tiles.capacity, tiles.width
         )
@@ -49,16 +55,28 @@ class CudaMappedGemm:
         x_map = [tensor_map(self._device, *matrix, box_rows)] if box_rows else []
         kernel(*blocks, stream, *operands, *experts, tiles.width, self._gate_limit, *x_map)
 
+    def variants(self, most_tokens: int) -> set[Variant]:
+        """For any number of tokens and any routing, in the ways that it has been called."""
+        problems = (self._problem._replace(fanout=fanout, factors=factors) for fanout, factors in self._uses)
+        return {one for problem in problems for one in _variants(self._device, problem)}
+
+
+@cache
+def _variants(device: Device, problem: Problem) -> set[Variant]:
+    tilings = product(_widths(device.chip, problem), _CAPACITIES)
+    return {variant(device, problem, choose_mapped_tiling(device.chip, problem, *sizes)) for sizes in tilings}
+
 
 @lru_cache(maxsize=4096)
 def _plan(
     device: Device, problem: Problem, fanout: int, factors: bool, capacity: int, width: int
 ) -> tuple[Kernel, tuple[int, int], int]:
     problem = problem._replace(fanout=fanout, factors=factors)
-    tiling = choose_mapped_tiling(device.chip, problem, width, capacity)
+    about = next((known for known in _CAPACITIES if known >= capacity), _CAPACITIES[-1])
+    tiling = choose_mapped_tiling(device.chip, problem, width, about)
     blocks = grid(device.chip, problem, capacity * width, tiling)
     return (
-        kernel_for(device, problem, tiling),
+        variant(device, problem, tiling)(),
         blocks,
         width // tiling.twins if isinstance(tiling, WgmmaTiling) else 0,
     )
@@ -75,7 +93,12 @@ def tile_width(chip: Chip, problem: Problem, load: Load) -> int:
         # An expert's tiles run together, so only the first reads its weights from memory.
         return microseconds(chip, problem, tiles * width, tiling, min(tiles, load.experts))
 
-    return min((width for width in WIDTHS if width <= 176 or not problem.x_format), key=cost)
+    return min(_widths(chip, problem), key=cost)
+
+
+def _widths(chip: Chip, problem: Problem) -> list[int]:
+    widest = 32 if not takes_wgmma(chip, problem) else 176 if problem.x_format else 256
+    return [width for width in WIDTHS if width <= widest]
 
 
 def _expected_tiles(load: Load, width: int) -> int:

@@ -19,8 +19,9 @@ def takes_wgmma(chip: Chip, problem: Problem) -> bool:
 
 
 def choose_tiling(chip: Chip, problem: Problem, tokens: int) -> Tiling:
+    """Above 8 tokens, it changes only after a multiple of 16."""
     if takes_wgmma(chip, problem) and (tokens > 4 or problem.x_format):
-        return _wgmma_tiling(chip, problem, round_up(tokens, 16), WIDTHS)
+        return _wgmma_tiling(chip, problem, round_up(tokens, 16 if tokens <= 1024 else 64), WIDTHS)
     width = next((w for w in (2, 4, 8, 16) if tokens <= w), 16 if problem.dtype == "float32" else 32)
     return _mma_tiling(chip, problem, tokens, width)
 

@@ -7,12 +7,14 @@ folder without locks and a damaged entry is simply compiled again.
 import hashlib
 import os
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_building: dict[str, threading.Lock] = {}
 
 
 def folder() -> Path:
@@ -24,6 +26,11 @@ def folder() -> Path:
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns. `key` must hold everything that the result depends on."""
     name = hashlib.sha256(key.encode()).hexdigest()
+    with _building.setdefault(name, threading.Lock()):  # Threads that want the same entry build it once.
+        return _read_or_build(name, build)
+
+
+def _read_or_build(name: str, build: Callable[[], bytes]) -> bytes:
     path = folder() / name
     with suppress(OSError):
         entry = path.read_bytes()
