@@ -1,118 +1,126 @@
-"""Times the public layer beside its peers: python -m tests.benchmarks.gpu_linear
+"""Dense layers beside their peers: the main table, and the search for cliffs at other sizes."""
 
-Needs `pip install humming-kernels`. A figure is microseconds summed over a model's projections.
-"""
-
-import argparse
 import copy
-from collections import Counter, defaultdict
 from functools import partial
 
 import torch
-from humming.layer import HummingLayer
 
 import qlayers.torch as ql
-from tests.benchmarks.timing import copies, gpu_microseconds, host_microseconds
+from tests.benchmarks import gpu_shapes as shapes
+from tests.benchmarks import peers, timing
+from tests.benchmarks.gpu_results import OURS, cell, print_table, speedup
 
-# (N, K) of Llama-3-8B's qkv, o, gate_up and down projections.
-SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
-# Humming's weight and input configs for each scheme.
-HUMMING = {
-    "wint4": ({"dtype": "int4", "group_size": 128}, None),
-    "wint8": ({"dtype": "int8"}, None),
-    "mxfp4": ({"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}, None),
-    "block_wise_fp8": (
-        {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128, "scale_type": "block"},
-        {"dtype": "float8e4m3", "group_size": 128},
-    ),
-    "wfp8afp8": ({"dtype": "float8e4m3"}, {"dtype": "float8e4m3"}),
-}
+# Dense 16-bit TFLOPS, from NVIDIA's data sheets. FP8 has twice as many.
+PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989}
+CLIFF = 0.8
 
 
-def humming_layer(linear, scheme):
-    (n, k), (weights, inputs) = linear.weight.shape, copy.deepcopy(HUMMING[scheme])
-    layer = HummingLayer(
-        shape_n=n, shape_k=k, weight_config=weights, input_config=inputs, torch_dtype=linear.weight.dtype
-    ).cuda()
-    layer.load_from_unquantized(linear.weight.data)
-    layer.transform()
-    return layer
+def table(results, options):
+    """Microseconds summed over Llama-3-8B's four projections, in bf16."""
+    token_counts = options.tokens or shapes.TABLE_TOKENS
+    weights = _compiled_weights(shapes.TABLE_MODELS, "bfloat16", options.schemes, token_counts)
+    bandwidth = timing.bytes_per_microsecond()
+    results.record(section="table", bytes_per_microsecond=bandwidth)
+    print(f"Memory's limit is the measured {bandwidth / 1e6:.2f} TB/s.", end=" ")
+    print(f"The tensor cores' is {cell(options.peak_tflops, '{:g}')} TFLOPS, and twice that in FP8.\n")
+    for model, projections in weights.items():
+        races = _measure(results, projections, options.schemes, token_counts, 9, section="table", model=model)
+        totals = [_summed(race) for race in races.values()]
+        for scheme in options.schemes:
+            rivals = peers.peers_of(scheme)
+            rows = {
+                peers.title(one): [cell(times.get(one)) for times in totals]
+                for one in [(OURS, scheme), *rivals]
+            }
+            rows["Fastest peer over qlayers"] = [
+                cell(speedup(t, scheme, rivals), "**{:.2f}**") for t in totals
+            ]
+            limits = _limits(projections.values(), scheme, token_counts, bandwidth, options.peak_tflops)
+            rows["Share of the limit"] = [
+                f"{least / times[OURS, scheme]:.0%} {limit}" if (OURS, scheme) in times else cell(None)
+                for (least, limit), times in zip(limits, totals, strict=True)
+            ]
+            print_table(f"`{scheme}`, M", token_counts, rows)
 
 
-def scaled_mm_layer(linear, scheme):
-    """torch._scaled_mm, fed by our quantizer."""
-    codes, scales = ql.quantize(linear.weight, scheme).state_dict().values()
-    quantize = ql.functional.fp8_per_token_quant
-    if scheme == "block_wise_fp8":
-        quantize = partial(ql.functional.fp8_per_token_group_quant, group_size=128, column_major_scales=True)
+def cliffs(results, options):
+    """The fastest peer's time over ours, summed over a model's projections, and for the worst of them."""
+    token_counts = options.tokens or shapes.CLIFF_TOKENS
+    for dtype in options.dtypes:
+        points = []
+        for model, weights in _compiled_weights(
+            shapes.CLIFF_MODELS, dtype, options.schemes, token_counts
+        ).items():
+            races = _measure(
+                results, weights, options.schemes, token_counts, 5, section="cliffs", model=model
+            )
+            rows = {}
+            for scheme in options.schemes:
+                rivals, cells = peers.peers_of(scheme), rows.setdefault(f"`{scheme}`", [])
+                for tokens, race in races.items():
+                    ratios = {name: ratio for name in race if (ratio := speedup(race[name], scheme, rivals))}
+                    points += [(r, f"`{scheme}`, {model}, {name}, M={tokens}") for name, r in ratios.items()]
+                    total = speedup(_summed(race), scheme, rivals)
+                    cells.append(f"{total:.2f} ({min(ratios.values()):.2f})" if total else cell(None))
+            print_table(f"{model}, {dtype}, M", token_counts, rows)
+        under = sum(ratio < CLIFF for ratio, _ in points)
+        print(f"In {dtype}, {under} of {len(points)} single points are under {CLIFF}. The worst:\n")
+        print(*(f"- {ratio:.2f}: {where}" for ratio, where in sorted(points)[:5]), "", sep="\n", flush=True)
 
-    def multiply(x):
-        x_codes, x_scales = quantize(x)
-        return torch._scaled_mm(x_codes, codes.T, x_scales, scales.T, out_dtype=x.dtype)
 
-    return multiply
-
-
-def contenders(scheme, n, k):
-    linear = torch.nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
-    linear.weight.normal_(std=0.02)
-    count = copies(ql.quantize(linear.weight, scheme).nbytes)
-    layers = {
-        "qlayers": [ql.Linear.from_float(linear, scheme) for _ in range(count)],
-        "Humming": [humming_layer(linear, scheme) for _ in range(count)],
-        "cuBLAS bf16": [copy.deepcopy(linear) for _ in range(copies(2 * n * k))],
+def _compiled_weights(models, dtype, schemes, token_counts):
+    """Random weights by model and projection, with every contender's kernels compiled for them."""
+    weights = {
+        model: {
+            name: peers.random_weight(*shape, dtype=getattr(torch, dtype)) for name, shape in sizes.items()
+        }
+        for model, sizes in models.items()
     }
-    if ql.get_config(scheme).activations:
-        layers["`torch._scaled_mm`"] = [scaled_mm_layer(linear, scheme) for _ in range(count)]
-    return layers, linear
+    every = [weight for projections in weights.values() for weight in projections.values()]
+    peers.compile_linears(peers.contenders_of(schemes), every, token_counts)
+    return weights
 
 
-def measure(scheme, token_counts, verbose):
-    totals, host = defaultdict(Counter), {}
-    for n, k in SHAPES:
-        layers, linear = contenders(scheme, n, k)
+def _measure(results, weights, schemes, token_counts, rounds, **labels):
+    """Microseconds by token count, projection and contender."""
+    races = {tokens: {} for tokens in token_counts}
+    for projection, weight in weights.items():
+        (n, k), dtype = weight.shape, str(weight.dtype).removeprefix("torch.")
+        labels |= {"projection": projection, "n": n, "k": k, "dtype": dtype}
+        layers = {}
+        for contender in peers.contenders_of(schemes):
+            with results.attempt(*contender, **labels):
+                layer = peers.make_linear(contender, weight)
+                count = timing.copies(_weight_bytes(weight, contender[1]))
+                layers[contender] = [layer, *(copy.deepcopy(layer) for _ in range(count - 1))]
         for tokens in token_counts:
-            x = torch.randn(tokens, k, device="cuda", dtype=torch.bfloat16)
-            expected, times = linear(x).float(), {}
-            for name, many in layers.items():
-                if scheme == "block_wise_fp8" and "scaled_mm" in name and tokens % 4:
-                    continue  # it refuses these
-                assert (many[0](x) - expected).norm() < 0.15 * expected.norm(), f"{name} is wrong"
-                times[name] = gpu_microseconds([partial(one, x) for one in many])
-            totals[tokens].update(times)
-            if verbose:
-                print(f"{scheme} N={n} K={k} M={tokens}:", *(f"{name} {t:.1f}" for name, t in times.items()))
-        x = torch.randn(4, k, device="cuda", dtype=torch.bfloat16)
-        host = host or {name: host_microseconds(partial(many[0], x)) for name, many in layers.items()}
-    return totals, host
+            x = peers.normal(tokens, k, dtype=weight.dtype)
+            expected = x.float() @ weight.float().T
+            entries = {
+                one: partial(peers.checked_calls, many, one[1], [x], expected) for one, many in layers.items()
+            }
+            races[tokens][projection] = results.race(entries, rounds, **labels, tokens=tokens)
+    return races
 
 
-def report(scheme, totals, host):
-    def row(title, cells):
-        print(f"| {title} | {' | '.join(cells)} |")
-
-    def ratio(times):
-        return min(time for name, time in times.items() if name != "qlayers") / times["qlayers"]
-
-    row(f"`{scheme}`, M", map(str, totals))
-    print("|---" * (len(totals) + 1) + "|")
-    for name in host:
-        row(name, (f"{times[name]:.1f}" if name in times else "refuses" for times in totals.values()))
-    row("Fastest peer over qlayers", (f"**{ratio(times):.2f}**" for times in totals.values()))
-    print("\nHost time of an eager call:", ", ".join(f"{name} {t:.1f}" for name, t in host.items()), "\n")
+def _summed(race):
+    """Over the projections, for the contenders that ran them all."""
+    first, *_ = every = list(race.values())
+    return {one: sum(times[one] for times in every) for one in first if all(one in times for times in every)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--schemes", nargs="+", default=list(HUMMING), choices=HUMMING)
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
-    parser.add_argument("--verbose", action="store_true", help="print each projection too")
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, microseconds\n")
-    for scheme in options.schemes:
-        report(scheme, *measure(scheme, options.tokens, options.verbose))
+def _weight_bytes(weight, scheme):
+    return weight.numel() * shapes.WEIGHT_BITS[scheme] / 8
 
 
-if __name__ == "__main__":
-    main()
+def _limits(weights, scheme, token_counts, bandwidth, peak_tflops):
+    """For each token count, the fewest microseconds that the card allows, and which limit sets them."""
+    stored = sum(_weight_bytes(weight, scheme) for weight in weights)
+    token_bytes = sum(sum(weight.shape) * weight.itemsize for weight in weights)
+    token_flops = sum(2 * weight.numel() for weight in weights)
+    for tokens in token_counts:
+        bounds = [((stored + tokens * token_bytes) / bandwidth, "memory")]
+        if peak_tflops:
+            peak = peak_tflops * 1e6 * (2 if ql.get_config(scheme).activations else 1)
+            bounds.append((tokens * token_flops / peak, "tensor cores"))
+        yield max(bounds)

@@ -1,0 +1,101 @@
+"""The linear layers that are compared: ours and its peers, each made from the same float weight."""
+
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+import qlayers.torch as ql
+from tests.benchmarks.gpu_compile import compile_ahead
+from tests.benchmarks.gpu_results import OURS, check
+from tests.benchmarks.peers_humming import HummingLinear
+from tests.benchmarks.timing import DEVICE
+
+CUBLAS = "cuBLAS", None
+
+
+def normal(*shape, dtype=torch.bfloat16, std=1.0):
+    return torch.empty(shape, device=DEVICE, dtype=dtype).normal_(std=std)
+
+
+def random_weight(*shape, dtype=torch.bfloat16):
+    return normal(*shape, dtype=dtype, std=0.02)
+
+
+def float_linear(weight, scheme=None):
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return linear
+
+
+def our_linear(weight, scheme):
+    return ql.Linear.from_float(float_linear(weight), scheme)
+
+
+class ScaledMmLinear(torch.nn.Module):
+    """`torch._scaled_mm`, fed by our quantizer."""
+
+    def __init__(self, weight, scheme):
+        super().__init__()
+        self.codes, self.scales = ql.quantize(weight, scheme).state_dict().values()
+        self.by_block = scheme == "block_wise_fp8"
+
+    def forward(self, x):
+        if not self.by_block:
+            codes, scales = ql.functional.fp8_per_token_quant(x)
+        elif x.shape[0] % 4:
+            raise ValueError("with block scales, it takes tokens only in multiples of 4")
+        else:
+            codes, scales = ql.functional.fp8_per_token_group_quant(
+                x, group_size=128, column_major_scales=True
+            )
+        return torch._scaled_mm(codes, self.codes.T, scales, self.scales.T, out_dtype=x.dtype)
+
+
+_MAKERS = {
+    OURS: our_linear,
+    "Humming": HummingLinear,
+    "cuBLAS": float_linear,
+    "torch._scaled_mm": ScaledMmLinear,
+}
+
+
+def peers_of(scheme):
+    fp8 = [("torch._scaled_mm", scheme)] if ql.get_config(scheme).activations else []
+    return [("Humming", scheme), CUBLAS, *fp8]
+
+
+def contenders_of(schemes):
+    return list(dict.fromkeys(one for scheme in schemes for one in [(OURS, scheme), *peers_of(scheme)]))
+
+
+def title(contender):
+    return {"cuBLAS": "cuBLAS bf16", "torch._scaled_mm": "`torch._scaled_mm`"}.get(contender[0], contender[0])
+
+
+def make_linear(contender, weight):
+    name, scheme = contender
+    return _MAKERS[name](weight, scheme)
+
+
+def check_linear(layer, scheme, x, weight):
+    check(layer(x), x @ weight.T, scheme)
+
+
+def checked_calls(layers, scheme, inputs, expected):
+    """A call of each copy of a layer."""
+    calls = [partial(layer, *inputs) for layer in layers]
+    for call in calls[:-1]:
+        call()  # a first call may do work that a graph must not hold
+    check(calls[-1](), expected, scheme)
+    return calls
+
+
+def compile_linears(contenders, weights, token_counts):
+    def run(contender, weight):
+        layer = make_linear(contender, weight)
+        for tokens in token_counts:
+            with suppress(ValueError):  # a token count that it refuses
+                layer(weight.new_zeros(tokens, weight.shape[1]))
+
+    compile_ahead([partial(run, contender, weight) for weight in weights for contender in contenders])
