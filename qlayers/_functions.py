@@ -9,11 +9,16 @@ from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor
 from qlayers._layer import LinearMixin, check_out_dtype
 from qlayers._lazy import Lazy
+from qlayers._moe.layer import MoEMixin
 from qlayers._weight import QuantizedWeight
 
 
 class Functions:
-    def __init__(self, layer_type: type[LinearMixin], lazy: Lazy) -> None:
+    def __init__(
+        self, layer_type: type[LinearMixin], lazy: Lazy, experts_type: type[MoEMixin] | None = None
+    ) -> None:
+        """`experts_type` takes the place of transformers' fused experts, in the framework that has them."""
+        self._experts_type = experts_type
         self._layer_type, self._framework, self._lazy = layer_type, layer_type._framework, lazy
 
     def quantize(
@@ -53,14 +58,16 @@ class Functions:
         progress: bool | None = None,
         method: str | None = None,
     ) -> Module:
-        """Replaces the model's linear layers in place, and returns the model.
+        """Replaces the model's linear layers and transformers' fused experts in place, and returns the model.
 
         Layers that match a pattern in `skip` stay float, as do those tied to a weight that stays
         float. `overrides` maps patterns to other configs; the first match wins. A pattern is a
         glob over whole names in a layer's dotted path, or "re:" and a regular expression.
         The progress bar shows on a terminal, unless `progress` says otherwise.
         """
-        _model.quantize_model(self._layer_type, model, config, skip or (), overrides or {}, progress, method)
+        _model.quantize_model(
+            self._layer_type, model, config, skip or (), overrides or {}, progress, method, self._experts_type
+        )
         return model
 
     def warmup(self, model: Module, max_tokens: int = 8192, *, progress: bool | None = None) -> Module:
@@ -83,8 +90,8 @@ class Functions:
         """Loads safetensors from a folder or a Hub name into the model, and returns the model.
 
         Linear layers that the files hold quantized become `Linear`s with those codes and scales.
-        Tensor-parallel layers read their own shards. Whatever cannot be loaded as it is stored is
-        refused before the model is touched.
+        So do transformers' fused experts become `FusedMoE`s. Parallel layers read their own shards.
+        Whatever cannot be loaded as it is stored is refused before the model is touched.
 
         The model may be built on the meta device or under `LazyGuard`. It ends up on `device`, if given.
         `packed_modules_mapping` names a fused layer's parts, as in `{"w13": ["w1", "w3"]}`.
@@ -94,7 +101,14 @@ class Functions:
         from qlayers._checkpoints.loading import load_checkpoint
 
         load_checkpoint(
-            self._layer_type, self._lazy, model, folder, device, packed_modules_mapping, paddle_arch
+            self._layer_type,
+            self._lazy,
+            model,
+            folder,
+            device,
+            packed_modules_mapping,
+            paddle_arch,
+            self._experts_type,
         )
         return model
 
@@ -132,7 +146,7 @@ class Functions:
 
         The format is compressed-tensors' where that holds every layer exactly, and otherwise our own.
         A checkpoint already in the folder stays whole until the new one is. Other files are kept.
-        Fused layers are saved as their parts, named as for `load_checkpoint`. A rank's shard is refused.
+        Fused layers and experts are saved as their parts, named as for loading. A rank's shard is refused.
         """
         from qlayers._checkpoints.saving import save_checkpoint
 

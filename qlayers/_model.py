@@ -1,13 +1,13 @@
-"""Swaps a model's float linears for quantized ones."""
+"""Swaps a model's float linears and fused experts for quantized ones."""
 
 import dis
 import inspect
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from tqdm.auto import tqdm
@@ -15,8 +15,12 @@ from tqdm.auto import tqdm
 from qlayers._config import ConfigLike, QuantConfig, get_config
 from qlayers._framework import Models, Module
 from qlayers._layer import LinearMixin, check_bias, has_own_forward
+from qlayers._moe import foreign
+from qlayers._moe.layer import MoEMixin
 from qlayers._recipe import Recipe
 from qlayers._weight import QuantizedWeight, quantize_by, recipe_for
+
+Rules = Sequence[tuple[str, ConfigLike | None]]  # patterns, of which the first that matches counts
 
 
 class Place(NamedTuple):
@@ -38,6 +42,7 @@ def quantize_model(
     overrides: Mapping[str, ConfigLike | None],
     progress: bool | None,
     method: str | None,
+    experts_type: type[MoEMixin] | None = None,
 ) -> None:
     framework, models = layer_type._framework, layer_type._models
     if not isinstance(model, models.module_type):
@@ -46,15 +51,22 @@ def quantize_model(
         )
     if isinstance(model, models.linear_type):
         raise TypeError("a lone linear cannot be replaced in place; use Linear.from_float")
-    rules = [(pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)]
-    users = count_users(models, model)
-    work = plan(models, model, users, get_config(config), [*rules, *overrides.items()])
+    rules = [
+        *((pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)),
+        *overrides.items(),
+    ]
+    users, default = count_users(models, model), get_config(config)
+    experts = _plan_experts(layer_type, experts_type, model, users, default, rules, method)
+    work = plan(models, model, users, default, rules, bool(experts))
 
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
-    checked = [(places, _check(layer_type, places, chosen, method)) for places, chosen in work]
+    swaps = [
+        partial(_swap, layer_type, places, _check(layer_type, places, chosen, method), users)
+        for places, chosen in work
+    ]
     hidden = None if progress is None else not progress
-    for places, recipe in tqdm(checked, "Quantizing", unit="layer", disable=hidden, leave=False):
-        _swap(layer_type, places, recipe, users)
+    for swap in tqdm([*experts, *swaps], "Quantizing", unit="layer", disable=hidden, leave=False):
+        swap()
     models.finish(model)
 
 
@@ -68,14 +80,16 @@ def plan(
     model: Module,
     users: Counter[int],
     default: QuantConfig | None,
-    rules: list[tuple[str, ConfigLike | None]],
+    rules: Rules,
+    has_other_work: bool = False,
 ) -> list[tuple[list[Place], QuantConfig]]:
     """The weights to quantize, each with every place that uses it."""
     configs = [(pattern, get_config(config)) for pattern, config in rules]
     sharing: dict[int, list[tuple[Place, Module]]] = defaultdict(list)
-    for place, linear in _linears(models, model, ""):
+    for place, linear in _find(models, model, lambda module: isinstance(module, models.linear_type)):
         sharing[models.address(linear.weight) or id(linear)].append((place, linear))
     paths = [place.path for group in sharing.values() for place, _ in group]
+    paths += [place.path for place, _ in _find(models, model, partial(foreign.holds_fused_experts, models))]
     for pattern, _ in configs:
         if paths and not any(_matches(pattern, path) for path in paths):
             _warn(f"the pattern {pattern!r} matches no float linear layer")
@@ -83,20 +97,64 @@ def plan(
     work = []
     for address, group in sharing.items():
         places, linears = [place for place, _ in group], {id(linear): linear for _, linear in group}
-        wanted = {next((c for pattern, c in configs if _matches(pattern, p.path)), default) for p in places}
-        if None in wanted or (address and users[address] > len(linears)):
-            continue  # skipped, or tied to something that stays float
-        if len(wanted) > 1:
-            raise ValueError(
-                f"{' and '.join(p.path for p in places)} share a weight but have different configs"
-            )
+        if address and users[address] > len(linears):
+            continue  # tied to something that stays float
+        if (chosen := _config_for(places, default, configs)) is None:
+            continue
         if obstacle := swap_obstacle(models, group, [pattern for pattern, config in configs if config]):
             _warn(f"{places[0].path} stays float because {obstacle}")
         else:
-            work += [(places, config) for config in wanted if config]
-    if default and not work:
+            work.append((places, chosen))
+    if default and not work and not has_other_work:
         _warn("no layer was quantized: the model has no float linear that is neither skipped nor tied")
     return work
+
+
+def _plan_experts(
+    layer_type: type[LinearMixin],
+    experts_type: type[MoEMixin] | None,
+    model: Module,
+    users: Counter[int],
+    default: QuantConfig | None,
+    rules: Rules,
+    method: str | None,
+) -> list[Callable[[], None]]:
+    """Swaps that have been checked."""
+    models, sharing, swaps = layer_type._models, defaultdict(list), []
+    for place, module in _find(models, model, partial(foreign.holds_fused_experts, models)):
+        sharing[module].append(place)
+    for module, places in sharing.items():
+        if (config := _config_for(places, default, rules)) is None:
+            continue
+        layout = foreign.layout_of(layer_type._framework, models, module)
+        if any(users[address] > 1 for address in map(models.address, models.own_tensors(module)) if address):
+            layout = "its tensors are tied to another module's"
+        if isinstance(layout, str) or experts_type is None:
+            _warn(f"{places[0].path} stays float because {layout}")
+            continue
+        conversion = foreign.Conversion(experts_type, layout, config, method, places[0].path)
+        conversion.check(module)
+        swaps.append(partial(_swap_experts, models, places, conversion))
+    return list(swaps)
+
+
+def _swap_experts(models: Models, places: list[Place], conversion: foreign.Conversion) -> None:
+    layer = conversion.apply(places[0].module(models))
+    for place in places:
+        models.replace(place.parent, place.name, layer)
+
+
+def _config_for(places: list[Place], default: QuantConfig | None, rules: Rules) -> QuantConfig | None:
+    """For a weight that these places share. None if any of them is skipped."""
+    wanted = {
+        get_config(next((config for pattern, config in rules if _matches(pattern, place.path)), default))
+        for place in places
+    }
+    if None in wanted:
+        return None
+    if len(wanted) > 1:
+        raise ValueError(f"{' and '.join(p.path for p in places)} share a weight but have different configs")
+    return wanted.pop()
 
 
 def swap_obstacle(models: Models, group: list[tuple[Place, Module]], insisted: list[str]) -> str | None:
@@ -172,12 +230,14 @@ def replace_linears(
         models.replace(place.parent, place.name, layers[id(linear)])
 
 
-def _linears(models: Models, parent: Module, prefix: str) -> Iterator[tuple[Place, Module]]:
+def _find(
+    models: Models, parent: Module, is_wanted: Callable[[Module], bool], prefix: str = ""
+) -> Iterator[tuple[Place, Module]]:
     for name, child in models.children(parent):
-        if isinstance(child, models.linear_type):
+        if is_wanted(child):
             yield Place(prefix + name, parent, name), child
         else:
-            yield from _linears(models, child, f"{prefix}{name}.")
+            yield from _find(models, child, is_wanted, f"{prefix}{name}.")
 
 
 def _modules(models: Models, root: Module) -> Iterable[Module]:

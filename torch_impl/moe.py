@@ -55,3 +55,10 @@ class FusedMoE(MoEMixin, nn.Module):
         others = {key: value for key, value in state_dict.items() if key not in taken}
         with self._weight_hidden():
             super()._load_from_state_dict(others, prefix, *rest)
+
+
+class FusedExperts(FusedMoE):
+    """Stands in for transformers' fused experts, and is called as they are."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return super().forward(hidden_states, topk_ids=top_k_index, topk_weights=top_k_weights)

@@ -26,6 +26,16 @@ class Reader(Protocol):
     def read(self, layer: StoredLinear) -> Plain: ...
 
 
+class GptOssReader:
+    """Only experts are quantized, and `expert_origins` reads those."""
+
+    def __init__(self, settings: Settings) -> None:
+        pass
+
+    def read(self, layer: StoredLinear) -> Plain:
+        raise layer.error(str(layer.mark()), 'is quantized, but the method "mxfp4" is only for fused experts')
+
+
 _READERS: dict[str, Callable[[Settings], Reader]] = {
     "ascend": AscendReader,
     "awq": AwqReader,
@@ -35,6 +45,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,
     "modelopt": ModelOptReader,
     "modelopt_fp4": ModelOptReader,
+    "mxfp4": GptOssReader,
     "qlayers": NativeReader,
 }
 

@@ -8,6 +8,7 @@ from qlayers._checkpoints.checkpoint import Checkpoint
 from qlayers._framework import Device, Framework, Tensor
 from qlayers._layer import LinearMixin
 from qlayers._lazy import Lazy
+from qlayers._moe.layer import MoEMixin
 
 
 class Step(Protocol):
@@ -22,6 +23,7 @@ class Job:
     lazy: Lazy
     checkpoint: Checkpoint
     device: Device  # for tensors that have no memory yet
+    experts_type: type[MoEMixin] | None = None  # for transformers' fused experts
     # Each step adds to these three as it is made.
     used: set[str] = field(default_factory=set)  # tensors in the files
     linears: set[str] = field(default_factory=set)  # paths in the files, under which nothing may be left over

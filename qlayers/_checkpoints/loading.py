@@ -11,6 +11,7 @@ from qlayers._checkpoints.plan import Plan
 from qlayers._framework import Device, Framework, Module
 from qlayers._layer import LinearMixin
 from qlayers._lazy import Lazy
+from qlayers._moe.layer import MoEMixin
 
 
 def load_checkpoint(
@@ -21,11 +22,12 @@ def load_checkpoint(
     device: Any,
     packed: PackedModules | None,
     paddle_arch: int | None,
+    experts_type: type[MoEMixin] | None = None,
 ) -> None:
     framework, models = layer_type._framework, layer_type._models
     check_model(layer_type, model, "loaded")
     home = _real_device(framework, device)
-    job = Job(layer_type, lazy, Checkpoint(source, paddle_arch), home)
+    job = Job(layer_type, lazy, Checkpoint(source, paddle_arch), home, experts_type)
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
     plan = Plan(job, model, packed)
 

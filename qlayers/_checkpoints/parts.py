@@ -5,7 +5,8 @@ import numpy as np
 from qlayers._checkpoints.names import FusedNames
 from qlayers._config import weight_format
 from qlayers._parallel.loading import LoadingMixin
-from qlayers._recipe import G_IDX
+from qlayers._parallel.sharding import Shard
+from qlayers._recipe import G_IDX, Recipe
 from shared_kernels.formats import WHOLE
 
 Arrays = dict[str, np.ndarray]
@@ -26,16 +27,22 @@ def check_whole(path: str, layer: LoadingMixin) -> None:
 
 def split(path: str, layer: LoadingMixin, names: FusedNames, state: Arrays) -> dict[str, Arrays]:
     """By path, in the first way that keeps every value. `state` has the bias too, and floats as [N, K]."""
-    shard = layer._shard
-    for way in names.candidates(path, [part.id for part in shard.parts]):
+    ways = names.candidates(path, [part.id for part in layer._shard.parts])
+    return split_rows(path, layer._weight._recipe, layer._shard, ways, state)
+
+
+def split_rows(
+    path: str, recipe: Recipe, shard: Shard, ways: list[list[str]], state: Arrays
+) -> dict[str, Arrays]:
+    for way in ways:
         bands = [shard.local(index) for index in range(len(way))] if way[1:] else [slice(0, shard.n)]
-        states = [_band(layer, state, rows) for rows in bands]
+        states = [_band(recipe, state, rows) for rows in bands]
         if all(states):
             return dict(zip(way, states, strict=True))
     raise ValueError(f"{path} has blocks of scales that fit neither its parts nor its whole matrix")
 
 
-def _band(layer: LoadingMixin, state: Arrays, rows: slice) -> Arrays:
+def _band(recipe: Recipe, state: Arrays, rows: slice) -> Arrays:
     """Some rows, with scales at the config's own grain. Empty if they vary within its blocks."""
     band = {}
     for name, array in state.items():
@@ -44,15 +51,12 @@ def _band(layer: LoadingMixin, state: Arrays, rows: slice) -> Arrays:
         elif name in ("weight", "bias"):
             band[name] = array[rows]
         else:
-            assert layer.quant_config
-            held, wanted = (
-                layer._weight._recipe.format("float32"),
-                weight_format(layer.quant_config, "float32"),
-            )
+            assert recipe.config
+            held, wanted = recipe.format("float32"), weight_format(recipe.config, "float32")
             heights = held.block[0], wanted.block[0]
             if name == "weight_outer_scale":
                 heights = 1 if held.outer_by_row else WHOLE, WHOLE
-            own, height = (layer.out_features if side == WHOLE else side for side in heights)
+            own, height = (recipe.n if side == WHOLE else side for side in heights)
             by_row = array[np.arange(rows.start, rows.stop) // own]
             band[name] = by_row[::height]
             if band[name][np.arange(len(by_row)) // height].tobytes() != by_row.tobytes():

@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict, deque
 
 from qlayers._checkpoints.copies import Copy, choose_copies
+from qlayers._checkpoints.experts import plan_experts
 from qlayers._checkpoints.job import Job, Step
 from qlayers._checkpoints.names import FusedNames, PackedModules, tensors_of, walk
 from qlayers._checkpoints.shards import Fill
@@ -11,6 +12,7 @@ from qlayers._checkpoints.swaps import plan_swaps
 from qlayers._framework import Module
 from qlayers._layer import LinearMixin
 from qlayers._lazy import Placeholders, some_of
+from qlayers._moe.layer import MoEMixin
 from qlayers._parallel.loading import LoadingMixin
 
 _KV_SCALES = "k_scale", "v_scale", "kv_scale"
@@ -32,9 +34,10 @@ class Plan:
         quantized = [
             module for _, module in linears if isinstance(module, LinearMixin) and module.quant_config
         ]
-        state = tensors_of(layer_type, model, without=[*parallel, *quantized])
+        mixtures = [module for _, module in modules if isinstance(module, MoEMixin)]
+        state = tensors_of(layer_type, model, without=[*parallel, *quantized, *mixtures])
 
-        self.steps: deque[Step] = deque(plan_swaps(job, linears))
+        self.steps: deque[Step] = deque([*plan_experts(job, modules), *plan_swaps(job, linears)])
         names, others = FusedNames(model, packed, paths), set(map(job.identity, state.values()))
         for layer, places in parallel.items():
             tied = not layer.quant_config and models.address(layer._weight._tensors["weight"]) in others

@@ -4,13 +4,15 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qlayers._checkpoints import compressed_tensors_writer, native, parts
+from qlayers._checkpoints import compressed_tensors_writer, expert_parts, native, parts
 from qlayers._checkpoints.commit import commit
+from qlayers._checkpoints.expert_origins import MIXTRAL_BLOCK
 from qlayers._checkpoints.folder import read_config
 from qlayers._checkpoints.names import FusedNames, PackedModules, check_model, tensors_of, walk
 from qlayers._checkpoints.native import Layer
@@ -18,8 +20,9 @@ from qlayers._framework import Framework, Module, Tensor
 from qlayers._host import to_array
 from qlayers._layer import LinearMixin
 from qlayers._lazy import Lazy
+from qlayers._moe.layer import MoEMixin
 from qlayers._parallel.loading import LoadingMixin
-from qlayers._recipe import NAMES
+from qlayers._recipe import NAMES, Recipe
 from qlayers._stamp import STAMP
 from shared_kernels.formats import FLOAT_DTYPES
 
@@ -53,7 +56,10 @@ def gather(
     }
     for path, layer in parallel.items():
         parts.check_whole(path, layer)
-    state = tensors_of(layer_type, model)
+    mixtures = {m: path for path, m in reversed(modules.items()) if isinstance(m, MoEMixin)}  # by first name
+    for mixture, path in mixtures.items():
+        expert_parts.check_whole(path, mixture)
+    state = tensors_of(layer_type, model, without=mixtures)
     if hollow := [name for name, tensor in state.items() if lazy.lacks_memory(tensor)]:
         raise ValueError(f"{hollow[0]} has no memory to save; load the model first")
     quantized = {path: linear for path, linear in linears.items() if _is_quantized(linear)}
@@ -61,15 +67,20 @@ def gather(
 
     layers, arrays = _take_layers(framework, quantized, state), {}
     tied, names = len(layers) < len(quantized), FusedNames(model, packed, modules)
-    for path, layer, held in _take_parts(framework, parallel, names, state):
+    mixtral = bool(mixtures) and config.get("model_type") == "mixtral"
+    experts = (expert_parts.split(path, mixture, mixtral) for mixture, path in reversed(mixtures.items()))
+    for path, recipe, held in chain(_take_parts(framework, parallel, names, state), *experts):
         if "bias" in held:
             arrays[f"{path}.bias"] = held.pop("bias")
-        if layer.quant_config:
-            layers[path] = Layer(layer.quant_config, len(held["weight"]), layer.in_features, held)
+        if recipe.config:
+            layers[path] = Layer(recipe.config, len(held["weight"]), recipe.k, held)
         else:
             arrays[f"{path}.weight"] = held["weight"]
             floats.append(path)
     arrays |= _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
+    if mixtral:
+        layers = {_mixtral_name(path): layer for path, layer in layers.items()}
+        arrays = {_mixtral_name(name): array for name, array in arrays.items()}
     options, write = choose_format(layers, floats, tied)
     if layers:
         config["quantization_config"] = options
@@ -86,6 +97,10 @@ def choose_format(
     if not tied and all(map(compressed_tensors_writer.expresses, layers.values())):
         return compressed_tensors_writer.options(layers, float_linears), compressed_tensors_writer.tensors
     return native.options(layers), native.tensors
+
+
+def _mixtral_name(name: str) -> str:
+    return name.replace(".mlp.", f".{MIXTRAL_BLOCK}.")
 
 
 def _is_quantized(module: Module) -> bool:
@@ -108,7 +123,7 @@ def _take_layers(
 
 def _take_parts(
     framework: Framework, parallel: dict[str, Module], names: FusedNames, state: dict[str, Tensor]
-) -> Iterator[tuple[str, Module, dict[str, np.ndarray]]]:
+) -> Iterator[tuple[str, Recipe, dict[str, np.ndarray]]]:
     """Takes their weights and biases out of `state`. A layer with two names keeps the first."""
     seen = set()
     for path, layer in parallel.items():
@@ -117,7 +132,10 @@ def _take_parts(
             held["weight"] = held["weight"].T
         if id(layer) not in seen:
             seen.add(id(layer))
-            yield from ((part, layer, band) for part, band in parts.split(path, layer, names, held).items())
+            yield from (
+                (part, layer._weight._recipe, band)
+                for part, band in parts.split(path, layer, names, held).items()
+            )
 
 
 def _pop_weight(state: dict[str, Tensor], path: str, *also: str) -> dict[str, Tensor]:

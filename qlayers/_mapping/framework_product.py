@@ -54,7 +54,7 @@ class FrameworkProduct(Product):
                     sums *= space.array(factors).column().pick(slots)
                 if bias:
                     sums += bias
-                results.append(_join(gate, sums) if gate else sums)
+                results.append(join(gate, sums) if gate else sums)
             results.append(space.zeros((1, results[0].shape[1]), "float32"))
             sources = space.full((count + 1,), places, "int32")  # The last takes the padding.
             sources = sources.put(table.replaced(table < 0, count), space.arange(places))[:count]
@@ -95,7 +95,7 @@ class FrameworkProduct(Product):
             yield slice(tile * rows.width, (tile + 1) * rows.width), planes, biases and biases.pick(owner)
 
 
-def _join(gate: Gate, sums: Array) -> Array:
+def join(gate: Gate, sums: Array) -> Array:
     half, limit = sums.shape[1] // 2, gate.limit
     gates, ups = sums[:, :half], sums[:, half:]
     if limit < inf:  # by comparing, which keeps a NaN

@@ -62,21 +62,10 @@ class ExpertLoadingMixin:
 
     def process_weights_after_loading(self) -> None:
         """Makes all that was loaded take effect, or raises RuntimeError naming what has not come."""
-        if not self._pending:
-            return
-        missing = [
-            f"{start}{name} (expert {expert}, shard {projection.shard.parts[part].id!r})"
-            for place, expert in enumerate(self._local_experts())
-            for start, projection in self._projections.items()
-            for name, part in projection.missing(place)
-        ]
-        if missing:
-            raise RuntimeError(f"{self._owner} has not loaded {some_of(missing)}")
-        for start, projection in self._projections.items():
-            projection.commit(f"{self._owner}.{start}weight_scale")
-        self._register()
-        self._bring_tables()
-        self._pending = False
+        if self._pending:
+            self._commit()
+            self._bring_tables()
+            self._pending = False
 
     def restore_weights_for_rl_loading(self) -> None:
         """Opens the layer for loading again. Nothing moves, and parts that are not reloaded stay."""
@@ -126,6 +115,19 @@ class ExpertLoadingMixin:
         finally:
             self._register()
         return expert_id is None or expert_id in experts
+
+    def _commit(self) -> None:
+        missing = [
+            f"{start}{name} (expert {expert}, shard {projection.shard.parts[part].id!r})"
+            for place, expert in enumerate(self._local_experts())
+            for start, projection in self._projections.items()
+            for name, part in projection.missing(place)
+        ]
+        if missing:
+            raise RuntimeError(f"{self._owner} has not loaded {some_of(missing)}")
+        for start, projection in self._projections.items():
+            projection.commit(f"{self._owner}.{start}weight_scale")
+        self._register()
 
     def _check_expert(self, expert_id: Any, tensor: Tensor, label: str) -> None:
         count = self.num_experts

@@ -5,22 +5,20 @@ from functools import partial
 from math import isnan, nan
 from typing import Any
 
-from qlayers._config import get_config
-from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor, filled
+from qlayers._config import QuantConfig, get_config
+from qlayers._framework import Device, Tensor, check_shape, check_tensor, filled
 from qlayers._host import to_array, to_tensor
 from qlayers._host_codes import check_scales
 from qlayers._mapping.product import Weights
 from qlayers._moe.float_stage import FloatStage
-from qlayers._moe.stack import Stack
+from qlayers._moe.stack import Stack, engine_for
 from qlayers._parallel.cutting import Source
 from qlayers._parallel.floats import FloatParts
-from qlayers._parallel.sharding import Part, Shard
+from qlayers._parallel.sharding import Shard
 from qlayers._parallel.staging import Stage
 from qlayers._recipe import Recipe, State
 from qlayers._stamp import STAMP, check_stamp, stamp_tensor, stamp_text
 from shared_kernels.formats import FLOAT_DTYPES, TensorSpec
-
-PICKLE_VERSION = 1
 
 
 class Projection:
@@ -58,14 +56,29 @@ class Projection:
         scale = None if scale is None else self.framework.reshape(scale, (self.count,))
         return Weights(self.stack.engine, self.stack.resident, bias, scale)
 
-    def new_stage(self, recipe: Recipe) -> Stage:
-        recipe, asked = recipe._replace(grain=self.shard.grain(recipe.config)), self.asked_scale_dtype
-        kind = Stage if recipe.config else FloatStage
-        return kind(recipe, self.shard, False, asked or recipe.dtype, fixed=asked is not None)
+    def new_stage(self, config: QuantConfig | None) -> Stage:
+        return self._stage(self.recipe._replace(config=config), self.asked_scale_dtype)
 
-    def empty(self, recipe: Recipe, device: Device) -> None:
+    def check_served(
+        self, config: QuantConfig | None, device: Device, scale_dtype: str | None = None
+    ) -> None:
+        stage = self.new_stage(config)
+        engine_for(stage.recipe, self.gated, device, scale_dtype or stage.scale_dtype)
+
+    def expect(self, config: QuantConfig | None, device: Device, scale_dtype: str | None) -> None:
+        """Makes ready for all experts to come in this form, in the same memory if that can hold them."""
+        own, stage = self.recipe.config, self.stages[0]
+        if own and config and own.input_scale and config.input_scale:
+            config = get_config(config, input_scale=own.input_scale)
+        fits = scale_dtype in (None, stage.scale_dtype) or (stage.fixed and stage.scale_dtype == "float32")
+        if not fits or (own, self.device) != (config, device):
+            self.empty(self.recipe._replace(config=config), device, scale_dtype)
+        for stage in self.stages:
+            stage.pieces, stage.fixed = {}, stage.fixed or scale_dtype is not None
+
+    def empty(self, recipe: Recipe, device: Device, scale_dtype: str | None = None) -> None:
         """Forgets all that was loaded."""
-        stage = self.new_stage(recipe)
+        stage = self._stage(recipe, self.asked_scale_dtype or scale_dtype)
         self.stack = Stack(stage.recipe, self.count, self.gated, device, stage.scale_dtype)
         self.stages = [replace(stage, pieces={}, input_scales={}) for _ in range(self.count)]
         self._biases = [FloatParts(self.framework, self.shard) for _ in range(self.count)]
@@ -99,8 +112,12 @@ class Projection:
             if stage.pieces:
                 self._commit(expert, label)
 
+    def read(self, expert: int) -> dict[str, Tensor]:
+        """As a linear layer's state."""
+        return self.stack.read(expert) | {name: t.detach()[expert] for name, t in self._beside.items()}
+
     def state(self) -> dict[str, Tensor]:
-        state = self.stack.state(self._loaded()) | {name: t.detach() for name, t in self._beside.items()}
+        state = self.stack.state(self.loaded()) | {name: t.detach() for name, t in self._beside.items()}
         return state | {STAMP: stamp_tensor(self.framework, self._stamp())} if self.recipe.config else state
 
     def check_state(self, state: State, prefix: str) -> None:
@@ -153,7 +170,7 @@ class Projection:
             old.recipe = recipe
         else:
             stack = Stack(recipe, self.count, self.gated, device, scale_dtype)
-            for expert in self._loaded():
+            for expert in self.loaded():
                 stack.write(expert, {name: framework.copy(t, device) for name, t in old.read(expert).items()})
             self.stack = stack
         for stage in self.stages:
@@ -162,6 +179,13 @@ class Projection:
             wanted = device, self._specs()[name].dtype
             if wanted != (framework.device(tensor), framework.dtype(tensor)):
                 self._beside[name] = framework.parameter(framework.copy(tensor, *wanted))
+
+    def _stage(self, recipe: Recipe, scale_dtype: str | None) -> Stage:
+        recipe, kind = (
+            recipe._replace(grain=self.shard.grain(recipe.config)),
+            Stage if recipe.config else FloatStage,
+        )
+        return kind(recipe, self.shard, False, scale_dtype or recipe.dtype, fixed=scale_dtype is not None)
 
     def _commit(self, expert: int, label: str) -> None:
         self._write(expert, self.stages[expert].state(self.device, partial(self.stack.read, expert)), label)
@@ -182,7 +206,7 @@ class Projection:
         self.stack.write(expert, state)
         stage.settle(self.stack.scale_dtype)
 
-    def _loaded(self) -> list[int]:
+    def loaded(self) -> list[int]:
         return [expert for expert, stage in enumerate(self.stages) if stage.loaded]
 
     def _specs(self) -> dict[str, TensorSpec]:
@@ -201,37 +225,6 @@ class Projection:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """In the plain layout, which opens on any device, and as bytes, since Paddle cannot pickle FP8."""
-        if any(stage.pieces for stage in self.stages):
-            raise RuntimeError("experts that are half loaded cannot be copied; finish loading them first")
-        framework, config, _, _, dtype, forced, _ = self.recipe
-        parts, k, columns = self.shard
-        state = {name: t for name, t in self.state().items() if name != STAMP}
-        return _unpickle, (
-            PICKLE_VERSION,
-            framework,
-            (config and config.to_dict(), dtype, forced),
-            ([tuple(part) for part in parts], k, columns),
-            {name: (framework.reinterpret(t, "uint8"), framework.dtype(t)) for name, t in state.items()},
-            self._loaded(),
-            self.asked_scale_dtype,
-        )
+        from qlayers._moe.pickling import reduced  # it is built on this module
 
-
-def _unpickle(version: int, framework: Framework, *saved: Any) -> Projection:
-    """Saved pickles name this function, so it stays here."""
-    if version > PICKLE_VERSION:
-        raise ValueError(
-            f"these experts were saved in format {version} by a newer qlayers; upgrade to open them"
-        )
-    (config, dtype, forced), (parts, k, columns), octets, loaded, scale_dtype = saved
-    shard = Shard(tuple(map(Part._make, parts)), k, columns)
-    state = {name: framework.reinterpret(*pair) for name, pair in octets.items()}
-    device = framework.device(state["weight"])
-    # A method forced on one machine may not exist on this one.
-    forced = None if device.platform == "cpu" and forced != "framework" else forced
-    recipe = Recipe(framework, get_config(config), shard.n, len(columns), dtype, forced)
-    projection = Projection(recipe, shard, len(state["weight"]), device, "bias" in state, scale_dtype)
-    if device.platform != "meta":
-        projection.take_state(state, loaded)
-    return projection
+        return reduced(self)

@@ -191,6 +191,6 @@ def test_pickles_of_format_1_open(host_kit, monkeypatch):
     layer, x, logits, y = pickle.loads(saved)
     assert (layer.tp_rank, layer.quant_config.name, layer.activation) == (1, "wint4", "gelu")
     np.testing.assert_allclose(host_kit.array(layer(*map(host_kit.tensor, (x, logits)))), y, 1e-5, 1e-6)
-    monkeypatch.setattr("qlayers._moe.projection.PICKLE_VERSION", 0)
+    monkeypatch.setattr("qlayers._moe.pickling.PICKLE_VERSION", 0)
     with pytest.raises(ValueError, match="newer qlayers"):
         pickle.loads(saved)

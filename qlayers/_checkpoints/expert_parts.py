@@ -1,0 +1,37 @@
+"""A `FusedMoE` as the linears to save: one for each matrix of each expert."""
+
+from collections.abc import Iterator
+
+from qlayers._checkpoints.expert_origins import DOWN, GATE_UP
+from qlayers._checkpoints.parts import Arrays, split_rows
+from qlayers._host import to_array
+from qlayers._moe.layer import MoEMixin
+from qlayers._recipe import Recipe
+
+
+def check_whole(path: str, layer: MoEMixin) -> None:
+    if layer.tp_size > 1 or len(set(layer._local_experts())) < layer.num_experts:
+        raise ValueError(
+            f"{path} holds one rank's share of the experts, and a checkpoint holds them all. "
+            "Save from a model built with tp_size=1 and ep_size=1: its checkpoint loads at any size"
+        )
+    try:
+        layer.process_weights_after_loading()
+    except RuntimeError as error:
+        raise ValueError(f"{path} cannot be saved: {error}") from None
+
+
+def split(path: str, layer: MoEMixin, mixtral: bool) -> Iterator[tuple[str, Recipe, Arrays]]:
+    """Each with its path. The arrays have the bias too, and floats as [N, K]."""
+    framework, experts = layer._framework, layer._local_experts()
+    for projection, names in zip(layer._projections.values(), (GATE_UP, DOWN), strict=True):
+        recipe = projection.recipe
+        for expert in range(layer.num_experts):
+            state = {
+                name: to_array(framework, t) for name, t in projection.read(experts.index(expert)).items()
+            }
+            if framework.transposed and not recipe.config:
+                state["weight"] = state["weight"].T
+            ways = [[f"{path}.{expert}.{name}" for name in way] for way in names[int(mixtral) :]]
+            for part, band in split_rows(path, recipe, projection.shard, ways, state).items():
+                yield part, recipe, band
