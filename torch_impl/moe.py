@@ -60,5 +60,7 @@ class FusedMoE(MoEMixin, nn.Module):
 class FusedExperts(FusedMoE):
     """Stands in for transformers' fused experts, and is called as they are."""
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
         return super().forward(hidden_states, topk_ids=top_k_index, topk_weights=top_k_weights)

@@ -95,7 +95,8 @@ class _ProjectionFill:
         self, job: Job, origins: ExpertOrigins, projection: Projection, experts: list[int], device: Device
     ) -> None:
         self._job, self.origins, self._projection, self._experts = job, origins, projection, experts
-        self._device, self._config, self._scale_dtype = device, projection.recipe.config, None
+        self._device, self._config = device, projection.recipe.config
+        self._scale_dtype: str | None = None
         self.quantized, self._parts = origins.is_quantized(experts[0]), range(len(projection.shard.parts))
         if self.quantized:
             self._rehearse()

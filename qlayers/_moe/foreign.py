@@ -126,7 +126,8 @@ class Conversion(NamedTuple):
         return layer
 
     def _blank(self, module: Module, device: Device) -> Module:
-        options = self.layout.options(module) | {"method": self.method, "prefix": self.path}
+        options = self.layout.options(module)
+        options.update(method=self.method, prefix=self.path)
         return self.layer_type(**options, quant_config=self.config, device=device)
 
 

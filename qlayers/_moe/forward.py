@@ -11,6 +11,7 @@ from qlayers._framework import Module, Tensor, check_tensor
 from qlayers._layer import check_out_dtype
 from qlayers._mapping.moe import check_choices, moe_experts
 from qlayers._moe.loading import ExpertLoadingMixin
+from qlayers._moe.placement import naming_ep
 from qlayers._moe.routing import RoutingMixin
 from qlayers._parallel.group import Group
 from shared_kernels.mapping import Gate
@@ -56,8 +57,11 @@ class ForwardMixin(RoutingMixin, ExpertLoadingMixin):
         inputs = *(x if isinstance(x, tuple) else [x]), router_logits, topk_weights, shared
         y = self._guarded(compute, *inputs, *self._registered.values())
         if self.reduce_results:
-            for group in (self._tp, self._ep):
-                y = group.summed(y) if group.size > 1 else y
+            if self._tp.size > 1:
+                y = self._tp.summed(y)
+            if self._ep.size > 1:
+                with naming_ep():
+                    y = self._ep.summed(y)
         return y
 
     def select_experts(

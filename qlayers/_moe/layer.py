@@ -99,7 +99,8 @@ class MoEMixin(ForwardMixin):
         by_expert = any(option is not None for option in (*ep, expert_map))
         whole = disable_tp or (by_expert and all(option is None for option in tp))
         self._tp = Group(framework, self._collectives, *(_ALONE if whole else tp))
-        self._ep = placement.expert_group(framework, self._collectives, *(ep if by_expert else _ALONE))
+        with placement.naming_ep():
+            self._ep = Group(framework, self._collectives, *(ep if by_expert else _ALONE))
         self.tp_rank, self.tp_size = self._tp.rank, self._tp.size
         self.ep_rank, self.ep_size = self._ep.rank, self._ep.size
         physical = num_experts + num_redundant_experts
@@ -192,8 +193,8 @@ class MoEMixin(ForwardMixin):
 
     @ep_group.setter
     def ep_group(self, handle: Any) -> None:
-        place = handle, self.ep_rank, self.ep_size
-        self._ep = placement.expert_group(self._framework, self._collectives, *place)
+        with placement.naming_ep():
+            self._ep = Group(self._framework, self._collectives, handle, self.ep_rank, self.ep_size)
 
     def dequantized_weights(self) -> tuple[Tensor, Tensor]:
         """This rank's w13 and w2 in float32, in the framework's orientation."""

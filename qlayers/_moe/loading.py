@@ -239,7 +239,7 @@ class ExpertLoadingMixin:
 
     def __getstate__(self) -> dict[str, Any]:
         # The projections pickle themselves, and the rest is made anew on whichever device they open.
-        derived = {"_registered": {}, "_expert_map": None, "_pending": True}
+        derived: dict[str, Any] = {"_registered": {}, "_expert_map": None, "_pending": True}
         return {**vars(self), "_parameters": self._other_parameters(), **derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,12 +1,14 @@
 """Which experts a rank holds, and which slice of each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from qlayers._framework import Framework, Models, Module, Tensor
 from qlayers._host import to_array
-from qlayers._parallel.group import Collectives, Group
+from qlayers._parallel.group import Group
 from qlayers._parallel.layers import RowMixin
 from qlayers._parallel.sharding import Shard, by_columns, by_rows, check_size
 
@@ -22,11 +24,14 @@ def shards(hidden: int, intermediate: int, tp: Group) -> tuple[Shard, Shard]:
     return _named(first, "w1", "w3"), _named(second, "w2")
 
 
-def expert_group(framework: Framework, collectives: Collectives, *place: Any) -> Group:
+@contextmanager
+def naming_ep() -> Iterator[None]:
+    """A `Group`'s errors name the options of tensor parallelism."""
     try:
-        return Group(framework, collectives, *place)
-    except ValueError as error:
-        raise ValueError(str(error).replace("tp_", "ep_")) from None
+        yield
+    except (ValueError, RuntimeError) as error:
+        error.args = tuple(a.replace("tp_", "ep_") if isinstance(a, str) else a for a in error.args)
+        raise
 
 
 def local_experts(framework: Framework, expert_map: Any, physical: int, ep: Group) -> np.ndarray:

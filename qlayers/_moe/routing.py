@@ -34,8 +34,10 @@ class RoutingMixin:
     log2phy: Tensor | None
 
     def _routing(self) -> Routing:
-        groups = (self.num_expert_group, self.topk_group) if self.use_grouped_topk else (1, 1)
-        return Routing(self.top_k, self.renormalize, self.scoring_func, *groups, self.routed_scaling_factor)
+        groups, best = (self.num_expert_group, self.topk_group) if self.use_grouped_topk else (1, 1)
+        return Routing(
+            self.top_k, self.renormalize, self.scoring_func, groups, best, self.routed_scaling_factor
+        )
 
     def _check_options(self) -> None:
         if self.use_grouped_topk and None in (self.num_expert_group, self.topk_group):
