@@ -3,11 +3,14 @@
 import ctypes
 import os
 import threading
+from contextlib import contextmanager
+from functools import reduce
 
 import numpy as np
 import pytest
 
 from shared_kernels.gpu import driver
+from shared_kernels.gpu.launcher import Kernel
 from tests.checks import assert_layer, assert_product, run_python, seen_input, stored_weight
 from tests.kits import random, same_bytes
 
@@ -62,25 +65,67 @@ def test_graph_replays_with_new_x_and_new_weights(torch_gpu, torch, layer, rng, 
         layer.load_state_dict(other.state_dict())
 
 
+@contextmanager
+def without_dependent_launch():
+    """Each kernel then waits for the one before it, even within a layer."""
+    launch = Kernel.__call__
+
+    def alone(kernel, *arguments):
+        driver.call("cuCtxSynchronize")
+        launch(kernel, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "__call__", alone)
+        yield
+
+
+def assert_overlap_changes_nothing(kit, work):
+    with without_dependent_launch():
+        expected = work()
+    with pytest.MonkeyPatch.context() as patch:  # poisoning would put a kernel between the layers
+        patch.setattr(type(kit.framework), "empty", kit.framework.empty.unpoisoned)
+        for _ in range(5):
+            kit.lib.cuda._sleep(40_000_000)  # so that the launches queue up
+            assert kit.lib.equal(work(), expected)
+
+
 @few_and_many
-def test_overlapping_launches_give_the_bits_of_separate_ones(torch_gpu, torch, rng, tokens):
+def test_overlapping_launches_give_the_bits_of_separate_ones(torch_gpu, rng, tokens):
     schemes = ["wint4", "wint8", "block_wise_fp8", "tensor_wise_fp8", "mxfp8"]
     layers = [torch_gpu.layer(random(rng, (2048, 2048), "bfloat16", 0.022), scheme) for scheme in schemes]
     x = torch_gpu.tensor(random(rng, (tokens, 2048), "bfloat16"))
+    assert_overlap_changes_nothing(torch_gpu, lambda: reduce(lambda y, layer: layer(y), 6 * layers, x))
 
-    def chain(after_each):
-        y = x
-        for layer in 6 * layers:
-            y = layer(y)
-            after_each()
-        return y
 
-    expected = chain(torch.cuda.synchronize)
-    with pytest.MonkeyPatch.context() as patch:  # poisoning would put a kernel between the layers
-        patch.setattr(type(torch_gpu.framework), "empty", torch_gpu.framework.empty.unpoisoned)
-        for _ in range(5):
-            torch.cuda._sleep(20_000_000)  # so that the launches queue up
-            assert torch.equal(chain(lambda: None), expected)
+@few_and_many
+def test_overlapping_experts_give_the_bits_of_separate_ones(cuda_kit, rng, tokens):
+    def floats(*shape, scale=0.05):
+        return cuda_kit.tensor(random(rng, shape, "bfloat16", scale))
+
+    linears = [cuda_kit.float_linear(random(rng, (512, 512), "bfloat16", 0.045)) for _ in range(2)]
+    mot = cuda_kit.ql.MoTLinear.from_float(*linears, "block_wise_fp8")
+    moe = cuda_kit.ql.FusedMoE.from_float(floats(8, 512, 512), floats(8, 512, 256, scale=0.1), 2, "wint4")
+    x, order = floats(tokens, 512, scale=1), cuda_kit.tensor(rng.permutation(tokens))
+
+    def block(y, _):
+        return moe(mot(y, order[: tokens // 3], order[tokens // 3 :]), y[:, :8])
+
+    assert_overlap_changes_nothing(cuda_kit, lambda: reduce(block, range(3), x))
+
+
+@few_and_many
+@pytest.mark.parametrize("scheme", ["wint4", "block_wise_fp8"])
+def test_a_call_right_after_a_reload_sees_it(cuda_kit, rng, scheme, tokens):
+    layer, *others = (cuda_kit.layer(random(rng, (2048, 2048), "bfloat16"), scheme) for _ in range(3))
+    x, engine = cuda_kit.tensor(random(rng, (tokens, 2048), "bfloat16")), layer._weight._engine
+    weights = [engine.plain(other._weight._resident) for other in others]
+
+    def reload_and_call(plain):
+        engine.overwrite(layer._weight._resident, plain)  # a loader's last step, without its waits
+        return layer(x)
+
+    assert_overlap_changes_nothing(cuda_kit, lambda: cuda_kit.lib.stack([*map(reload_and_call, 3 * weights)]))
+    assert cuda_kit.lib.equal(layer(x), others[-1](x))
 
 
 def test_a_layer_on_a_device_that_is_not_current(torch_gpu, torch, layer, rng):

@@ -12,7 +12,7 @@ inline void multiply(Consumer& me, const Tile& tile) {
   if (MAPPED && me.only_gaps(tile.batch, warp / 4 * 64, warp / 4 * 64 + 64)) return me.pass_over(tile);
   float sums[TILES][BLOCK / 2] = {}, partial[BLOCK / 2] = {}, token_scales[2];
 
-  me.acquire();
+  me.acquire_first(tile);
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; step++, me.at.advance()) {
     const int stage = me.at.stage;

@@ -21,7 +21,7 @@ template <int WIDTH> void multiply_tokens(Consumer& me, const Tile& tile) {
   float sums[1][WIDTH / 2] = {};
   Partial partial[WIDTH / 2] = {};
 
-  me.acquire();
+  me.acquire_first(tile);
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; step++, me.at.advance()) {
     const int slab = me.first_tile / SLAB_TILES;

@@ -56,7 +56,8 @@ struct Consumer {
   int row(const Tile& tile, int t) const { return tile.first_slab * SLAB_ROWS + (first_tile + t) * TILE_ROWS + lane / 4 * 2; }
 
   void acquire() const { shared.full[at.stage].wait(at.phase); }
-  // While a wgmma runs, the wait costs nothing.
+  // For kernels that wait for the next stage while a wgmma runs, where that costs nothing.
+  void acquire_first(const Tile& tile) const { shared.full[at.stage].wait_if(tile.first_step < tile.end_step, at.phase); }
   void acquire_next_if(bool exists) const {
     Cursor next = at;
     next.advance();

@@ -1,0 +1,69 @@
+"""Small ragged cases of every CUDA kernel, for compute-sanitizer:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m tests.kernels.sanitizer_cases
+"""
+
+from unittest.mock import patch
+
+import torch
+
+import qlayers.torch as ql
+from shared_kernels.cuda import backend, gemm, mapped
+from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
+
+N, K, TOKENS = 150, 600, 139
+TOKENS_LEFT = WgmmaTiling(128, 2, 2, 2, 2, 1, 1, tokens_left=True)
+# Rings of two stages, so that every stage is refilled.
+DENSE = [
+    ("nvfp4", MmaTiling(4, 2, 2, 2)),
+    ("wint4", WgmmaTiling(32, 2, 1, 2, 2, 2, 1)),
+    ("mxfp4", WgmmaTiling(128, 2, 1, 2, 2, 1, 1, twins=2)),
+    ("tensor_wise_fp8", WgmmaTiling(32, 1, 1, 2, 2, 1, 1)),
+    ("w8a8", WgmmaTiling(48, 2, 1, 2, 2, 2, 1)),
+    ("block_wise_fp8", TOKENS_LEFT),
+]
+MAPPED = [
+    ("wint8", MmaTiling(16, 2, 2, 2)),
+    (None, WgmmaTiling(128, 2, 1, 2, 2, 1, 1, twins=2)),
+    ("block_wise_fp8", WgmmaTiling(32, 2, 1, 2, 2, 2, 1)),
+    ("wfp8afp8", TOKENS_LEFT),
+]
+
+
+def floats(*shape):
+    return torch.randn(shape).bfloat16().cuda()
+
+
+def linear():
+    return torch.nn.Linear(K, N).bfloat16().cuda()
+
+
+def dense(scheme):
+    layer = ql.Linear.from_float(linear(), scheme)
+    yield layer.dequantized_weight()
+    yield layer(floats(TOKENS, K + 1)[:, 1:])
+
+
+def experts(scheme):
+    mot, order = ql.MoTLinear.from_float(linear(), linear(), scheme), torch.arange(TOKENS).cuda()
+    yield mot(floats(TOKENS, K), order[:2], order[3:] + 1)
+    options = {"use_grouped_topk": True, "num_expert_group": 3, "topk_group": 2}
+    moe = ql.FusedMoE.from_float(floats(6, 2 * 72, K), floats(6, K, 72), 2, scheme, **options)
+    yield moe(floats(61, K), floats(61, 6))
+
+
+def main():
+    for cases, run in (DENSE, dense), (MAPPED, experts):
+        for scheme, tiling in cases:
+            mapped._plan.cache_clear()
+            with (
+                patch.object(gemm, "choose_tiling", return_value=tiling),
+                patch.object(mapped, "choose_mapped_tiling", return_value=tiling),
+                patch.object(backend, "tile_width", return_value=tiling.tokens),
+            ):
+                assert all(result.cpu().isfinite().all() for result in run(scheme))
+            print(run.__name__, scheme, *tiling, flush=True)
+
+
+if __name__ == "__main__":
+    main()
