@@ -14,9 +14,10 @@ from qlayers.cli.runtime import Runtime, random
 from shared_kernels.formats import Format
 
 # No tile or group divides these. Few tokens and many take different kernels.
-N, K, TOKENS = 200, 712, (1, 70)
+N, K, EXPERTS, TOKENS = 200, 712, 5, (1, 70)
 # By bits: about 1.5 times what rounding costs normally distributed weights, relative to their norm.
 _WEIGHT_ERROR = {8: 0.04, 6: 0.08, 4: 0.17}
+_EIGHT_BIT_ERROR = 0.1  # likewise, for quantizing the activations twice
 
 
 class Case(NamedTuple):
@@ -32,6 +33,10 @@ class Case(NamedTuple):
     def tensor(self, array: np.ndarray) -> Tensor:
         return self.runtime.tensor(array, self.device)
 
+    def native_device(self) -> object:
+        tensor = self.runtime.framework.empty((1,), "float32", self.device)
+        return getattr(tensor, "place", None) or tensor.device
+
 
 def check_linear(case: Case) -> Iterator[Method]:
     runtime, floats, bias = case.runtime, case.random(N, K, scale=0.05), case.random(N)
@@ -45,8 +50,52 @@ def check_linear(case: Case) -> Iterator[Method]:
         check_product(case, runtime.array(layer(case.tensor(x))), x, weight, bias)
 
 
+def check_mot(case: Case) -> Iterator[Method]:
+    runtime, experts = case.runtime, [(case.random(N, K, scale=0.05), case.random(N)) for _ in range(2)]
+    options = {"quant_config": case.config, "params_dtype": case.dtype, "device": case.native_device()}
+    layer = runtime.ql.MoTLinear(K, N, bias=True, vae_bias=True, **options)
+    yield layer.method
+    for expert, (floats, bias) in zip((layer, layer.gen_exp), experts, strict=True):
+        expert.weight.weight_loader(expert.weight, runtime.weight(floats, case.device))
+        expert.bias.weight_loader(expert.bias, case.tensor(bias))
+    x, lists = case.random(TOKENS[-1], K), np.split(case.rng.permutation(TOKENS[-1]), [9])
+    y = runtime.array(layer(case.tensor(x), *map(case.tensor, lists)))
+    for expert, (floats, bias), tokens in zip((layer, layer.gen_exp), experts, lists, strict=True):
+        weight = checked_weight(case, floats, runtime.weight_array(expert.dequantized_weight()))
+        check_product(case, y, x, weight, bias, tokens)
+
+
+def check_moe(case: Case) -> Iterator[Method]:
+    """Rounding between the two products can flip a code, so each token is compared as a whole."""
+    runtime, floats = (
+        case.runtime,
+        [case.random(EXPERTS, 2 * N, K, scale=0.05), case.random(EXPERTS, K, N, scale=0.05)],
+    )
+    layer = runtime.ql.FusedMoE.from_float(*(runtime.weight(w, case.device) for w in floats), 2, case.config)
+    yield layer.method
+    w13, w2 = (runtime.weight_array(w).astype(np.float64) for w in layer.dequantized_weights())
+    for expert in range(EXPERTS):
+        checked_weight(case, floats[1][expert], w2[expert])
+    allowed = (
+        _EIGHT_BIT_ERROR if case.config.activations else max(4 * float(ml_dtypes.finfo(case.dtype).eps), 1e-5)
+    )
+    for tokens in TOKENS:
+        x, logits = case.random(tokens, K), case.rng.standard_normal((tokens, EXPERTS), np.float32)
+        scores = np.exp(logits) * (logits >= np.sort(logits)[:, -2:-1])
+        gate, up = np.split(x.astype(np.float64) @ w13.swapaxes(1, 2), 2, -1)
+        each = (gate / (1 + np.exp(-gate)) * up) @ w2.swapaxes(1, 2)
+        expected = np.einsum("te,eth->th", scores / scores.sum(1, keepdims=True), each)
+        y = runtime.array(layer(case.tensor(x), case.tensor(logits))).astype(np.float64)
+        errors = np.linalg.norm(y - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        _compare(f"relative errors for {tokens} tokens", errors, np.zeros(tokens), np.full(tokens, allowed))
+
+
 # By kind of layer. A check yields its layer's method, so that a failure can name it, and then raises or ends.
-CHECKS: dict[str, Callable[[Case], Iterator[Method]]] = {"linear": check_linear}
+CHECKS: dict[str, Callable[[Case], Iterator[Method]]] = {
+    "linear": check_linear,
+    "mot": check_mot,
+    "moe": check_moe,
+}
 
 
 def checked_weight(case: Case, floats: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -60,10 +109,17 @@ def checked_weight(case: Case, floats: np.ndarray, values: np.ndarray) -> np.nda
     return expected
 
 
-def check_product(case: Case, y: np.ndarray, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> None:
+def check_product(
+    case: Case,
+    y: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    rows: np.ndarray | slice = slice(None),
+) -> None:
     """Allows each rounding that a kernel may make, and no more."""
     inputs, on_cpu = activation_format(case.config), case.device.platform == "cpu"
-    seen = _round_trip(inputs, x) if inputs else x.astype(np.float64)
+    seen = (_round_trip(inputs, x) if inputs else x.astype(np.float64))[rows]
     product, offset = seen @ weight.T, bias.astype(np.float64)
     spread = np.sqrt(seen**2 @ weight.T**2)  # independent roundings add in quadrature
     step = float(ml_dtypes.finfo(x.dtype).eps)
@@ -73,7 +129,7 @@ def check_product(case: Case, y: np.ndarray, x: np.ndarray, weight: np.ndarray, 
         allowed += 2 * step * spread  # tensor cores take weights in x's dtype
         if inputs and inputs.element.name.startswith("float8"):
             allowed += 2.0**-8 * (spread + abs(product))  # and keep 14 bits of FP8 sums
-    _compare(f"outputs for {len(x)} tokens", y, product + offset, allowed)
+    _compare(f"outputs for {len(x)} tokens", y[rows], product + offset, allowed)
 
 
 def _round_trip(format: Format, matrix: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from ctypes import c_int
 from importlib.metadata import PackageNotFoundError, version
 
 import qlayers
+from qlayers._platforms import LAYERS
 from qlayers._schemes import SCHEMES
 from qlayers.cli.examination import Request, examine
 from qlayers.cli.options import positive
@@ -28,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("what to check", "By default, everything that is present.")
     group.add_argument("--framework", choices=FRAMEWORKS)
     group.add_argument("--device", metavar="D", help="a platform or one device, as in cpu, gpu or xpu:1")
+    group.add_argument("--layer", action="append", choices=LAYERS, help="repeatable")
     group.add_argument("--scheme", action="append", metavar="S", help="repeatable")
     group.add_argument("--dtype", action="append", choices=FLOAT_DTYPES, help="repeatable")
     help = "how long one check may take, compiling included (default: 300)"
@@ -36,9 +38,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Report:
     schemes = list(dict.fromkeys(qlayers.get_config(name).name for name in arguments.scheme or SCHEMES))
+    layers = list(dict.fromkeys(arguments.layer or LAYERS))
     dtypes = list(dict.fromkeys(arguments.dtype or FLOAT_DTYPES))
     frameworks = [
-        examine(Request(name, arguments.device, schemes, dtypes), arguments.timeout)
+        examine(Request(name, arguments.device, layers, schemes, dtypes), arguments.timeout)
         for name in ([arguments.framework] if arguments.framework else installed_frameworks())
     ]
     checks = [check for framework in frameworks for check in framework["checks"]]

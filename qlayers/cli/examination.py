@@ -21,6 +21,7 @@ from qlayers.cli.text import Report, describe_error, one_line, progress
 class Request(NamedTuple):
     framework: str
     device: str | None
+    layers: list[str]
     schemes: list[str]
     dtypes: list[str]
 
@@ -93,7 +94,7 @@ def _run_checks(request: Request, sender: Connection) -> None:
     runtime = Runtime(request.framework)
     sender.send(("step", "looking for devices"))
     devices = runtime.find_devices(request.device)
-    cases = list(product(devices, CHECKS, request.schemes, request.dtypes))
+    cases = list(product(devices, request.layers, request.schemes, request.dtypes))
     described = [{"name": str(d), "architecture": device_target(d).architecture} for d in devices]
     sender.send(("found", {"version": str(runtime.lib.__version__), "devices": described}, len(cases)))
     for device, layer, scheme, dtype in cases:

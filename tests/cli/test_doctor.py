@@ -13,7 +13,7 @@ from qlayers.cli.runtime import Runtime
 from shared_kernels import cpu
 from tests.checks import DTYPES, ROOT
 
-ONE_CHECK = "--scheme=wint8", "--dtype=float32", "--device=cpu"
+ONE_CHECK = "--layer=linear", "--scheme=wint8", "--dtype=float32", "--device=cpu"
 
 
 def check(kit, scheme, dtype, layer="linear"):
@@ -25,6 +25,21 @@ def check(kit, scheme, dtype, layer="linear"):
 @pytest.mark.parametrize(("scheme", "dtype"), [(name, DTYPES[i % 3]) for i, name in enumerate(SCHEMES)])
 def test_checks_pass(kit, scheme, dtype):
     assert [method.name for method in check(kit, scheme, dtype)] == [kit.method]
+
+
+@pytest.mark.parametrize("layer", ["mot", "moe"])
+@pytest.mark.parametrize(("scheme", "dtype"), [("wint4", "float32"), ("block_wise_fp8", "bfloat16")])
+def test_checks_of_experts_pass(kit, layer, scheme, dtype):
+    assert [method.name for method in check(kit, scheme, dtype, layer)] == [kit.method]
+
+
+@pytest.mark.parametrize("layer", ["mot", "moe"])
+def test_checks_catch_tokens_that_change_places(torch_cpu, monkeypatch, layer):
+    kind = torch_cpu.ql.MoTLinear if layer == "mot" else torch_cpu.ql.FusedMoE
+    sound = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x, *rest: sound(self, x.roll(1, 0), *rest))
+    with pytest.raises(ValueError, match="for 70 tokens are wrong"):
+        check(torch_cpu, "wfp8afp8", "bfloat16", layer)
 
 
 def nudge_one_output(format, planes, x, bias, y):
@@ -113,5 +128,7 @@ def test_the_command_on_a_gpu(qlayers, cuda_kit):
     report = qlayers.report(
         "doctor", "--framework=torch", "--device=cuda:0", "--scheme=wint4", "--dtype=bfloat16"
     )
-    ((found,),) = (framework["checks"] for framework in report["frameworks"])
-    assert (found["device"], found["method"]) == ("gpu:0", "cuda") and report["cuda_driver"]
+    (found,) = (framework["checks"] for framework in report["frameworks"])
+    assert [(check["device"], check["method"]) for check in found] == 3 * [("gpu:0", "cuda")] and report[
+        "cuda_driver"
+    ]
