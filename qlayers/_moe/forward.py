@@ -10,9 +10,9 @@ from qlayers._engine import Engine, check_operands
 from qlayers._framework import Module, Tensor, check_tensor
 from qlayers._layer import check_out_dtype
 from qlayers._mapping.moe import check_choices, moe_experts
-from qlayers._moe.loading import ExpertLoadingMixin
 from qlayers._moe.placement import naming_ep
 from qlayers._moe.routing import RoutingMixin
+from qlayers._moe.state import ExpertStateMixin
 from qlayers._parallel.group import Group
 from shared_kernels.mapping import Gate
 
@@ -21,7 +21,7 @@ NO_GRADIENT = "FusedMoE has no backward pass; detach its inputs, or keep the exp
 _GPT_OSS_LIMIT = 7.0
 
 
-class ForwardMixin(RoutingMixin, ExpertLoadingMixin):
+class ForwardMixin(RoutingMixin, ExpertStateMixin):
     # Gives the result of a function, recorded so that a backward pass to any of the tensors raises.
     _refusing_backward: ClassVar[Callable[..., Tensor]]
     _tp: Group

@@ -12,8 +12,8 @@ from qlayers._mapping.moe import check_gate
 from qlayers._methods import Method
 from qlayers._moe import placement
 from qlayers._moe.forward import ForwardMixin
-from qlayers._moe.loading import float_dtype
 from qlayers._moe.projection import Projection
+from qlayers._moe.state import float_dtype
 from qlayers._parallel.group import Collectives, Group
 from qlayers._parallel.sharding import check_size
 from qlayers._recipe import Recipe

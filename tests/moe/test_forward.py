@@ -194,3 +194,10 @@ def test_the_frameworks_agree_to_the_bit(torch_cpu, paddle_cpu):
         ids = np.int32(logits.argsort()[:, :2])
         found.append(kit.state(layer) | {"y": run(kit, layer, x, topk_ids=ids, topk_weights=logits[:, :2])})
     assert same_bytes(*found)
+
+
+def test_a_compiled_model_gives_the_eager_result(torch_cpu, rng):
+    kit, mixture = torch_cpu, Mixture(torch_cpu, rng, "wint4-g128")
+    layer, inputs = mixture.layer(), mixture.inputs(5)
+    compiled = kit.lib.compile(lambda x, logits: layer(-x, logits), backend="eager")
+    assert same_bytes(run(kit, compiled, *inputs), run(kit, layer, -inputs[0], inputs[1]))
