@@ -56,7 +56,10 @@ def quantize_model(
         *overrides.items(),
     ]
     users, default = count_users(models, model), get_config(config)
-    experts = _plan_experts(layer_type, experts_type, model, users, default, rules, method)
+    mixtures = plan_experts(layer_type, experts_type, model, users, default, rules, method)
+    for places, conversion in mixtures:
+        conversion.check(places[0].module(models))
+    experts = [partial(_swap_experts, models, *mixture) for mixture in mixtures]
     work = plan(models, model, users, default, rules, bool(experts))
 
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
@@ -110,7 +113,7 @@ def plan(
     return work
 
 
-def _plan_experts(
+def plan_experts(
     layer_type: type[LinearMixin],
     experts_type: type[MoEMixin] | None,
     model: Module,
@@ -118,9 +121,9 @@ def _plan_experts(
     default: QuantConfig | None,
     rules: Rules,
     method: str | None,
-) -> list[Callable[[], None]]:
-    """Swaps that have been checked."""
-    models, sharing, swaps = layer_type._models, defaultdict(list), []
+) -> list[tuple[list[Place], foreign.Conversion]]:
+    """The fused experts to quantize, each with every place that uses them."""
+    models, sharing, work = layer_type._models, defaultdict(list), []
     for place, module in _find(models, model, partial(foreign.holds_fused_experts, models)):
         sharing[module].append(place)
     for module, places in sharing.items():
@@ -132,10 +135,8 @@ def _plan_experts(
         if isinstance(layout, str) or experts_type is None:
             _warn(f"{places[0].path} stays float because {layout}")
             continue
-        conversion = foreign.Conversion(experts_type, layout, config, method, places[0].path)
-        conversion.check(module)
-        swaps.append(partial(_swap_experts, models, places, conversion))
-    return list(swaps)
+        work.append((places, foreign.Conversion(experts_type, layout, config, method, places[0].path)))
+    return work
 
 
 def _swap_experts(models: Models, places: list[Place], conversion: foreign.Conversion) -> None:

@@ -44,7 +44,12 @@ def save_checkpoint(
 
 
 def gather(
-    layer_type: type[LinearMixin], lazy: Lazy, model: Module, folder: Path, packed: PackedModules | None
+    layer_type: type[LinearMixin],
+    lazy: Lazy,
+    model: Module,
+    folder: Path,
+    packed: PackedModules | None,
+    own_format: bool = False,
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The config and the tensors that a checkpoint in `folder` would get."""
     framework, models = layer_type._framework, layer_type._models
@@ -81,7 +86,7 @@ def gather(
     if mixtral:
         layers = {_mixtral_name(path): layer for path, layer in layers.items()}
         arrays = {_mixtral_name(name): array for name, array in arrays.items()}
-    options, write = choose_format(layers, floats, tied)
+    options, write = choose_format(layers, floats, tied or own_format)
     if layers:
         config["quantization_config"] = options
     for path in list(layers):

@@ -2,12 +2,13 @@
 
 import copy
 import json
+import re
 from functools import partial
 from itertools import accumulate
 
 import pytest
 
-from tests.checks import run_python
+from tests.checks import ROOT, run_python
 from tests.integrations.tiny_transformers import (
     TOKENS,
     Auto,
@@ -153,7 +154,7 @@ def test_a_device_map_over_several_devices(ql, accelerate, tmp_path, monkeypatch
     monkeypatch.setattr("accelerate.utils.modeling.check_device_same", lambda a, b: a.type == b.type)
     places = {"model.embed_tokens": "cpu:0", "model.rotary_emb": "cpu:0", "model.layers.0": "cpu:0"}
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "cpu:1")
-    folder = saved(tmp_path / "float")
+    folder = saved(tmp_path / "float", "mixtral", num_key_value_heads=4, num_local_experts=2)
     expected = ql.quantize_model(Auto.from_pretrained(folder), "nvfp4")
     request = ql.QLayersConfig("nvfp4", overrides={"lm_head": "nvfp4"})
     model = Auto.from_pretrained(folder, quantization_config=request, device_map=places)
@@ -195,6 +196,16 @@ def test_loading_onto_a_gpu(cuda_kit, tmp_path, monkeypatch):
         assert all(tensor.is_cuda for tensor in (*loaded.parameters(), *loaded.buffers()))
         assert loaded.model.layers[0].mlp.up_proj.method.name == "cuda"
         assert_same(loaded, expected)
+
+
+def test_the_samples_in_the_docs_run(ql, tmp_path, monkeypatch):
+    tokenizers = pytest.importorskip("tokenizers")
+    monkeypatch.chdir(tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(saved("tiny"))
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.DOTALL)
+    exec(re.sub('name = ".*"', 'name = "tiny"', "\n".join(samples)), results := {})
+    assert len(quantized_paths(ql, results["model"])) == 14
 
 
 def test_qlayers_alone_does_not_import_transformers():

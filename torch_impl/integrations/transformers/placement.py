@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qlayers._moe.foreign import holds_fused_experts
+from torch_impl.layers import Linear
+
 DeviceMap = dict[str, Any] | str | None
 
 
@@ -25,21 +28,31 @@ def stand_in(weight: Tensor, device: torch.device | str | int) -> Tensor:
     return torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
 
 
+def swappable(model: nn.Module) -> dict[str, nn.Module]:
+    """Its float linears and fused experts, by path."""
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear) or holds_fused_experts(Linear._models, module)
+    }
+
+
 @contextmanager
 def hooks_lifted(model: nn.Module) -> Iterator[None]:
-    """Hands accelerate's hooks, which carry inputs between devices, from linears to what replaces them."""
-    linears = ((path, module) for path, module in model.named_modules() if isinstance(module, nn.Linear))
-    hooks = {path: linear._hf_hook for path, linear in linears if hasattr(linear, "_hf_hook")}
+    """Hands accelerate's hooks, which carry inputs between devices, from modules to what replaces them."""
+    hooks = {
+        path: module._hf_hook for path, module in swappable(model).items() if hasattr(module, "_hf_hook")
+    }
     if not hooks:
         yield
         return
     from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 
     for path in hooks:
-        remove_hook_from_module(linear := model.get_submodule(path))
+        remove_hook_from_module(module := model.get_submodule(path))
         # That leaves the class's own forward as an attribute, which would pass for a custom one.
-        if getattr(linear.forward, "__func__", None) is type(linear).forward:
-            vars(linear).pop("forward", None)
+        if getattr(module.forward, "__func__", None) is type(module).forward:
+            vars(module).pop("forward", None)
     yield
     for path, hook in hooks.items():
         add_hook_to_module(model.get_submodule(path), hook)

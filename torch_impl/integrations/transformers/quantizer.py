@@ -40,9 +40,9 @@ class Quantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """Device maps are worked out from this, and GPU memory is reserved by it."""
-        if not self.param_needs_quantization(model, param_name):
+        if param_name.endswith("bias") or not self.param_needs_quantization(model, param_name):
             return param.element_size()
-        return _quantized_bytes(param, self._load.configs[param_name]) / param.numel()
+        return _bytes_per_element(param, self._load.configs[param_name])
 
     def get_quantize_ops(self) -> FloatLoad:
         return self._load
@@ -63,7 +63,7 @@ class Quantizer(HfQuantizer):
         return True
 
 
-def _quantized_bytes(weight: Tensor, config: QuantConfig) -> int:
-    (n, k), dtype = weight.shape, Linear._framework.dtype(weight)
+def _bytes_per_element(weight: Tensor, config: QuantConfig) -> float:
+    (n, k), dtype = weight.shape[-2:], Linear._framework.dtype(weight)
     specs = Recipe(Linear._framework, config, n, k, dtype).specs(dtype)
-    return sum(prod(shape) * ITEM_BYTES[stored] for shape, stored in specs.values())
+    return sum(prod(shape) * ITEM_BYTES[stored] for shape, stored in specs.values()) / (n * k)

@@ -1,6 +1,6 @@
 """Loads our own format: transformers builds and places the model, and `load_checkpoint` fills it."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,14 @@ from torch import nn
 from transformers.integrations.accelerate import get_device
 
 from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.expert_origins import MIXTRAL_BLOCK
 from qlayers._checkpoints.loading import load_checkpoint
 from qlayers._checkpoints.native import NativeReader
 from qlayers._config import QuantConfig
-from torch_impl.integrations.transformers.placement import DeviceMap, stand_in
+from torch_impl.integrations.transformers.placement import DeviceMap, stand_in, swappable
 from torch_impl.layers import Linear
 from torch_impl.lazy import TorchLazy
+from torch_impl.moe import FusedExperts
 
 
 class StoredLoad:
@@ -29,15 +31,16 @@ class StoredLoad:
             )
         if {entry.file for entry in checkpoint.tensors.entries.values()} != set(files):
             raise ValueError(f"qlayers reads {checkpoint.tensors.listing}, so it cannot load {files[0].name}")
-        linears = {path for path, module in model.named_modules() if isinstance(module, nn.Linear)}
-        if strangers := sorted(reader.schemes.keys() - linears):
-            raise ValueError(
-                f"{self._folder} has a quantized {strangers[0]}, but {type(model).__name__} has no such "
-                "linear layer; load it with the class that saved it"
-            )
-        self.configs: dict[str, QuantConfig] = {
-            f"{path}.weight": scheme.config for path, scheme in reader.schemes.items()
-        }
+        self.configs: dict[str, QuantConfig] = {}
+        modules = swappable(model)
+        for stored, scheme in reader.schemes.items():
+            if (path := _owner(stored, modules)) is None:
+                raise ValueError(
+                    f"{self._folder} has a quantized {stored}, but {type(model).__name__} has no such "
+                    "layer; load it with the class that saved it"
+                )
+            own = ["weight"] if isinstance(modules[path], nn.Linear) else modules[path]._parameters
+            self.configs |= {f"{path}.{name}": scheme.config for name in own}
         # transformers reads what the state dict names, and would take codes for floats.
         self._hiding = model.register_state_dict_post_hook(partial(_hide, self.configs))
         # `load_checkpoint` is the one to report what is left over.
@@ -51,14 +54,21 @@ class StoredLoad:
         if isinstance(device_map, str):
             return  # not worked out yet
         for name in self.configs:
-            linear = self._model.get_submodule(name.removesuffix(".weight"))
-            linear.weight = nn.Parameter(stand_in(linear.weight, get_device(device_map, name)))
-            linear.weight._is_hf_initialized = True
+            path, _, own = name.rpartition(".")
+            parameter = nn.Parameter(stand_in(self._model.get_parameter(name), get_device(device_map, name)))
+            vars(parameter)["_is_hf_initialized"] = True
+            self._model.get_submodule(path).register_parameter(own, parameter)
 
     def finish(self, model: Any) -> None:
         self._hiding.remove()
         model._keys_to_ignore_on_load_unexpected = self._ignored
-        load_checkpoint(Linear, TorchLazy(), model, self._folder, None, None, None)
+        load_checkpoint(Linear, TorchLazy(), model, self._folder, None, None, None, FusedExperts)
+
+
+def _owner(stored: str, paths: Container[str]) -> str | None:
+    """The module that a stored linear loads into: each matrix of each expert is stored as one."""
+    named = stored, stored.replace(f".{MIXTRAL_BLOCK}.", ".mlp.")
+    return next((path for name in named for path in (name, name.rsplit(".", 2)[0]) if path in paths), None)
 
 
 def _hide(names: Iterable[str], model: nn.Module, state: dict[str, Any], *_: Any) -> None:
