@@ -40,5 +40,12 @@ class TorchModels:
             elif isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False
         # The model may be a transformers one or a part of one, whose `save_pretrained` must know our layers.
-        if sys.modules.get("transformers.modeling_utils") and sys.modules["transformers"].__version__ >= "5":
+        if _uses_transformers_5():
             import_module("torch_impl.integrations.transformers")
+
+
+def _uses_transformers_5() -> bool:
+    """Or a later one. This imports nothing."""
+    if not sys.modules.get("transformers.modeling_utils"):
+        return False
+    return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
