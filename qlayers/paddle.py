@@ -1,5 +1,14 @@
 """qlayers for PaddlePaddle."""
 
+from paddle_impl.integrations.fastdeploy.configs import (
+    BlockWiseFP8Config,
+    TensorWiseFP8Config,
+    WeightOnlyConfig,
+    WFP8AFP8Config,
+    WINT4Config,
+    WINT8Config,
+)
+from paddle_impl.integrations.fastdeploy.registration import register_fastdeploy
 from paddle_impl.layers import Linear
 from paddle_impl.lazy import PaddleLazy as _Lazy
 from paddle_impl.moe import FusedMoE
@@ -22,6 +31,7 @@ from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 
 __all__ = [
+    "BlockWiseFP8Config",
     "ColumnParallelLinear",
     "FusedMoE",
     "Linear",
@@ -34,6 +44,11 @@ __all__ = [
     "QuantizedWeight",
     "ReplicatedLinear",
     "RowParallelLinear",
+    "TensorWiseFP8Config",
+    "WFP8AFP8Config",
+    "WINT4Config",
+    "WINT8Config",
+    "WeightOnlyConfig",
     "export_weight",
     "functional",
     "get_config",
@@ -42,6 +57,7 @@ __all__ = [
     "load_checkpoint",
     "quantize",
     "quantize_model",
+    "register_fastdeploy",
     "save_checkpoint",
     "warmup",
 ]

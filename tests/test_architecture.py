@@ -14,6 +14,15 @@ FORBIDDEN = {
     "torch_impl": {"paddle", "paddle_impl", "shared_kernels.formats"},
     "paddle_impl": {"torch", "torch_impl", "shared_kernels.formats"},
 }
+# What an entry point exports for a library that works with its framework alone.
+INTEGRATIONS = {
+    "torch": set(),
+    "paddle": {
+        *("WeightOnlyConfig", "WINT8Config", "WINT4Config"),
+        *("BlockWiseFP8Config", "TensorWiseFP8Config", "WFP8AFP8Config"),
+        "register_fastdeploy",
+    },
+}
 
 
 def imports(path):
@@ -45,9 +54,11 @@ def test_the_twins_have_the_same_files():
 
 
 def test_the_twins_export_the_same_names_and_arguments(torch_cpu, paddle_cpu):
-    assert torch_cpu.ql.__all__ == paddle_cpu.ql.__all__
+    shared = set(torch_cpu.ql.__all__) & set(paddle_cpu.ql.__all__)
+    for kit in (torch_cpu, paddle_cpu):
+        assert set(kit.ql.__all__) - shared == INTEGRATIONS[kit.name]
     assert type(torch_cpu.ql.functional) is type(paddle_cpu.ql.functional)
-    for name in set(torch_cpu.ql.__all__) - {"functional"}:
+    for name in shared - {"functional"}:
         assert inspect.signature(getattr(torch_cpu.ql, name)) == inspect.signature(
             getattr(paddle_cpu.ql, name)
         )

@@ -1,0 +1,1 @@
+"""Adapters to other libraries. None imports its library until it is used."""

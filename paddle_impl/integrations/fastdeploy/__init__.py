@@ -1,0 +1,1 @@
+"""Configs and methods with FastDeploy's interface. They know its layers by their attributes."""

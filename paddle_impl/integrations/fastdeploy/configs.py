@@ -1,0 +1,143 @@
+"""The configs, under FastDeploy's names and with its arguments."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from paddle_impl.integrations.fastdeploy.linear import LinearMethod
+from paddle_impl.integrations.fastdeploy.moe import MoEMethod
+from qlayers._config import QuantConfig, get_config
+from qlayers._fastdeploy import layers, settings
+
+_ALGORITHMS = {"weight_only_int8": "wint8", "weight_only_int4": "wint4"}
+_BY_CHANNEL = -1
+
+
+class Config:
+    _name: ClassVar[str]
+    weight_only_linear_arch: int | None = None
+    # FastDeploy's norm and activation layers read these three.
+    quant_round_type, quant_max_bound, quant_min_bound = 1, 448, -448
+
+    def __init__(self, is_checkpoint_bf16: bool = False) -> None:
+        self.is_checkpoint_bf16 = is_checkpoint_bf16
+
+    def name(self) -> str:
+        return self._name
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """From a checkpoint's `quantization_config`, to which FastDeploy adds `is_quantized`."""
+        return cls(is_checkpoint_bf16=not config.get("is_quantized", False), **cls._options(config))
+
+    def get_quant_method(self, layer: Any) -> LinearMethod | MoEMethod | None:
+        """For the current device. None for a layer that is neither linear nor MoE."""
+        if (kind := layers.kind_of(layer)) is None:
+            return None
+        quantized = getattr(layer, "is_quantized", False)
+        scheme = self._scheme(layer, not self.is_checkpoint_bf16 if layers.uses_loaders(layer) else quantized)
+        return (MoEMethod if kind == "moe" else LinearMethod)(self, scheme)
+
+    @classmethod
+    def _options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def _scheme(self, layer: Any, prequantized: bool) -> QuantConfig:
+        return get_config(self._name)
+
+
+class WeightOnlyConfig(Config):
+    """`algo` is "weight_only_int8" or "weight_only_int4". `group_size` overrides `FD_USE_MACHETE`."""
+
+    _name = "weight_only"
+    quant_round_type = quant_max_bound = quant_min_bound = 0
+
+    def __init__(self, algo: str, is_checkpoint_bf16: bool = False, *, group_size: int | None = None) -> None:
+        if algo not in _ALGORITHMS:
+            raise ValueError(f"algo must be {' or '.join(map(repr, _ALGORITHMS))}, got {algo!r}")
+        if group_size is not None:
+            get_config(_ALGORITHMS[algo], group_size=group_size)
+        super().__init__(is_checkpoint_bf16)
+        self.algo, self.group_size, self.weight_only_linear_arch = algo, group_size, settings.flagged_arch()
+
+    @classmethod
+    def _options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        algo = {"algo": config.get("algo")} if cls._name == "weight_only" else {}
+        return {**algo, "group_size": config.get("group_size")}
+
+    def _scheme(self, layer: Any, prequantized: bool) -> QuantConfig:
+        size = self.group_size
+        if size is None:
+            by_channel = layers.kind_of(layer) == "moe" or prequantized
+            size = _BY_CHANNEL if by_channel else settings.linear_group_size(layer.weight_shape[0])
+        return get_config(_ALGORITHMS[self.algo], group_size=size)
+
+
+class WINT8Config(WeightOnlyConfig):
+    _name = "wint8"
+
+    def __init__(self, is_checkpoint_bf16: bool = False, *, group_size: int | None = None) -> None:
+        super().__init__("weight_only_int8", is_checkpoint_bf16, group_size=group_size)
+
+
+class WINT4Config(WeightOnlyConfig):
+    _name = "wint4"
+
+    def __init__(self, is_checkpoint_bf16: bool = False, *, group_size: int | None = None) -> None:
+        super().__init__("weight_only_int4", is_checkpoint_bf16, group_size=group_size)
+
+
+class BlockWiseFP8Config(Config):
+    _name = "block_wise_fp8"
+
+    def __init__(
+        self, weight_block_size: Sequence[int] = (128, 128), is_checkpoint_bf16: bool = False
+    ) -> None:
+        _expect("weight_block_size", list(weight_block_size), [128, 128])
+        super().__init__(is_checkpoint_bf16)
+        self.weight_block_size = list(weight_block_size)
+
+    @classmethod
+    def _options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        _expect("activation_scheme", config.get("activation_scheme", "dynamic"), "dynamic")
+        return {"weight_block_size": config.get("weight_block_size", (128, 128))}
+
+
+class WFP8AFP8Config(Config):
+    _name = "wfp8afp8"
+
+    def __init__(
+        self,
+        activation_scheme: str = "dynamic",
+        weight_block_size: Sequence[int] = (-1, 1),
+        is_checkpoint_bf16: bool = False,
+    ) -> None:
+        _expect("activation_scheme", activation_scheme, "dynamic")
+        _expect("weight_block_size", list(weight_block_size), [-1, 1])
+        super().__init__(is_checkpoint_bf16)
+        self.activation_scheme, self.weight_block_size = activation_scheme, list(weight_block_size)
+
+    @classmethod
+    def _options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {"activation_scheme": config.get("activation_scheme", "dynamic")}
+
+
+class TensorWiseFP8Config(Config):
+    """For float checkpoints alone."""
+
+    _name = "tensor_wise_fp8"
+
+    def __init__(self, is_checkpoint_bf16: bool = True) -> None:
+        super().__init__(is_checkpoint_bf16)
+
+    def _scheme(self, layer: Any, prequantized: bool) -> QuantConfig:
+        if prequantized:
+            raise NotImplementedError(
+                "FastDeploy's tensor_wise_fp8 checkpoints expect a Hadamard rotation of the input, "
+                "which qlayers does not apply; use FastDeploy's own config, or a float checkpoint"
+            )
+        return super()._scheme(layer, prequantized)
+
+
+def _expect(option: str, given: Any, only: Any) -> None:
+    if given != only:
+        raise ValueError(f"{option} must be {only!r}, got {given!r}")
