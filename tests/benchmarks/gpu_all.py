@@ -50,13 +50,15 @@ def main():
     versions = {"torch": torch.__version__, "humming": version("humming-kernels")}
     results.record(card=card, **versions)
     print(f"{card}, torch {versions['torch']}, Humming {versions['humming']}\n")
+    we_failed = False
     for name in options.sections:
         print(f"## {name}\n\n{SECTIONS[name].__doc__}\n", flush=True)
         began = time.perf_counter()
         with results.attempt(OURS, section=name):
             SECTIONS[name](results, options)
+        we_failed |= results.summarize_failures()
         print(f"{name} took {time.perf_counter() - began:.0f} s", file=sys.stderr)
-    return int(results.ours_failed)
+    return int(we_failed)
 
 
 if __name__ == "__main__":

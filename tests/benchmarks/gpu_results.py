@@ -3,6 +3,7 @@
 import json
 import sys
 import traceback
+from collections import Counter
 from contextlib import contextmanager
 
 from tests.benchmarks import timing
@@ -23,7 +24,8 @@ class Results:
     """A contender is a `(name, scheme)`. Points are added to the file `path`, if any, as JSON lines."""
 
     def __init__(self, path=None):
-        self._path, self._reported, self.ours_failed = path, set(), False
+        self._path, self._reported = path, set()
+        self.failures = Counter()  # by contender, since the last summary
 
     def record(self, **point):
         if self._path:
@@ -38,7 +40,7 @@ class Results:
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
             self.record(**labels, contender=name, scheme=scheme, error=message)
-            self.ours_failed |= name == OURS
+            self.failures[name, scheme] += 1
             place = traceback.extract_tb(error.__traceback__)[-1]
             if name == OURS or (name, scheme, place.filename, place.lineno) not in self._reported:
                 self._reported.add((name, scheme, place.filename, place.lineno))
@@ -47,6 +49,14 @@ class Results:
                     f"FAILED {name} {scheme} {labels} at {where}: {message:.400}", file=sys.stderr, flush=True
                 )
             timing.synchronize()
+
+    def summarize_failures(self):
+        """A missing peer flatters the ratios, so a section says which it lacks. True if we failed too."""
+        failures, self.failures, self._reported = self.failures, Counter(), set()
+        if failures:
+            counts = (f"`{name}` in {scheme or 'float'} ({n})" for (name, scheme), n in failures.items())
+            print(f"Attempts that failed or were refused, and are in no ratio: {', '.join(counts)}.\n")
+        return any(name == OURS for name, _ in failures)
 
     def race(self, contenders, rounds=9, **labels):
         """Microseconds for each contender that works. Its function checks it and returns its calls."""
