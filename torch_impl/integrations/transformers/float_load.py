@@ -48,7 +48,7 @@ class FloatLoad(ConversionOps):
             if not others and tied.isdisjoint(names := self._names(first.path)):
                 self.configs |= dict.fromkeys(names, config)
 
-    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         """There are several tensors where the files fuse what the model keeps apart."""
         tensors = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
         return {name: self._take(name, t) if name in self.configs else t for name, t in tensors.items()}
@@ -63,7 +63,8 @@ class FloatLoad(ConversionOps):
         for path, arrived in self._arrived.items():
             raise ValueError(f"the checkpoint has only {', '.join(arrived)} of {path}")
 
-        users, waiting = count_users(_MODELS, model), {}
+        users = count_users(_MODELS, model)
+        waiting: dict[str, QuantConfig] = {}
         for places, config in self._work:
             place, made = places[0], self._made.pop(places[0].path, None)
             if isinstance(made, QuantizedWeight):
