@@ -1,11 +1,12 @@
 """Re-expresses stored codes and scales in our schemes and plain layout. No value changes."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qlayers._checkpoints.stored import Block, StoredLinear
-from qlayers._config import QuantConfig, get_config
+from qlayers._config import QuantConfig, activation_format, get_config, weight_format
 from qlayers._recipe import G_IDX, Recipe
 from qlayers._schemes import SCHEMES
 from shared_kernels.formats import E4M3, E8M0, WHOLE, Planes
@@ -26,6 +27,21 @@ class Plain(NamedTuple):
             return self
         planes = self.planes._replace(zeros=np.zeros_like(self.planes.scales, np.int8))
         return self._replace(config=get_config(self.config, symmetric=False), planes=planes)
+
+    def named_as(self, own: QuantConfig | None, scale_dtype: str) -> "Plain":
+        """Under a layer's own config if that means the same numbers, so that it reloads in place.
+
+        Files do not tell `wint8` with INT8 inputs from `w8a8`, nor how MX scales were rounded.
+        """
+        if own is None or _meaning(own) != _meaning(self.config):
+            return self
+        scales = self.planes.scales
+        if scales is not None and own.name != self.config.name:  # `w8a8` has widened them
+            with np.errstate(over="ignore"):
+                cast = scales.astype(np.float32).astype(weight_format(own, scale_dtype).scale_dtype)
+            scales = cast if np.array_equal(cast.astype(np.float32), scales.astype(np.float32)) else scales
+        config = get_config(own, input_scale=self.config.input_scale)
+        return self._replace(config=config, planes=self.planes._replace(scales=scales))
 
     def by_name(self, recipe: Recipe) -> dict[str, np.ndarray]:
         beside = {"input_scale": self.input_scale, G_IDX: self.g_idx}
@@ -103,6 +119,11 @@ def nvfp4_weight(layer: StoredLinear, codes: np.ndarray, outer: np.ndarray, acti
     if (scales.astype(np.float32) < 0).any():
         raise layer.error("weight_scale", "holds a negative scale, which NVFP4 does not have")
     return Plain(get_config("nvfp4", activations=activations), Planes(codes, scales, outer=outer))
+
+
+def _meaning(config: QuantConfig) -> tuple[Any, ...]:
+    """All that decides a product, once the weight is quantized."""
+    return replace(weight_format(config, "float32"), scale_rounding="floor"), activation_format(config)
 
 
 def _refine(layer: StoredLinear, values: np.ndarray, block: Block, finer: Block) -> np.ndarray:

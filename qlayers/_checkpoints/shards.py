@@ -55,7 +55,7 @@ class Fill:
         layer._adopt(self._recipe.config, self._act_order)
         layer._materialize(self._job.framework.empty((1,), "uint8", self._device), self._path)
         layer._stage.pieces.clear()  # of a load that was left half done
-        for piece in self._origins.pieces(self._path) if self._quantized else ():
+        for piece in self._pieces() if self._quantized else ():
             for name, tensor, window in self._tensors(piece):
                 layer._load(name, tensor, piece.part, window)
         for index in self._float_parts:
@@ -66,7 +66,7 @@ class Fill:
 
     def _rehearse(self) -> None:
         """Puts the tensors through a stage of its own, which refuses whatever the layer's would."""
-        layer, pieces = self._layer, self._origins.pieces(self._path)
+        layer, pieces = self._layer, self._pieces()
         config, self._act_order = pieces[0].plain.config, pieces[0].plain.g_idx is not None
         self._recipe = self._recipe._replace(config=config)
         stage = _stage(self._recipe, layer._shard, self._act_order, layer._asked_scale_dtype)
@@ -81,6 +81,12 @@ class Fill:
         # Scales that were loaded before hold these exactly only in the same dtype, or in float32.
         fits = not layer._stage.fixed or layer._stage.scale_dtype in (dtype, "float32")
         self._anew = config.name.startswith("wint") and not fits
+
+    def _pieces(self) -> list[Piece]:
+        own = self._layer.quant_config, self._layer._stage.scale_dtype
+        return [
+            piece._replace(plain=piece.plain.named_as(*own)) for piece in self._origins.pieces(self._path)
+        ]
 
     def _tensors(self, piece: Piece) -> Iterator[tuple[str, Tensor, Window]]:
         for name, array in piece.plain.by_name(self._recipe).items():

@@ -51,11 +51,13 @@ class Swap:
         for other in others:
             if not (plain and other.mark() and plain.same_as(job.checkpoint.read(other))):
                 raise other.error(other.mark() or "weight", f"differs from {first.path}, to which it is tied")
-        assert plain and plain.planes.scales is not None
+        assert plain
         self._job, self._sharers, self._stored, self._device = job, sharers, first, device
+        plain = self._named_as_held(plain)
         self._recipe = recipe._replace(config=plain.config, grain=None)
         if not isinstance(sharers[0][1], LinearMixin):
             self._check_swappable()
+        assert plain.planes.scales is not None
         # This raises if no method serves it.
         self._recipe.engine(device, plain.planes.scales.dtype.name, plain.g_idx is not None)
         job.used.update(*(layer.taken for layer in stored))
@@ -63,7 +65,7 @@ class Swap:
 
     def apply(self) -> None:
         job, (place, first) = self._job, self._sharers[0]
-        plain = job.checkpoint.read(self._stored)
+        plain = self._named_as_held(job.checkpoint.read(self._stored))
         arrays = plain.by_name(self._recipe)
         state = {name: to_tensor(job.framework, array, self._device) for name, array in arrays.items()}
         if not isinstance(first, LinearMixin):
@@ -77,6 +79,11 @@ class Swap:
         for _, linear in self._sharers:
             linear._weight = weight
             linear._register_weight()
+
+    def _named_as_held(self, plain: Plain) -> Plain:
+        if isinstance(linear := self._sharers[0][1], LinearMixin):
+            return plain.named_as(linear.quant_config, linear._weight._scale_dtype)
+        return plain
 
     def _check_swappable(self) -> None:
         job, recipe, stored = self._job, self._recipe, self._stored

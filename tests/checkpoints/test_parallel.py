@@ -215,6 +215,26 @@ def test_a_reload_keeps_every_address(kit, rng, tmp_path):
     assert_shards(kit, model, whole, 1, 2)
 
 
+@pytest.mark.parametrize(
+    "name, activations",
+    [("wint8", "int8"), ("w8a8", None), ("wfp8", "fp8"), ("wfp8afp8", None), ("mxfp8", None)],
+)
+def test_a_scheme_that_files_name_otherwise_reloads_in_place(torch_cpu, rng, tmp_path, name, activations):
+    kit, config = torch_cpu, get_config(name, activations=activations)
+    kinds = {"plain": kit.ql.Linear, "row": kit.ql.RowParallelLinear}
+    model, other = (
+        holder(kit, **{path: kind.from_float(floats, config) for path, kind in kinds.items()})
+        for floats in [kit.float_linear(uneven(rng, (8, 64), "float16")) for _ in range(2)]
+    )
+    before = list(model.parameters())
+    kit.ql.save_checkpoint(other, tmp_path)
+    kit.ql.load_checkpoint(model, tmp_path)
+    assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
+    for layer in (model.plain, model.row):
+        assert layer.quant_config == config
+        assert_holds(kit, layer, weight_of(kit, other.plain))
+
+
 def test_scales_of_another_dtype(torch_cpu, rng, tmp_path):
     kit, model = torch_cpu, holder(torch_cpu, proj=torch_cpu.ql.RowParallelLinear(64, 8))
     for dtype in ("bfloat16", "float16"):
