@@ -88,6 +88,7 @@ class LoadingMixin(LinearMixin):
 
     def restore_weights_for_rl_loading(self) -> None:
         """Opens the layer for loading again. Nothing moves, and parts that are not reloaded stay."""
+        self._stage.drop_unfinished()
         self._pending = True
 
     def dequantized_weight(self) -> Tensor:
@@ -179,6 +180,11 @@ class LoadingMixin(LinearMixin):
         weight._overwrite(state)
         self._stage.settle(weight._scale_dtype)
         self._register_weight()
+
+    def _weight_state(self) -> dict[str, Tensor]:
+        if self._stage.pieces and not self._stage.missing():  # reloaded parts, which a forward would use
+            self._commit()
+        return super()._weight_state()
 
     def _take_state(self, state: State, prefix: str) -> None:
         framework, parts = self._framework, range(len(self._shard.parts))

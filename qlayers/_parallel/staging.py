@@ -55,6 +55,7 @@ class Stage:
             self.input_scales |= scales
             return
         if name == "weight" and framework.dtype(source.tensor) in FLOAT_DTYPES:
+            self._check_no_scale_waits(source)
             planes = cutter.quantize(source)
             if config.input_scale is not None:
                 self.input_scales = dict.fromkeys(source.rows, config.input_scale) | self.input_scales
@@ -62,10 +63,12 @@ class Stage:
             planes = {name: cutter.cut(name, source)}
             if name == "weight_scale":
                 planes[name] = {i: self.exact(piece, source.label) for i, piece in planes[name].items()}
-        for index in source.rows:
-            earlier = self.pieces.get(index, {})
-            kept = {} if len(earlier) == len(self.names) else earlier  # a whole part is beginning again
-            self.pieces[index] = kept | {name: by_part[index] for name, by_part in planes.items()}
+        for index in source.rows:  # A whole part is beginning again.
+            self.pieces[index] = self._unfinished(index) | {name: by[index] for name, by in planes.items()}
+
+    def drop_unfinished(self) -> None:
+        """Forgets the parts of which only some planes came, so that none meets those of a later load."""
+        self.pieces = {index: planes for index, planes in self.pieces.items() if not self._unfinished(index)}
 
     def exact(self, scales: np.ndarray, label: str) -> np.ndarray:
         """Scales in the dtype that the weight must keep, if it must keep one."""
@@ -111,6 +114,17 @@ class Stage:
     def settle(self, scale_dtype: str) -> None:
         """The weight has taken a state, and holds scales of this dtype."""
         self.pieces, self.loaded, self.fixed, self.scale_dtype = {}, True, True, scale_dtype
+
+    def _unfinished(self, index: int) -> dict[str, Piece]:
+        planes = self.pieces.get(index, {})
+        return {} if len(planes) == len(self.names) else planes
+
+    def _check_no_scale_waits(self, source: Source) -> None:
+        """Codes that were cast to floats would be quantized again, and their scales dropped."""
+        if waiting := [name for index in source.rows for name in self._unfinished(index) if name != "weight"]:
+            raise ValueError(
+                f"{source.label} is float, but a {waiting[0]} came for it; give the codes in their own dtype"
+            )
 
     def _kept(self, name: str, tensor: Tensor, index: int) -> Piece:
         framework, rows = self.recipe.framework, self.shard.local(index)

@@ -85,6 +85,33 @@ def test_new_codes_never_meet_old_scales(kit, rng):
     assert_holds(kit, load(layer, {"weight_scale": new["weight_scale"]}), values)
 
 
+@pytest.mark.parametrize("left", ["weight", "weight_scale"])
+def test_a_reload_that_broke_off_can_begin_again(kit, rng, left):
+    (old, kept), (broken, _), (new, values) = (
+        quantized(kit, uneven(rng, (8, 32)), "wint8") for _ in range(3)
+    )
+    layer = load(kit.parallel("Column", 32, 8, quant_config="wint8"), old)
+    load(layer, {left: broken[left]}).restore_weights_for_rl_loading()
+    assert_holds(kit, layer, kept)
+    assert_holds(kit, load(layer, {name: new[name] for name in sorted(new, key=left.__eq__)}), values)
+
+
+def test_codes_that_were_cast_to_floats_never_lose_their_scales(kit, rng):
+    state, values = quantized(kit, uneven(rng, (32, 32)), "wfp8")
+    floats = {"weight": kit.tensor(kit.array(state["weight"]).astype(np.float32))}
+    layer = load(kit.parallel("Column", 32, 32, quant_config="wfp8"), {"weight_scale": state["weight_scale"]})
+    with pytest.raises(ValueError, match="weight is float, but a weight_scale came for it"):
+        load(layer, floats)
+    assert_holds(kit, load(layer, {"weight": state["weight"]}), values)
+
+
+def test_a_state_dict_has_the_parts_that_a_forward_would_use(kit, rng):
+    layer = kit.parallel("MergedColumn", 32, [8, 8], quant_config="wint8")
+    load(layer, quantized(kit, uneven(rng, (16, 32)), "wint8")[0])
+    part, _ = quantized(kit, uneven(rng, (8, 32)), "wint8")
+    assert same_bytes(kit.state(load(layer, part, 1))["weight"][8:], kit.array(part["weight"]))
+
+
 @pytest.mark.parametrize("name", ["wint4", "mxfp4", "nvfp4"])
 def test_a_state_dict_with_nan_scales_is_refused(kit, rng, name):
     """Such as that of a layer that was never loaded."""
