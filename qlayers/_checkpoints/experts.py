@@ -7,6 +7,7 @@ import numpy as np
 
 from qlayers._checkpoints.expert_origins import MIXTRAL_BLOCK, Apart, ExpertOrigins, Stacked, is_stacked
 from qlayers._checkpoints.job import Job, Step
+from qlayers._checkpoints.origins import Piece
 from qlayers._config import weight_format
 from qlayers._framework import Device, Module
 from qlayers._host import to_tensor
@@ -118,7 +119,7 @@ class _ProjectionFill:
     def _rehearse(self) -> None:
         """Finds the one scheme, and the dtype of scales, that hold every expert."""
         first, dtypes, has_zeros = None, set(), False
-        for piece in (piece for expert in self._experts for piece in self.origins.pieces(expert)):
+        for piece in (piece for expert in self._experts for piece in self._pieces(expert)):
             stored, plain = piece.stored, piece.plain
             first = first or piece
             if not plain.with_zero_points().can_fuse_with(first.plain.with_zero_points()):
@@ -134,9 +135,12 @@ class _ProjectionFill:
         if self._config.name.startswith("wint"):
             self._scale_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
 
+    def _pieces(self, expert: int) -> list[Piece]:
+        return [piece.for_stage(self._projection.stages[0]) for piece in self.origins.pieces(expert)]
+
     def _codes(self, expert: int) -> Iterator[tuple[str, np.ndarray, int | None, Window]]:
         assert self._config
-        for piece in self.origins.pieces(expert):
+        for piece in self._pieces(expert):
             plain = piece.plain if self._config.symmetric else piece.plain.with_zero_points()
             for name, array in plain.by_name(self._projection.recipe).items():
                 yield name, array, piece.part, piece.window

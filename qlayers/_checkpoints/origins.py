@@ -9,6 +9,7 @@ from qlayers._checkpoints.stored import StoredLinear
 from qlayers._checkpoints.tensors import Axis
 from qlayers._config import weight_format
 from qlayers._parallel.sharding import Shard, Window
+from qlayers._parallel.staging import Stage
 
 
 class Piece(NamedTuple):
@@ -16,6 +17,9 @@ class Piece(NamedTuple):
     stored: StoredLinear
     window: Window  # of the part, as the reader has widened it
     plain: Plain
+
+    def for_stage(self, stage: Stage) -> "Piece":
+        return self._replace(plain=self.plain.named_as(stage.recipe.config, stage.scale_dtype))
 
 
 class Origins:

@@ -83,10 +83,7 @@ class Fill:
         self._anew = config.name.startswith("wint") and not fits
 
     def _pieces(self) -> list[Piece]:
-        own = self._layer.quant_config, self._layer._stage.scale_dtype
-        return [
-            piece._replace(plain=piece.plain.named_as(*own)) for piece in self._origins.pieces(self._path)
-        ]
+        return [piece.for_stage(self._layer._stage) for piece in self._origins.pieces(self._path)]
 
     def _tensors(self, piece: Piece) -> Iterator[tuple[str, Tensor, Window]]:
         for name, array in piece.plain.by_name(self._recipe).items():

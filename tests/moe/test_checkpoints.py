@@ -55,6 +55,16 @@ def test_saved_experts_load_at_any_size(storage_kit, rng, tmp_path, name):
     assert all(tensor is before[key] for key, tensor in rank.named_parameters())
 
 
+def test_a_scheme_that_files_name_otherwise_reloads_in_place(torch_cpu, rng, tmp_path):
+    mixture = Mixture(torch_cpu, rng, "mxfp8-floor-a16", hidden=64, inner=32)
+    before = list((layer := mixture.layer()).parameters())
+    for key in mixture.floats:
+        mixture.renew(*key)
+    torch_cpu.ql.save_checkpoint(holder(torch_cpu, moe=(other := mixture.layer())), tmp_path)
+    assert same_bytes(torch_cpu.state(loaded(torch_cpu, layer, tmp_path)), torch_cpu.state(other))
+    assert all(old is new for old, new in zip(before, layer.parameters(), strict=True))
+
+
 @pytest.mark.parametrize("name", [None, "wint8-g-1", "nvfp4"])
 @pytest.mark.parametrize("way", ["apart", "fused", "transposed", "gpt_oss"])
 def test_floats_are_quantized_as_they_arrive(host_kit, rng, tmp_path, name, way):
