@@ -187,7 +187,7 @@ class KernelEngine(Engine):
         bound.gemm(*stage.aligned(x.codes), bias_address, pointer(y), stage.stream, *scales)
 
     def variants(self, most_tokens: int) -> list[Callable[[], object]]:
-        gemms = [*(bound.gemm for bound in self._bound.values()), *self._mapped.gemms()]
+        gemms: list[object] = [*(bound.gemm for bound in self._bound.values()), *self._mapped.gemms()]
         return [job for gemm in gemms if isinstance(gemm, ManyKernels) for job in gemm.variants(most_tokens)]
 
     def resident_specs(self) -> Planes[TensorSpec]:

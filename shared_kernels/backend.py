@@ -51,7 +51,7 @@ class ManyKernels(Protocol):
 
 
 class Quantizer(Protocol):
-    def __call__(self, source: int, codes: int, scales: int, scratch: int, stream: int) -> None: ...
+    def __call__(self, source: int, codes: int, scales: int, scratch: int, stream: int, /) -> None: ...
 
 
 class Prepack(Protocol):

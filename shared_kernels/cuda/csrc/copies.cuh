@@ -4,12 +4,6 @@
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Hides how a pointer was made, so that the compiler keeps it rather than making it again.
-template <class T> const T* opaque(const T* pointer) {
-  asm("" : "+l"(pointer));
-  return pointer;
-}
-
 // Copies 16 bytes, of which only the first `valid` are read; the rest become zero.
 inline void copy_async(void* to, const void* from, int valid = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid));

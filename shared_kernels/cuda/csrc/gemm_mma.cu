@@ -27,6 +27,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// Hides how a pointer was made, so that the compiler keeps it rather than making it again.
+template <class T> const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Copies this block's share of each of `LINES` lines that a record holds for a whole slab.
 template <int LINES, int BYTES> void copy_lines(void* to, const u8* from, u32 part, u32 lane) {
   constexpr u32 PARTS = SLAB_TILES / TILES, CHUNKS = BYTES / 16;

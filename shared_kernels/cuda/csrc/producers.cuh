@@ -141,7 +141,7 @@ struct Producer {
     for_each_step(whole, [&](int step) {
       fill(step, [&](auto* to, auto pass, auto box) { copy_async_at<(box * TOKENS + 16 * pass) * 128, box * 128>(shared_address(to), rows[pass]); });
 #pragma unroll
-      for (auto& row : rows) row = opaque(row + STEP);
+      for (auto& row : rows) row += STEP;
     });
     for_each_step(ragged, [&](int step) {
       fill(step, [&](auto* to, int pass, int box) {
