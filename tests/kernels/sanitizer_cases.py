@@ -19,6 +19,7 @@ DENSE = [
     ("wint4", WgmmaTiling(32, 2, 1, 2, 2, 2, 1)),
     ("mxfp4", WgmmaTiling(128, 2, 1, 2, 2, 1, 1, twins=2)),
     ("tensor_wise_fp8", WgmmaTiling(32, 1, 1, 2, 2, 1, 1)),
+    ("wfp8afp8", WgmmaTiling(16, 1, 1, 4, 4, 1, 1)),
     ("w8a8", WgmmaTiling(48, 2, 1, 2, 2, 2, 1)),
     ("block_wise_fp8", TOKENS_LEFT),
 ]

@@ -40,6 +40,7 @@ CASES = [
     *(("wint4-g128", "bfloat16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
     *(("wint8-g-1-zeros", "float16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
     *((name, "bfloat16", tiling) for name in ("block-pow2", "wfp8afp8", "w8a8") for tiling in FOR_ANY_X),
+    *((name, "bfloat16", WgmmaTiling(16, 1, 1, 9, 4, 2, 2)) for name in ("block_wise_fp8", "wfp8afp8")),
     ("block_wise_fp8", "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)),
     ("block-pow2", "float16", WgmmaTiling(128, 2, 1, 2, 2, 1, 1, tokens_left=True)),
     *(

@@ -52,7 +52,7 @@ struct Tile {
 
 // Tiles go by bands of rows, so that the blocks running together share weights and x through L2.
 template <class Work> void for_each_tile(const Problem& problem, Work work) {
-  constexpr int TALLEST_BAND = 4096 / (ROWS * TWINS);
+  constexpr int TALLEST_BAND = 2048 / (ROWS * TWINS);
   const u32 down = ceil_div(problem.weights.n, ROWS * TWINS), band = ceil_div(down, ceil_div(down, TALLEST_BAND));
   const u32 across = problem.batches();
   const int steps = problem.weights.steps(), rank = split_rank();
