@@ -48,6 +48,9 @@ class PaddleFramework:
             return Device(platform_name(place.custom_device_type()), place.custom_device_id())
         return Device("cpu" if place.is_cpu_place() else "pinned")
 
+    def on_cpu(self, tensor: Tensor) -> bool:
+        return tensor.place.is_cpu_place()
+
     def dtype(self, tensor: Tensor) -> str:
         return _DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype)
 
@@ -119,6 +122,9 @@ class PaddleFramework:
         parameter = EagerParamBase.from_tensor(tensor, trainable=False)
         parameter.set_init_func(_keep)  # after LazyGuard, callers initialize() every parameter
         return parameter
+
+    def mark_changed(self, tensor: Tensor) -> None:
+        tensor._bump_inplace_version()
 
 
 def _keep(parameter: Tensor, block: Any) -> None:

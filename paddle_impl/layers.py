@@ -8,7 +8,9 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_impl.framework import PaddleFramework
+from paddle_impl.graphs.calls import recordable
 from paddle_impl.models import PaddleModels
+from paddle_impl.modes import PaddleModes
 from qlayers._layer import LinearMixin
 from qlayers._stamp import STAMP
 
@@ -18,6 +20,8 @@ class Linear(LinearMixin, nn.Layer):
 
     _framework = PaddleFramework()
     _models = PaddleModels()
+    _modes = PaddleModes()
+    forward = recordable(LinearMixin.forward)
 
     def _apply(
         self, func: Any, device: Any, dtype: Any, blocking: Any, include_sublayers: bool = True

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_impl.collectives import PaddleCollectives
+from paddle_impl.graphs.calls import recordable
 from paddle_impl.layers import Linear, _divert_set_value
 from qlayers._moe.forward import NO_GRADIENT
 from qlayers._moe.layer import MoEMixin
@@ -29,6 +30,8 @@ class FusedMoE(MoEMixin, nn.Layer):
 
     _framework, _models, _collectives = Linear._framework, Linear._models, PaddleCollectives()
     _refusing_backward = _RefusingBackward.apply
+    _modes = Linear._modes
+    forward, select_experts = recordable(MoEMixin.forward), recordable(MoEMixin.select_experts)
 
     def _apply(
         self, func: Any, device: Any, dtype: Any, blocking: Any, include_sublayers: bool = True

@@ -1,29 +1,34 @@
 """The MoT layers as Paddle classes."""
 
 from paddle_impl import parallel
+from paddle_impl.graphs.calls import recordable
 from qlayers._mot import layers
 
 
-class MoTLinear(layers.OneMatrixMixin, parallel.ReplicatedLinear):
+class _Routed(layers.MoTMixin):
+    forward = recordable(layers.MoTMixin.forward)
+
+
+class MoTLinear(_Routed, layers.OneMatrixMixin, parallel.ReplicatedLinear):
     """Multiplies text tokens by its own weight and image tokens by `gen_exp`'s, in one product."""
 
     _plain_type = parallel.ReplicatedLinear
     _returns_bias = False
 
 
-class MoTMergedColumnParallelLinear(layers.MergedColumnMixin, parallel.MergedColumnParallelLinear):
+class MoTMergedColumnParallelLinear(_Routed, layers.MergedColumnMixin, parallel.MergedColumnParallelLinear):
     """`MergedColumnParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
 
     _plain_type = parallel.MergedColumnParallelLinear
 
 
-class MoTQKVParallelLinear(layers.QKVMixin, parallel.QKVParallelLinear):
+class MoTQKVParallelLinear(_Routed, layers.QKVMixin, parallel.QKVParallelLinear):
     """`QKVParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
 
     _plain_type = parallel.QKVParallelLinear
 
 
-class MoTRowParallelLinear(layers.OneMatrixMixin, parallel.RowParallelLinear):
+class MoTRowParallelLinear(_Routed, layers.OneMatrixMixin, parallel.RowParallelLinear):
     """`RowParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
 
     _plain_type = parallel.RowParallelLinear

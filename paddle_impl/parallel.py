@@ -1,12 +1,14 @@
 """The tensor-parallel layers as Paddle classes."""
 
 from paddle_impl.collectives import PaddleCollectives
+from paddle_impl.graphs.calls import recordable
 from paddle_impl.layers import Linear
 from qlayers._parallel import layers
 
 
 class _Parallel(layers.ParallelMixin, Linear):
     _collectives = PaddleCollectives()
+    forward = recordable(layers.ParallelMixin.forward)
 
 
 class ReplicatedLinear(layers.ReplicatedMixin, _Parallel):

@@ -36,6 +36,9 @@ class Framework(Protocol):
 
     def device(self, tensor: Tensor) -> Device: ...
 
+    def on_cpu(self, tensor: Tensor) -> bool:
+        """Unlike `device`, it can be traced."""
+
     def dtype(self, tensor: Tensor) -> str: ...
 
     def dtype_name(self, dtype: Any) -> str:
@@ -80,6 +83,9 @@ class Framework(Protocol):
 
     def parameter(self, tensor: Tensor) -> Tensor:
         """The same memory as a frozen parameter."""
+
+    def mark_changed(self, tensor: Tensor) -> None:
+        """Tells autograd that a kernel wrote to it, so that a graph which kept it refuses a backward pass."""
 
     def needs_gradient(self, x: Tensor, bias: Tensor | None) -> bool: ...
 

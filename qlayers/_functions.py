@@ -9,6 +9,7 @@ from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor
 from qlayers._layer import LinearMixin, check_out_dtype
 from qlayers._lazy import Lazy
+from qlayers._modes import follow_autocast
 from qlayers._moe.layer import MoEMixin
 from qlayers._weight import QuantizedWeight
 
@@ -40,10 +41,15 @@ class Functions:
         x may also be `(codes, scales)`. The result then has `out_dtype`: by default that of the
         float weight that was quantized.
         """
-        framework = self._framework
+        framework, modes = self._framework, self._layer_type._modes
         _weight.check_weight(framework, weight)
+        dtype = weight._recipe.dtype
+        if modes.any():
+            if out_dtype is None or not isinstance(x, tuple):
+                dtype, (x, bias) = follow_autocast(framework, modes, dtype, x, bias)
+            weight = modes.traceable(weight)
         if isinstance(x, tuple):
-            dtype = weight._recipe.dtype if out_dtype is None else framework.dtype_name(out_dtype)
+            dtype = dtype if out_dtype is None else framework.dtype_name(out_dtype)
             return weight._quantized_linear(x, bias, dtype)
         check_out_dtype(framework, x, out_dtype)
         return weight._linear(x, bias)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from qlayers._config import ConfigLike, QuantConfig
 from qlayers._framework import Device, Framework, Models, Module, Tensor, check_shape, check_tensor
 from qlayers._methods import Method
+from qlayers._modes import Modes, follow_autocast
 from qlayers._recipe import NAMES
 from qlayers._stamp import STAMP, check_stamp, stamp_tensor
 from qlayers._weight import QuantizedWeight, check_weight, quantize
@@ -18,6 +19,7 @@ class LinearMixin:
 
     _framework: ClassVar[Framework]
     _models: ClassVar[Models]
+    _modes: ClassVar[Modes]
     training: bool
     _parameters: Any  # the module's own dict, which each framework types differently
 
@@ -70,18 +72,17 @@ class LinearMixin:
 
     def _product(self, x: Tensor | tuple[Tensor, ...], bias: Tensor | None, out_dtype: Any) -> Tensor:
         """Every layer's product with its weight goes through here."""
-        framework, weight = self._framework, self._current_weight()
+        framework, weight, own = self._framework, self._current_weight(), self._input_dtype
+        if self._modes.any():
+            own, (x, bias) = follow_autocast(framework, self._modes, own, x, bias)
+            weight = self._modes.traceable(weight)
         if isinstance(x, tuple):
-            dtype = self._input_dtype if out_dtype is None else framework.dtype_name(out_dtype)
-            if bias is not None and dtype != self._input_dtype and dtype in FLOAT_DTYPES:
+            dtype = own if out_dtype is None else framework.dtype_name(out_dtype)
+            if bias is not None and dtype != own and dtype in FLOAT_DTYPES:
                 bias = framework.copy(bias, dtype=dtype)
             return weight._quantized_linear(x, bias, dtype)
-        if (
-            out_dtype is not None
-            or not isinstance(x, framework.tensor_type)
-            or framework.dtype(x) != self._input_dtype
-        ):
-            check_tensor(framework, x, "x", [self._input_dtype])
+        if out_dtype is not None or not isinstance(x, framework.tensor_type) or framework.dtype(x) != own:
+            check_tensor(framework, x, "x", [own])
             check_out_dtype(framework, x, out_dtype)
         return weight._linear(x, bias)
 

@@ -18,6 +18,10 @@ from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import FLOAT_DTYPES, TensorSpec
 
 PICKLE_VERSION = 2
+RELOADED = (
+    "a quantized weight needed for gradient computation has been modified by an inplace operation: "
+    "it was reloaded or moved after the forward pass"
+)
 
 
 class QuantizedWeight(ABC):
@@ -25,6 +29,8 @@ class QuantizedWeight(ABC):
 
     method: Method
     _tensors: dict[str, Tensor]  # what stays in memory, as frozen parameters
+    _operands: list[Tensor]  # all that a product reads
+    _form: str | None = None  # for graphs, if an engine holds the weight: see `_forms`
 
     def __init__(self, recipe: Recipe, state: State) -> None:
         self._recipe, self._framework = recipe, recipe.framework

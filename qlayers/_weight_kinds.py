@@ -1,6 +1,6 @@
 """The ways in which a weight is held. `Recipe.build` chooses among them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -10,17 +10,22 @@ from qlayers._activations import quantized_input
 from qlayers._columns import ColumnMap, check_groups
 from qlayers._config import get_config
 from qlayers._engine import check_operands
+from qlayers._forms import form_text
 from qlayers._framework import Tensor
 from qlayers._host import to_array, to_tensor
 from qlayers._methods import UNQUANTIZED, Method
 from qlayers._recipe import G_IDX, Recipe, State
-from qlayers._weight import QuantizedWeight
+from qlayers._weight import RELOADED, QuantizedWeight
 from shared_kernels.formats import Planes, ceil_div
 
 _FLOATS_ONLY = "an unquantized layer takes float activations, not (codes, scales)"
 
 
 class Quantized(QuantizedWeight):
+    _sources: Tensor = None  # a column map's, on the device
+    _places: Tensor = None
+    _writes = 0
+
     def __init__(self, recipe: Recipe, state: State) -> None:
         super().__init__(recipe, state)
         freeze = recipe.framework.parameter
@@ -30,6 +35,10 @@ class Quantized(QuantizedWeight):
         self._beside = {name: freeze(state[name]) for name in ("input_scale", G_IDX) if name in state}
         self._tensors = recipe.by_name(self._resident) | self._beside
         self._input_scale = self._tensors.get("input_scale")
+        held = self._resident._asdict() | self._beside | {"sources": self._sources, "places": self._places}
+        held = {name: tensor for name, tensor in held.items() if tensor is not None}
+        self._operands = list(held.values())
+        self._form = form_text(recipe, self.method.name, self._scale_dtype, list(held))
 
     def state_dict(self) -> dict[str, Tensor]:
         state = self._recipe.by_name(self._plain()) | self._beside
@@ -63,10 +72,26 @@ class Quantized(QuantizedWeight):
         if specs != self._specs():
             self.__dict__.update(vars(recipe.build(state)))
             return
-        self._engine.overwrite(self._resident, self._store(state))
+        self._write(state)
         for name in self._beside.keys() & state.keys():
             framework.assign(self._beside[name], state[name])
         self._recipe, self.config = recipe, recipe.config
+
+    def _write(self, state: State) -> None:
+        self._engine.overwrite(self._resident, self._store(state))
+        self._writes += 1
+        self._framework.mark_changed(self._resident.codes)
+
+    def _for_backward(self) -> Callable[[str], Tensor]:
+        """`_dequantize`, for as long as the weight is what the forward pass saw."""
+        seen = self._engine, self._writes
+
+        def dequantize(dtype: str) -> Tensor:
+            if (self._engine, self._writes) != seen:
+                raise RuntimeError(RELOADED)
+            return self._dequantize(dtype)
+
+        return dequantize
 
     def _dequantize(self, dtype: str) -> Tensor:
         plain = self._engine.plain(self._resident)
@@ -75,7 +100,7 @@ class Quantized(QuantizedWeight):
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._framework.needs_gradient(x, bias):
             forward = partial(self._engine.linear, self._resident, input_scale=self._input_scale)
-            return self._framework.with_gradient(forward, self._dequantize, x, bias)
+            return self._framework.with_gradient(forward, self._for_backward(), x, bias)
         return self._engine.linear(self._resident, x, bias, self._input_scale)
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
@@ -86,8 +111,6 @@ class Mapped(Quantized):
     """Stored under a column map, which nothing outside it sees."""
 
     _map: ColumnMap
-    _sources: Tensor = None  # the map's, on the device
-    _places: Tensor = None
 
     @property
     def nbytes(self) -> int:
@@ -113,7 +136,7 @@ class Mapped(Quantized):
             self._on_device(columns.places),
         )
         if self._sources is None:
-            self._sources, self._places = sources, places
+            self._sources, self._places = framework.parameter(sources), framework.parameter(places)
         else:
             framework.assign(self._sources, sources)
             framework.assign(self._places, places)
@@ -132,7 +155,7 @@ class Mapped(Quantized):
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._framework.needs_gradient(x, bias):
-            return self._framework.with_gradient(self._multiply, self._dequantize, x, bias)
+            return self._framework.with_gradient(self._multiply, self._for_backward(), x, bias)
         return self._multiply(x, bias)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -168,7 +191,7 @@ class Wide(Quantized):
         return self._engine.quantize(state["weight"], transposed=self._framework.transposed)
 
     def _overwrite(self, state: State) -> None:
-        self._engine.overwrite(self._resident, self._store(state))
+        self._write(state)
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         raise TypeError(_FLOATS_ONLY)
@@ -180,12 +203,14 @@ class Unquantized(QuantizedWeight):
     def __init__(self, recipe: Recipe, state: State) -> None:
         super().__init__(recipe, state)
         self._tensors = {name: recipe.framework.parameter(tensor) for name, tensor in state.items()}
+        self._operands = list(self._tensors.values())
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: tensor.detach() for name, tensor in self._tensors.items()}
 
     def _overwrite(self, state: State) -> None:
         self._framework.assign(self._tensors["weight"], state["weight"])
+        self._framework.mark_changed(self._tensors["weight"])
 
     def _dequantize(self, dtype: str) -> Tensor:
         return self._framework.copy(self._tensors["weight"], dtype=dtype)

@@ -1,5 +1,6 @@
 """qlayers for PaddlePaddle."""
 
+from paddle_impl.graphs.calls import recordable as _recordable
 from paddle_impl.integrations.fastdeploy.configs import (
     BlockWiseFP8Config,
     TensorWiseFP8Config,
@@ -67,7 +68,7 @@ functional = _Functional(Linear._framework)
 _functions = _Functions(Linear, _Lazy())
 export_weight = _functions.export_weight
 import_weight = _functions.import_weight
-linear = _functions.linear
+linear = _recordable(_functions.linear)
 load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model

@@ -42,11 +42,14 @@ class TorchFramework:
     def device(self, tensor: Tensor) -> Device:
         return _device(tensor.device)
 
+    def on_cpu(self, tensor: Tensor) -> bool:
+        return tensor.device.type == "cpu"
+
     def dtype(self, tensor: Tensor) -> str:
         return _DTYPE_NAMES[tensor.dtype]
 
     def dtype_name(self, dtype: Any) -> str:
-        return str(dtype).removeprefix("torch.")
+        return _DTYPE_NAMES[dtype] if isinstance(dtype, torch.dtype) else str(dtype).removeprefix("torch.")
 
     def view(self, tensor: Tensor) -> dlpack.View:
         if _is_traced():
@@ -93,7 +96,14 @@ class TorchFramework:
         return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
 
     def parameter(self, tensor: Tensor) -> Tensor:
-        return torch.nn.Parameter(tensor, requires_grad=False)
+        with torch.inference_mode(False):
+            if tensor.is_inference():  # which could be neither reloaded outside that mode nor differentiated
+                memory = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+                tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*memory)  # type: ignore[call-overload]
+            return torch.nn.Parameter(tensor, requires_grad=False)
+
+    def mark_changed(self, tensor: Tensor) -> None:
+        torch.autograd.graph.increment_version(tensor)
 
 
 @cache

@@ -4,23 +4,19 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.compiler import disable, is_compiling
 
 from qlayers._layer import LinearMixin
-from torch_impl.framework import TorchFramework
+from torch_impl.graphs.ops import FRAMEWORK
 from torch_impl.models import TorchModels
+from torch_impl.modes import TorchModes
 
 
 class Linear(LinearMixin, nn.Module):
     """A frozen linear layer over a quantized weight. Make one with `Linear.from_float`."""
 
-    _framework = TorchFramework()
+    _framework = FRAMEWORK
     _models = TorchModels()
-
-    def _product(self, x: Tensor | tuple[Tensor, ...], bias: Tensor | None, out_dtype: Any) -> Tensor:
-        if is_compiling():  # Dynamo cannot follow raw pointers, so the graph breaks around the layer.
-            return disable(LinearMixin._product)(self, x, bias, out_dtype)
-        return LinearMixin._product(self, x, bias, out_dtype)
+    _modes = TorchModes()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._converting(fn):

@@ -5,12 +5,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import disable, is_compiling
+from torch.compiler import is_compiling
 
+from qlayers._engine import Engine
 from qlayers._moe.forward import NO_GRADIENT
 from qlayers._moe.layer import MoEMixin
+from qlayers._moe.steps import Mixture, Router, choose, mix
 from torch_impl.collectives import TorchCollectives
+from torch_impl.graphs.moe import refusing_backward, traced_mix, traced_route
 from torch_impl.layers import Linear
+from torch_impl.modes import finish_loading
 
 
 class _RefusingBackward(torch.autograd.Function):
@@ -27,12 +31,27 @@ class FusedMoE(MoEMixin, nn.Module):
     """A frozen mixture of gated experts, with its routing."""
 
     _framework, _models, _collectives = Linear._framework, Linear._models, TorchCollectives()
-    _refusing_backward = _RefusingBackward.apply
+    _modes = Linear._modes
 
-    def forward(self, *arguments: Any, **options: Any) -> Tensor:
-        # Dynamo cannot follow raw pointers, so the graph breaks around the layer.
-        run = disable(MoEMixin.forward) if is_compiling() else MoEMixin.forward
-        return run(self, *arguments, **options)
+    def process_weights_after_loading(self) -> None:
+        """Makes all that was loaded take effect, or raises RuntimeError naming what has not come."""
+        finish_loading(super().process_weights_after_loading)
+
+    @staticmethod
+    def _refusing_backward(compute: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
+        if is_compiling():
+            return refusing_backward(compute().detach(), list(inputs))
+        return _RefusingBackward.apply(compute, *inputs)
+
+    def _route(self, engine: Engine, router: Router, *operands: Any) -> tuple[Tensor, Tensor]:
+        if is_compiling():
+            return traced_route(self._projections["w13_"].stack, router, *operands)
+        return choose(engine, router, *operands)
+
+    def _mix(self, mixture: Mixture, *operands: Any) -> Tensor:
+        if is_compiling():
+            return traced_mix([p.stack.form for p in self._projections.values()], mixture, *operands)
+        return mix(mixture, *operands)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._converting(fn):

@@ -1,19 +1,17 @@
 """The MoT layers as Torch classes."""
 
-from typing import Any
-
 from torch import Tensor
-from torch.compiler import disable, is_compiling
+from torch.compiler import is_compiling
 
 from qlayers._mot import layers
+from qlayers._mot.product import Expert, Lists, routed_linear
 from torch_impl import parallel
+from torch_impl.graphs.linear import traced_routed_linear
 
 
 class _Routed(layers.MoTMixin):
-    def _routed_product(self, *operands: Any) -> tuple[Tensor, Tensor]:
-        product = layers.MoTMixin._routed_product
-        # Dynamo cannot follow raw pointers, so the graph breaks around the product.
-        return (disable(product) if is_compiling() else product)(self, *operands)
+    def _routed_linear(self, x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
+        return (traced_routed_linear if is_compiling() else routed_linear)(x, lists, text, vae)
 
 
 class MoTLinear(_Routed, layers.OneMatrixMixin, parallel.ReplicatedLinear):

@@ -1,12 +1,22 @@
 """The tensor-parallel layers as Torch classes."""
 
+from typing import Any
+
 from qlayers._parallel import layers
 from torch_impl.collectives import TorchCollectives
 from torch_impl.layers import Linear
+from torch_impl.modes import finish_loading
 
 
 class _Parallel(layers.ParallelMixin, Linear):
     _collectives = TorchCollectives()
+
+    def _finish_loading(self) -> None:
+        finish_loading(super()._finish_loading)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._finish_if_whole()
 
 
 class ReplicatedLinear(layers.ReplicatedMixin, _Parallel):

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import inf, prod
+from math import inf
 from typing import Any, ClassVar
 
 from qlayers._activations import quantized_rows
 from qlayers._engine import Engine, check_operands
 from qlayers._framework import Module, Tensor, check_tensor
 from qlayers._layer import check_out_dtype
-from qlayers._mapping.moe import check_choices, moe_experts
+from qlayers._modes import follow_autocast
 from qlayers._moe.placement import naming_ep
 from qlayers._moe.routing import RoutingMixin
 from qlayers._moe.state import ExpertStateMixin
+from qlayers._moe.steps import Mixture, mix
 from qlayers._parallel.group import Group
 from shared_kernels.mapping import Gate
 
@@ -44,7 +45,7 @@ class ForwardMixin(RoutingMixin, ExpertStateMixin):
         out_dtype: Any = None,
     ) -> Tensor:
         """x is `[..., H]`, or `(codes, scales)`. Give `router_logits`, or `topk_ids` and `topk_weights`."""
-        leading, dtype = self._accept(x, out_dtype)
+        x, leading, dtype = self._accept(x, out_dtype)
         if not (topk_ids is None) == (topk_weights is None) == (router_logits is not None):
             raise ValueError("give either router_logits, or both topk_ids and topk_weights")
         routed = router_logits is not None
@@ -68,7 +69,7 @@ class ForwardMixin(RoutingMixin, ExpertStateMixin):
         self, x: Input, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The `topk_weights` and `topk_ids` that `forward` would use, before any balancing or `log2phy`."""
-        leading, _ = self._accept(x, None)
+        x, leading, _ = self._accept(x, None)
         ids, weights = self._choose(self._engine, x, leading, router_logits, input_ids)
         if self.custom_routing_function is None:
             weights = self._guarded(partial(self._framework.copy, weights), router_logits)
@@ -83,22 +84,27 @@ class ForwardMixin(RoutingMixin, ExpertStateMixin):
         usual = _GPT_OSS_LIMIT if function == "swigluoai" else inf
         return Gate(function, usual if self.swiglu_limit is None else float(self.swiglu_limit))
 
-    def _accept(self, x: Input, out_dtype: Any) -> tuple[tuple[int, ...], str]:
-        """Checks the layer and x. Gives x's leading shape, and the result's dtype."""
+    def _accept(self, x: Input, out_dtype: Any) -> tuple[Input, tuple[int, ...], str]:
+        """Checks the layer and x. Gives x after autocast, its leading shape, and the result's dtype."""
         if self._pending:
             self.process_weights_after_loading()
         self._check_parameters()
         framework, recipe = self._framework, self._projections["w13_"].recipe
+        dtype, tracing = recipe.dtype, False  # In a graph, the ops make the checks that need a device.
+        if self._modes.any():
+            (dtype, (x,)), tracing = follow_autocast(framework, self._modes, dtype, x), self._modes.tracing()
         if isinstance(x, tuple):
             if recipe.config is None:
                 raise TypeError("an unquantized layer takes float activations, not (codes, scales)")
-            dtype = recipe.dtype if out_dtype is None else framework.dtype_name(out_dtype)
-            quantized_rows(self._engine, x, dtype)
-            return tuple(x[0].shape[:-1]), dtype
-        check_tensor(framework, x, "x", [recipe.dtype])
-        check_operands(framework, self._device, recipe.n, recipe.k, x, None)
+            dtype = dtype if out_dtype is None else framework.dtype_name(out_dtype)
+            if not tracing:
+                quantized_rows(self._engine, x, dtype)
+            return x, tuple(x[0].shape[:-1]), dtype
+        check_tensor(framework, x, "x", [dtype])
+        if not tracing:
+            check_operands(framework, self._device, recipe.n, recipe.k, x, None)
         check_out_dtype(framework, x, out_dtype)
-        return tuple(x.shape[:-1]), recipe.dtype
+        return x, tuple(x.shape[:-1]), dtype
 
     def _guarded(self, compute: Callable[[], Tensor], *inputs: Tensor | None) -> Tensor:
         """A model may run with gradients on, so only a backward pass is refused."""
@@ -109,30 +115,20 @@ class ForwardMixin(RoutingMixin, ExpertStateMixin):
         self, x: Input, ids: Tensor, weights: Tensor, addend: Tensor | None, dtype: str, routed: bool
     ) -> Tensor:
         """This rank's part of the result, for logical ids. `routed` says that `_choose` gave them."""
-        framework, (w13, w2) = self._framework, self._projections.values()
-        leading = tuple((x[0] if isinstance(x, tuple) else x).shape[:-1])
-        if self.enable_force_load_balance or self.log2phy is not None:
-            check_choices(self._engine, leading, ids, weights, None)
-            ids = self._physical(ids, self._device)
-        if isinstance(x, tuple):
-            check_choices(self._engine, leading, ids, weights, None)
-            x = quantized_rows(self._engine, x, dtype)
-            ids, weights, addend = (
-                t if t is None else framework.reshape(t, (prod(leading), t.shape[-1]))
-                for t in (ids, weights, addend)
-            )
+        w13, w2 = self._projections.values()
         others = self.custom_routing_function, self.hash_indices_table, self.log2phy, self._expert_map
-        y = moe_experts(
-            x,
-            ids,
-            weights,
+        mixture = Mixture(
             w13.weights(dtype),
             w2.weights(dtype, with_bias=self._tp.rank == 0),  # so that the ranks' sum has it once
             self._gate(),
-            expert_map=self._expert_map,
-            weight_on_input=self.apply_router_weight_on_input,
-            addend=addend,
-            columns=w2.stack.columns,
-            all_local=routed and all(other is None for other in others),
+            self.apply_router_weight_on_input,
+            self.num_experts if self.enable_force_load_balance else 0,
+            routed and all(other is None for other in others),
+            self.log2phy,
+            self._expert_map,
+            w2.stack.columns,
         )
-        return y if y.ndim == len(leading) + 1 else framework.reshape(y, (*leading, y.shape[-1]))
+        return self._mix(mixture, x, ids, weights, addend, dtype)
+
+    def _mix(self, mixture: Mixture, *operands: Any) -> Tensor:
+        return mix(mixture, *operands)

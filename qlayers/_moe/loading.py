@@ -63,6 +63,18 @@ class ExpertLoadingMixin:
             self._bring_tables()
             self._pending = False
 
+    def _finish_if_whole(self) -> None:
+        """Leaves nothing to the first call, which a graph could not do. A table's owner may yet move it."""
+        tables = [table for name in TABLES if (table := getattr(self, name)) is not None]
+        if (
+            self._pending
+            and self._device.platform != "meta"
+            and all(self._framework.device(table) == self._device for table in tables)
+            and all(projection.is_whole() for projection in self._projections.values())
+        ):
+            self._bring_tables()
+            self._pending = False
+
     def restore_weights_for_rl_loading(self) -> None:
         """Opens the layer for loading again. Nothing moves, and parts that are not reloaded stay."""
         self._pending = True

@@ -106,6 +106,9 @@ class Projection:
             absent += [("bias", index) for index in self._biases[expert].missing(bias.detach()[expert])]
         return absent
 
+    def is_whole(self) -> bool:
+        return not any(stage.pieces or self.missing(expert) for expert, stage in enumerate(self.stages))
+
     def commit(self, label: str) -> None:
         """Experts of which one part was reloaded keep the other."""
         for expert, stage in enumerate(self.stages):

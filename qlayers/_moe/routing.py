@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from qlayers._engine import Engine
-from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor
-from qlayers._mapping.routing import check_routing, route
-from qlayers._moe import choices
+from qlayers._framework import Framework, Tensor, check_shape, check_tensor
+from qlayers._mapping.routing import check_routing
+from qlayers._modes import Modes
+from qlayers._moe.steps import INTEGERS, Router, choose
 from shared_kernels.formats import FLOAT_DTYPES
 from shared_kernels.mapping import Routing
 
-_INTEGERS = "int32", "int64"
 # Kept as they were given, so that their owner can load or change them later.
 TABLES = "e_score_correction_bias", "hash_indices_table", "log2phy"
 
@@ -19,6 +19,7 @@ class RoutingMixin:
     """The options are plain attributes, which may be changed between calls."""
 
     _framework: ClassVar[Framework]
+    _modes: ClassVar[Modes]
     num_experts: int
     top_k: int
     renormalize: bool
@@ -61,9 +62,9 @@ class RoutingMixin:
         if self.hash_indices_table is not None:
             self._check_token_table()
 
-    def _check_token_table(self, device: Device | None = None) -> None:
+    def _check_token_table(self) -> None:
         table: Tensor = self.hash_indices_table
-        check_tensor(self._framework, table, "hash_indices_table", _INTEGERS, device)
+        check_tensor(self._framework, table, "hash_indices_table", INTEGERS)
         if list(table.shape[1:]) != [self.top_k] or not table.shape[0]:
             raise ValueError(
                 f"hash_indices_table must have shape [vocabulary, {self.top_k}], got {list(table.shape)}"
@@ -73,10 +74,14 @@ class RoutingMixin:
         self, engine: Engine, x: Any, leading: tuple[int, ...], logits: Tensor, input_ids: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Logical ids and their weights."""
-        check_tensor(self._framework, logits, "router_logits", FLOAT_DTYPES, engine.device)
+        device = None if self._modes.tracing() else engine.device
+        check_tensor(self._framework, logits, "router_logits", FLOAT_DTYPES, device)
         check_shape(logits, "router_logits", [*leading, self.num_experts])
         if self.custom_routing_function is None:
-            return self._route(logits, input_ids, engine)
+            if self.hash_indices_table is not None:
+                self._check_token_table()
+            router = Router(self._routing(), self.e_score_correction_bias, self.hash_indices_table)
+            return self._route(engine, router, logits, input_ids)
         weights, ids = self.custom_routing_function(
             hidden_states=x, gating_output=logits, topk=self.top_k, renormalize=self.renormalize
         )
@@ -85,24 +90,5 @@ class RoutingMixin:
             weights = self._framework.ops.cast(weights, "float32") * self.routed_scaling_factor
         return ids, weights
 
-    def _route(self, logits: Tensor, input_ids: Tensor | None, engine: Engine) -> tuple[Tensor, Tensor]:
-        if self.hash_indices_table is not None:
-            self._check_token_table(engine.device)
-            if input_ids is None:
-                raise ValueError("a layer with a hash_indices_table needs input_ids")
-            check_tensor(self._framework, input_ids, "input_ids", _INTEGERS, engine.device)
-            check_shape(input_ids, "input_ids", logits.shape[:-1])
-            if 0 not in logits.shape:
-                table = self.hash_indices_table
-                return choices.by_token(self._framework, table, input_ids, logits, self._routing())
-        return route(engine, logits, self._routing(), self.e_score_correction_bias)
-
-    def _physical(self, ids: Tensor, device: Device) -> Tensor:
-        if 0 in ids.shape:
-            return ids
-        if self.enable_force_load_balance:
-            ids = choices.balanced(self._framework, ids, self.num_experts)
-        if self.log2phy is not None:
-            check_tensor(self._framework, self.log2phy, "log2phy", _INTEGERS, device)
-            ids = choices.physical(self._framework, ids, self.log2phy)
-        return ids
+    def _route(self, engine: Engine, router: Router, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
+        return choose(engine, router, *operands)

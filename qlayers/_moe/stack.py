@@ -8,6 +8,7 @@ import numpy as np
 from qlayers._columns import ColumnMap
 from qlayers._config import activation_format
 from qlayers._engine import Engine
+from qlayers._forms import form_text
 from qlayers._framework import Device, Tensor, filled
 from qlayers._host import to_array, to_tensor
 from qlayers._methods import make_engine
@@ -31,6 +32,8 @@ class Stack:
             self.engine = engine_for(recipe, gated, device, scale_dtype)
             self.resident = self.engine.stack(count).map(framework.parameter)
             held = recipe.by_name(self.resident)
+            planes = [name for name, plane in self.resident._asdict().items() if plane is not None]
+            self.form = form_text(recipe, self.engine.method.name, scale_dtype, planes)
             if recipe.offset:
                 self._map_columns()
         # A prepack holds the scales too. Empty parameters then stand for them, and carry their loaders.

@@ -21,6 +21,7 @@ class ExpertStateMixin(ExpertLoadingMixin):
             self._convert(*wanted)
         with self._weight_hidden():
             yield
+        self._finish_if_whole()
 
     def _weight_state(self) -> dict[str, Tensor]:
         self._check_parameters()
@@ -50,6 +51,7 @@ class ExpertStateMixin(ExpertLoadingMixin):
             self._materialize(self._framework.device(state["weight"]), prefix + start + "weight")
             self._projections[start].take_state(state)
         self._register()
+        self._finish_if_whole()
 
     @contextmanager
     def _weight_hidden(self) -> Iterator[None]:
@@ -72,6 +74,7 @@ class ExpertStateMixin(ExpertLoadingMixin):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
         self._register()
+        self._finish_if_whole()
 
 
 def float_dtype(framework: Framework, option: str, dtype: Any) -> str:

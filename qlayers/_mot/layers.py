@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor, check_shape, check_tensor
 from qlayers._layer import check_float_linear, check_out_dtype
-from qlayers._mot.product import Expert, by_expert, routed_linear
+from qlayers._modes import follow_autocast
+from qlayers._mot.product import Expert, Lists, by_expert, routed_linear
 from qlayers._parallel.layers import Input, ParallelMixin
 from qlayers._recipe import MoTRecipe
 
@@ -79,13 +80,19 @@ class MoTMixin(ParallelMixin):
         if isinstance(x, tuple):
             raise TypeError("with text_indices and vae_indices, x must be floats, not (codes, scales)")
         framework, gen_exp, dtype = self._framework, self.gen_exp, self._input_dtype
-        check_tensor(framework, x, "x", (dtype,))
-        check_out_dtype(framework, x, out_dtype)
         if gen_exp._input_dtype != dtype:
             raise TypeError(f"gen_exp must have its layer's dtype {dtype}, got {gen_exp._input_dtype}")
         adds_bias = self._adds_bias and not self.skip_bias_add
         text, vae = _expert(self, adds_bias), _expert(gen_exp, adds_bias)
-        return routed_linear(x, (text_indices, vae_indices), text, vae)
+        if self._modes.any():
+            dtype, (x, *biases) = follow_autocast(framework, self._modes, dtype, x, text.bias, vae.bias)
+            text, vae = Expert(text.weight, biases[0]), Expert(vae.weight, biases[1])
+        check_tensor(framework, x, "x", (dtype,))
+        check_out_dtype(framework, x, out_dtype)
+        return self._routed_linear(x, (text_indices, vae_indices), text, vae)
+
+    def _routed_linear(self, x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
+        return routed_linear(x, lists, text, vae)
 
     def _token_bias(self, ids: Tensor) -> Tensor | None:
         text, vae = self._parameters["bias"], self.gen_exp._parameters["bias"]

@@ -30,7 +30,7 @@ def routed_linear(x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[T
     if framework.needs_gradient(x, text.bias) or framework.needs_gradient(x, vae.bias):
         # y is recorded as each expert's dense product, and the choice hands each its own tokens' gradients.
         text_y, vae_y = (
-            framework.with_gradient(lambda *_: framework.copy(y), weight._dequantize, x, bias)
+            framework.with_gradient(lambda *_: framework.copy(y), weight._for_backward(), x, bias)
             for weight, bias in (text, vae)
         )
         return by_expert(framework, ids, text_y, vae_y), ids
@@ -43,7 +43,7 @@ def by_expert(framework: Framework, ids: Tensor, text: Tensor | None, vae: Tenso
     assert some is not None
     dtype, owners = framework.dtype(some), framework.reshape(ids, (*ids.shape, 1))
     # On the CPU, Paddle cannot choose among 16-bit floats.
-    widens = dtype != "float32" and framework.device(ids).platform == "cpu"
+    widens = dtype != "float32" and framework.on_cpu(ids)
     rows = ops.full((1,), 0, "float32" if widens else dtype, ids)
     for expert, values in enumerate((text, vae)):
         if values is not None:

@@ -110,7 +110,7 @@ class Group:
     def _widened(self, y: Tensor) -> Tensor:
         """Paddle's gloo sums float16 wrongly, and torch's rounds after every term."""
         framework = self._framework
-        narrow = framework.dtype(y) != "float32" and framework.device(y).platform == "cpu"
+        narrow = framework.dtype(y) != "float32" and framework.on_cpu(y)
         return framework.copy(y, dtype="float32") if narrow else y
 
     def _is_present(self) -> bool:

@@ -127,6 +127,14 @@ class LoadingMixin(LinearMixin):
             self._commit()
         if (scale := self._stage.input_scale) is not None:
             self._weight._set_input_scale(scale)
+        if self.quant_config or len(self._floats["weight"].written) == len(self._shard.parts):
+            self._finish_if_whole()
+
+    def _finish_if_whole(self) -> None:
+        """Leaves nothing to the first call, which a graph could not do."""
+        if self._pending and self._weight._device.platform != "meta" and not self._weight_is_pending():
+            lacks_scale = self.quant_config and self._stage.missing()
+            self._pending = bool(lacks_scale or self._has_meta_bias() or self._missing_floats("bias"))
 
     def _adopt(self, config: QuantConfig | None, act_order: bool = False) -> None:
         """Empties the weight and gives it this config, unless only a static input scale's value differs."""

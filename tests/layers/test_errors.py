@@ -103,7 +103,7 @@ def test_assigning_a_scale_is_refused(kit, rng):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tracing_is_refused_and_compiling_goes_around(torch_cpu, rng):
+def test_tracing_is_refused(torch_cpu, rng):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     torch, layer = torch_cpu.lib, torch_cpu.layer(random(rng, (8, 64)), "wint8")
@@ -111,7 +111,6 @@ def test_tracing_is_refused_and_compiling_goes_around(torch_cpu, rng):
     for trace in (lambda: torch.jit.trace(layer, x), lambda: make_fx(layer)(x)):
         with pytest.raises(RuntimeError, match="cannot be traced"):
             trace()
-    assert torch.equal(torch.compile(lambda x: layer(x) + 1, backend="eager")(x), layer(x) + 1)
 
 
 def test_swapping_a_tensors_memory_is_noticed(torch_cpu, rng):

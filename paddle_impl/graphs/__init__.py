@@ -1,0 +1,1 @@
+"""`paddle.jit.to_static`."""

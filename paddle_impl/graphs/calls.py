@@ -1,0 +1,126 @@
+"""`to_static`: a whole call becomes one Python op, which runs the layer as it is at that time."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from inspect import signature
+from typing import Any
+
+import paddle
+from paddle import Tensor, in_dynamic_mode, nn
+from paddle.base import core
+from paddle.jit import marker
+from paddle.jit.dy2static.py_layer import StaticPyLayerContext
+from paddle.pir import Value
+from paddle.utils import flatten, pack_sequence_as
+
+from paddle_impl.graphs.ops import amp_as, amp_state, eager, python_op
+from qlayers._weight import RELOADED, QuantizedWeight
+
+_set_translator = core.set_eval_frame
+core.eval_frame_skip_file_prefix((__file__,))
+
+
+def recordable(function: Callable[..., Any]) -> Any:
+    """For a function of x, or a layer's `forward`."""
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        if not in_dynamic_mode():
+            return _Call(function, (arguments, options)).record()
+        # Without `full_graph`, the graph breaks here, and Paddle must not translate what is called.
+        translator = _set_translator(None)
+        try:
+            return function(*arguments, **options)
+        finally:
+            _set_translator(translator)
+
+    call.__signature__ = signature(function)  # type: ignore[attr-defined]
+    return marker.force_dynamic(marker.unified(call, for_sot=False))
+
+
+class _Call:
+    def __init__(self, function: Callable[..., Any], given: tuple[Any, Any]) -> None:
+        self._function, self._given, self._leaves = function, given, flatten(given)
+        self._amp = amp_state()
+        self._inputs = [leaf for leaf in self._leaves if isinstance(leaf, Value)]
+
+    def record(self) -> Any:
+        # A trial makes the usual checks now, and shows what the results are like.
+        with eager(), paddle.no_grad():
+            result = self._run([self._sample(value) for value in self._inputs])
+        outputs, x = [leaf for leaf in flatten(result) if leaf is not None], self._inputs[0]
+        specs = [([*x.shape[:-1], y.shape[-1]] if y.ndim == x.ndim else y.shape, y.dtype) for y in outputs]
+        values = iter(self._with_gradient(specs))
+        return pack_sequence_as(result, [leaf if leaf is None else next(values) for leaf in flatten(result)])
+
+    def _sample(self, value: Value) -> Tensor:
+        if value.shape[-1:] == [-1] and value.ndim > 1 and value is self._inputs[0]:
+            raise ValueError(f"to_static must know the last axis of x, got shape {value.shape}")
+        shape = [1 if length < 0 else length for length in value.shape]
+        return paddle.ones(shape).cast(value.dtype)
+
+    def _run(self, tensors: Sequence[Tensor]) -> Any:
+        rest = iter(tensors)
+        leaves = [next(rest) if isinstance(leaf, Value) else leaf for leaf in self._leaves]
+        arguments, options = pack_sequence_as(self._given, leaves)
+        # to_static turns its own arguments' tuples into lists.
+        arguments = [tuple(given) if isinstance(given, list) else given for given in arguments]
+        with amp_as(self._amp):
+            return self._function(*arguments, **options)
+
+    def _outputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [leaf for leaf in flatten(self._run(tensors)) if leaf is not None]
+
+    def _forward(self, *tensors: Tensor) -> list[Tensor]:
+        with paddle.no_grad():
+            return [y.clone() if y.persistable else y for y in self._outputs(tensors)]
+
+    def _held(self) -> list[Tensor]:
+        """The parameters of the layer or weight."""
+        layers = [leaf.parameters() for leaf in self._leaves if isinstance(leaf, nn.Layer)]
+        weights = [leaf._operands for leaf in self._leaves if isinstance(leaf, QuantizedWeight)]
+        others = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        return flatten([layers, weights, others])
+
+    def _state(self, *_: Tensor) -> list[Tensor]:
+        state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in self._held()))
+        return [paddle.to_tensor([state], "int64", "cpu")]
+
+    def _with_gradient(self, specs: list[Any]) -> list[Value]:
+        trained = [tensor for tensor in self._held() if not tensor.stop_gradient]
+        places = [place for place, value in enumerate(self._inputs) if not value.stop_gradient]
+        wanting = [self._inputs[place] for place in places] + list(map(_as_value, trained))
+        if not (wanting and paddle.is_grad_enabled()):
+            return python_op(self._forward, self._inputs, specs)
+
+        def backward(seen: Tensor, *tensors: Tensor) -> list[Tensor]:
+            """A Python op keeps nothing between passes, so the forward runs again."""
+            if seen.item() != self._state()[0].item():
+                raise RuntimeError(RELOADED)
+            inputs, grads = [t.detach() for t in tensors[: len(self._inputs)]], tensors[len(self._inputs) :]
+            for place in places:
+                inputs[place].stop_gradient = False
+            with paddle.enable_grad():
+                pairs = [
+                    (y, g) for y, g in zip(self._outputs(inputs), grads, strict=True) if not y.stop_gradient
+                ]
+                sources = [inputs[place] for place in places] + trained
+                found = paddle.grad([y for y, _ in pairs], sources, [g for _, g in pairs], allow_unused=True)
+            return [paddle.zeros_like(t) if g is None else g for t, g in zip(sources, found, strict=True)]
+
+        context, grad_specs = StaticPyLayerContext(), [(value.shape, value.dtype) for value in wanting]
+
+        def record_forward(*_: Value) -> list[Value]:
+            state = python_op(self._state, wanting, [([1], paddle.int64)])
+            outputs = python_op(self._forward, self._inputs, specs)
+            context.save_for_backward(*state, *self._inputs)
+            return outputs
+
+        def record_backward(*grads: Value) -> list[Value]:
+            return python_op(backward, [*context.saved_tensor(), *grads], grad_specs)
+
+        return flatten(paddle.static.nn.static_pylayer(record_forward, wanting, record_backward))
+
+
+def _as_value(tensor: Tensor) -> Value:
+    return paddle.pir.core._convert_into_value(tensor)

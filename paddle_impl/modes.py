@@ -1,0 +1,32 @@
+"""AMP, as a layer sees it."""
+
+from typing import Any
+
+from paddle import Tensor
+from paddle.base import core
+
+from qlayers._weight import QuantizedWeight
+
+_OFF = core.AmpLevel.O0  # type: ignore[attr-defined]
+_state = core._get_amp_attrs  # type: ignore[attr-defined]
+
+
+class PaddleModes:
+    def any(self) -> bool:
+        return _state()._amp_level != _OFF
+
+    def tracing(self) -> bool:
+        """`to_static` records whole layers."""
+        return False
+
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        if not self.any():
+            return None
+        _, kept_wide = core._get_amp_op_list()  # type: ignore[attr-defined]
+        return "float32" if "matmul_v2" in kept_wide else _state()._amp_dtype
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(dtype)  # type: ignore[arg-type]
+
+    def traceable(self, weight: QuantizedWeight) -> Any:
+        return weight

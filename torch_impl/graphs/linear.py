@@ -1,0 +1,140 @@
+"""The products as custom ops, which only graphs call. Each takes a weight's tensors and its form."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlayers._forms import read_form
+from qlayers._mot.product import Expert, routed_linear
+from qlayers._weight_borrowed import borrowed_weight
+from qlayers._weight_kinds import Quantized
+from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
+
+
+def _weight(tensors: list[Tensor], form: str) -> Quantized:
+    return borrowed_weight(FRAMEWORK, form, tensors, tensors[0].data_ptr())
+
+
+def _outputs(form: str) -> int:
+    return read_form(FRAMEWORK, form).recipe.n
+
+
+def _linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
+    return _weight(weight, form)._linear(x, bias)
+
+
+def _fake_linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
+    return rows_like(x, _outputs(form))
+
+
+def _quantized_linear(
+    x: list[Tensor], bias: Tensor | None, weight: list[Tensor], form: str, dtype: str
+) -> Tensor:
+    return _weight(weight, form)._quantized_linear(tuple(x), bias, dtype)
+
+
+def _routed(
+    x: Tensor,
+    text_bias: Tensor | None,
+    vae_bias: Tensor | None,
+    lists: list[Tensor],
+    text: list[Tensor],
+    vae: list[Tensor],
+    text_form: str,
+    vae_form: str,
+) -> tuple[Tensor, Tensor]:
+    experts = Expert(_weight(text, text_form), text_bias), Expert(_weight(vae, vae_form), vae_bias)
+    y, ids = routed_linear(x, (lists[0], lists[1]), *experts)
+    return y.contiguous(), ids.contiguous()
+
+
+def _fake_routed(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return rows_like(x, _outputs(rest[-1])), x.new_empty(x.shape[:-1], dtype=torch.int32)
+
+
+def _input_gradient(grad: Tensor, weight: list[Tensor], form: str) -> Tensor:
+    """One op, or a compiler would dequantize in the forward pass and keep every float weight."""
+    with FRAMEWORK.ops.scope(grad):
+        return (grad @ _weight(weight, form)._dequantize(FRAMEWORK.dtype(grad))).contiguous()
+
+
+linear = define("linear", _linear, _fake_linear)
+recorded_linear = define("recorded_linear", _linear, _fake_linear)
+routed = define("routed_linear", _routed, _fake_routed)
+recorded_routed = define("recorded_routed_linear", _routed, _fake_routed)
+quantized_linear = define(
+    "quantized_linear",
+    _quantized_linear,
+    lambda x, bias, weight, form, dtype: rows_like(x[0], _outputs(form), dtype),
+)
+input_gradient = define(
+    "input_gradient",
+    _input_gradient,
+    lambda grad, weight, form: rows_like(grad, read_form(FRAMEWORK, form).recipe.k),
+)
+
+
+def _keep_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, weight, ctx.form = inputs
+    ctx.save_for_backward(*weight)
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    weight, (for_x, for_bias) = list(ctx.saved_tensors), ctx.needs_input_grad[:2]
+    grad_x = input_gradient(grad, weight, ctx.form) if for_x else None
+    return grad_x, _over_tokens(grad) if for_bias else None, [None] * len(weight), None
+
+
+def _keep_routed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    text, vae, *ctx.forms = inputs[4:]
+    ctx.text_count = len(text)
+    ctx.save_for_backward(output[1], *text, *vae)
+
+
+def _routed_backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+    (ids, *tensors), (for_x, *for_biases) = ctx.saved_tensors, ctx.needs_input_grad[:3]
+    weights = tensors[: ctx.text_count], tensors[ctx.text_count :]
+    grads = [grad.where((ids == expert).unsqueeze(-1), 0) for expert in range(2)]
+    grad_x = sum(map(input_gradient, grads, weights, ctx.forms)) if for_x else None
+    biases = [_over_tokens(own) if wanted else None for own, wanted in zip(grads, for_biases, strict=True)]
+    return grad_x, *biases, [None] * 2, *([None] * len(weight) for weight in weights), None, None
+
+
+def _over_tokens(grad: Tensor) -> Tensor:
+    return grad.reshape(-1, grad.shape[-1]).sum(0)
+
+
+torch.library.register_autograd(recorded_linear, _linear_backward, setup_context=_keep_linear)
+torch.library.register_autograd(recorded_routed, _routed_backward, setup_context=_keep_routed)
+
+
+class TracedWeight:
+    """Stands for a weight while a graph is traced."""
+
+    def __init__(self, weight: Any) -> None:
+        self._held = weight
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self._held
+        if weight._form is None:
+            return FRAMEWORK.float_linear(x, weight._tensors["weight"], bias)
+        op = recorded_linear if FRAMEWORK.needs_gradient(x, bias) else linear
+        return op(x, bias, weight._operands, weight._form)
+
+    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
+        weight = self._held
+        if weight._form is None:
+            return weight._quantized_linear(x, bias, dtype)  # which raises
+        with torch.no_grad():
+            return quantized_linear(
+                [t for t in x if t is not None], bias, weight._operands, weight._form, dtype
+            )
+
+
+def traced_routed_linear(x: Tensor, lists: tuple[Tensor, Tensor], text: Expert, vae: Expert) -> Any:
+    recorded = FRAMEWORK.needs_gradient(x, text.bias) or FRAMEWORK.needs_gradient(x, vae.bias)
+    op, first, second = recorded_routed if recorded else routed, text.weight, vae.weight
+    return op(
+        x, text.bias, vae.bias, list(lists), first._operands, second._operands, first._form, second._form
+    )

@@ -1,0 +1,42 @@
+"""Autocast and `torch.compile`, as a layer sees them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_compiling
+
+from qlayers._weight import QuantizedWeight
+from torch_impl.graphs.linear import TracedWeight
+from torch_impl.graphs.ops import FRAMEWORK
+
+
+class TorchModes:
+    def any(self) -> bool:
+        return is_compiling() or _is_any_autocast_enabled()
+
+    def tracing(self) -> bool:
+        return is_compiling()
+
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        kind = x.device.type
+        if kind == "meta" or not torch.is_autocast_enabled(kind):
+            return None
+        return FRAMEWORK.dtype_name(torch.get_autocast_dtype(kind))
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.to(getattr(torch, dtype))
+
+    def traceable(self, weight: QuantizedWeight) -> Any:
+        return TracedWeight(weight) if is_compiling() else weight
+
+
+def finish_loading(finish: Callable[[], None]) -> None:
+    """No graph can hold this step. With `fullgraph=True`, the error shows the line below."""
+    if torch.compiler.is_compiling():  # Dynamo would pass over a function that does not name `torch`.
+        finish = torch.compiler.disable(
+            finish
+        )  # Call process_weights_after_loading() before a compiled call.
+    finish()
