@@ -114,7 +114,9 @@ class Fill:
 
     def _check_finite(self, index: int) -> None:
         """NaN cannot be quantized, and in a float weight it means that a part was never loaded."""
-        excerpt, dtype = self._floats(index), "float32" if self._recipe.config else self._recipe.dtype
+        excerpt, config, dtype = self._floats(index), self._recipe.config, self._recipe.dtype
+        if config:  # Larger values could overflow the scales of an integer scheme.
+            dtype = self._layer._stage.scale_dtype if config.name.startswith("wint") else "float32"
         with np.errstate(over="ignore"):
             if not all(np.isfinite(band.astype(dtype)).all() for _, band in bands(excerpt)):
                 raise excerpt.tensors.error(excerpt.name, f"holds NaN, inf or a value beyond {dtype}")

@@ -235,6 +235,12 @@ def test_a_scheme_that_files_name_otherwise_reloads_in_place(torch_cpu, rng, tmp
         assert_holds(kit, layer, weight_of(kit, other.plain))
 
 
+def test_floats_that_would_overflow_the_scales(torch_cpu, tmp_path):
+    layer = torch_cpu.ql.RowParallelLinear(64, 8, quant_config="wint8", params_dtype="float16")
+    write(tmp_path, None, under("proj", weight=np.full((8, 64), 1e8, np.float32)))
+    assert_refused(torch_cpu, holder(torch_cpu, proj=layer), tmp_path, "proj.weight .* beyond float16")
+
+
 def test_scales_of_another_dtype(torch_cpu, rng, tmp_path):
     kit, model = torch_cpu, holder(torch_cpu, proj=torch_cpu.ql.RowParallelLinear(64, 8))
     for dtype in ("bfloat16", "float16"):
