@@ -11,6 +11,7 @@ from tests.checks import ROOT, run_python
     "page",
     [
         "README.md",
+        "docs/compilers.md",
         "docs/fastdeploy.md",
         "docs/layers.md",
         "docs/moe.md",

@@ -99,7 +99,7 @@ class TorchFramework:
         with torch.inference_mode(False):
             if tensor.is_inference():  # which could be neither reloaded outside that mode nor differentiated
                 memory = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-                tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*memory)  # type: ignore[call-overload]
+                tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*memory)
             return torch.nn.Parameter(tensor, requires_grad=False)
 
     def mark_changed(self, tensor: Tensor) -> None:

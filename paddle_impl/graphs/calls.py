@@ -41,10 +41,14 @@ def recordable(function: Callable[..., Any]) -> Any:
 class _Call:
     def __init__(self, function: Callable[..., Any], given: tuple[Any, Any]) -> None:
         self._function, self._given, self._leaves = function, given, flatten(given)
-        self._amp = amp_state()
+        self._amp = amp_state()  # A program keeps the AMP that it was traced under.
         self._inputs = [leaf for leaf in self._leaves if isinstance(leaf, Value)]
 
     def record(self) -> Any:
+        layers = [one for leaf in self._leaves if isinstance(leaf, nn.Layer) for one in leaf.sublayers(True)]
+        if any(getattr(layer, size, 1) > 1 for layer in layers for size in ("tp_size", "ep_size")):
+            # On several threads, ranks could begin independent collectives in different orders.
+            paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
         # A trial makes the usual checks now, and shows what the results are like.
         with eager(), paddle.no_grad():
             result = self._run([self._sample(value) for value in self._inputs])
@@ -57,7 +61,7 @@ class _Call:
         if value.shape[-1:] == [-1] and value.ndim > 1 and value is self._inputs[0]:
             raise ValueError(f"to_static must know the last axis of x, got shape {value.shape}")
         shape = [1 if length < 0 else length for length in value.shape]
-        return paddle.ones(shape).cast(value.dtype)
+        return paddle.ones(shape).cast(value.dtype)._copy_to(self._held()[0].place, True)
 
     def _run(self, tensors: Sequence[Tensor]) -> Any:
         rest = iter(tensors)
@@ -84,7 +88,7 @@ class _Call:
 
     def _state(self, *_: Tensor) -> list[Tensor]:
         state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in self._held()))
-        return [paddle.to_tensor([state], "int64", "cpu")]
+        return [paddle.to_tensor([state], "int64")]
 
     def _with_gradient(self, specs: list[Any]) -> list[Value]:
         trained = [tensor for tensor in self._held() if not tensor.stop_gradient]
@@ -108,6 +112,7 @@ class _Call:
                 found = paddle.grad([y for y, _ in pairs], sources, [g for _, g in pairs], allow_unused=True)
             return [paddle.zeros_like(t) if g is None else g for t, g in zip(sources, found, strict=True)]
 
+        given = self._inputs + wanting[len(places) :]
         context, grad_specs = StaticPyLayerContext(), [(value.shape, value.dtype) for value in wanting]
 
         def record_forward(*_: Value) -> list[Value]:
@@ -116,10 +121,11 @@ class _Call:
             context.save_for_backward(*state, *self._inputs)
             return outputs
 
-        def record_backward(*grads: Value) -> list[Value]:
-            return python_op(backward, [*context.saved_tensor(), *grads], grad_specs)
+        def record_backward(*grads: Value) -> list[Value | None]:
+            found = iter(python_op(backward, [*context.saved_tensor(), *grads], grad_specs))
+            return [next(found) if place in places else None for place in range(len(self._inputs))] + [*found]
 
-        return flatten(paddle.static.nn.static_pylayer(record_forward, wanting, record_backward))
+        return flatten(paddle.static.nn.static_pylayer(record_forward, given, record_backward))
 
 
 def _as_value(tensor: Tensor) -> Value:

@@ -10,21 +10,30 @@ from paddle import Tensor
 from paddle.base import core, dygraph
 from paddle.pir import Value
 
+Amp = tuple[Any, str, tuple[set[str], set[str]]]  # the level, the dtype, and the white and black lists
+
+_core: Any = core  # whose stubs lack AMP
+_NO_AMP: Amp = _core.AmpLevel.O0, "float32", (set(), set())
 _numbers = count()  # Paddle knows an op by its name
 
 
 def python_op(run: Callable[..., list[Tensor]], inputs: list[Value], specs: list[Any]) -> list[Value]:
     """What `paddle.static.register_op` records, for any number of tensors."""
 
+    dtypes = [dtype for _, dtype in specs]
+
     def run_eagerly(*tensors: Tensor) -> Any:
         with eager():
-            return _unpacked(run(*tensors))
+            results = run(*tensors)
+        if [result.dtype for result in results] != dtypes:
+            raise TypeError("a layer was cast after to_static traced it; call to_static again")
+        return _unpacked(results)
 
     def infer_meta(*_: Any) -> Any:
         return _unpacked([paddle.static.MetaTensor(shape=shape, dtype=dtype) for shape, dtype in specs])
 
-    with amp_as(None):  # or Paddle would cast the operands
-        return paddle._C_ops._run_python_op(
+    with amp_as(_NO_AMP):  # or Paddle would cast the operands
+        return paddle._C_ops._run_python_op(  # type: ignore[attr-defined]
             *inputs,
             name=f"qlayers_{next(_numbers)}",
             input_names=[f"x{place}" for place in range(len(inputs))],
@@ -44,17 +53,22 @@ def eager() -> Iterator[None]:
         yield
 
 
-def amp_state() -> tuple[Any, str]:
-    state = core._get_amp_attrs()
-    return state._amp_level, state._amp_dtype
+def amp_state() -> Amp:
+    state = _core._get_amp_attrs()
+    return state._amp_level, state._amp_dtype, _core._get_amp_op_list()
 
 
 @contextmanager
-def amp_as(wanted: tuple[Any, str] | None) -> Iterator[None]:
-    """A program keeps the AMP that it was traced under."""
-    state, before = core._get_amp_attrs(), amp_state()
-    state._amp_level, state._amp_dtype = wanted or (core.AmpLevel.O0, "float32")
+def amp_as(wanted: Amp) -> Iterator[None]:
+    before = amp_state()
+    _set_amp(wanted)
     try:
         yield
     finally:
-        state._amp_level, state._amp_dtype = before
+        _set_amp(before)
+
+
+def _set_amp(amp: Amp) -> None:
+    state = _core._get_amp_attrs()
+    state._amp_level, state._amp_dtype, lists = amp
+    _core._set_amp_op_list(*lists)

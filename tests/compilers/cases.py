@@ -110,7 +110,7 @@ def gradients(kit, function, inputs, weights, biases=()):
     (first(function(x, *inputs[1:])) * kit.tensor(weights)).sum().backward()
     found = [kit.array(tensor.grad) for tensor in (x, *biases)]
     for bias in biases:
-        bias.grad.zero_()
+        bias.grad.detach().zero_()
     return found
 
 

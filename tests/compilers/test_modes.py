@@ -32,7 +32,7 @@ def autocast(kit, dtype, level="O1", **options):
 def test_a_layer_follows_autocast(kit, rng, name):
     case = CASES[name](kit, rng, "float32")
     x, *rest = case.inputs(kit, rng, 11)
-    with autocast(kit, "bfloat16", "O2" if "o" in name else "O1"):
+    with autocast(kit, "bfloat16", "O2" if name in ("static", "mot", "moe") else "O1"):
         y = first(case.layer(x, *rest))
         assert_same(kit, first(case.layer(kit.framework.copy(x, dtype="bfloat16"), *rest)), y)
     twin = kit.cast(copy.deepcopy(case.layer), "bfloat16")

@@ -129,6 +129,16 @@ def test_the_function_and_quantized_input(torch_cpu, rng, compiler):
         compiled(x[..., 1:], *inputs[1:])
 
 
+@pytest.mark.parametrize("name", ["act-order", "moe"])
+def test_a_graph_names_no_layer(torch_cpu, rng, compiler, name):
+    """So a cache may hand it to any process."""
+    for case in [CASES[name](torch_cpu, rng, "float32") for _ in range(2)]:
+        torch.compiler.reset()
+        compiler(call)(case.layer, *case.inputs(torch_cpu, rng, 11))
+    one, other = (graph.code for graph in compiler.graphs)
+    assert "torch.ops.qlayers" in one and one == other
+
+
 def test_a_static_scale_is_no_constant(torch_cpu, rng, compiler):
     x, compiled = torch_cpu.tensor(random(rng, (3, K))), compiler(call)
     for scale in 0.01, 0.03:
@@ -166,7 +176,11 @@ def everything(kit, rng, dtype):
     layers = torch.nn.ModuleList(case.layer for case in cases)
 
     def run(inputs):
-        return [first(layer(x * 2, *rest)) for layer, (x, *rest) in zip(layers, inputs, strict=True)]
+        # On the CPU, an op of Inductor's own would cost minutes of C++.
+        return [
+            first(layer(x * 2 if kit.on_gpu else x, *rest))
+            for layer, (x, *rest) in zip(layers, inputs, strict=True)
+        ]
 
     return layers, run, lambda tokens: [case.inputs(kit, rng, tokens, dtype) for case in cases]
 

@@ -1,0 +1,121 @@
+"""`paddle.jit.to_static` gives the bits of an eager call."""
+
+import copy
+
+import pytest
+
+from tests.compilers.cases import (
+    CASES,
+    DIFFERENTIABLE,
+    K,
+    N,
+    assert_same,
+    assert_same_gradients,
+    first,
+    share_tables,
+)
+from tests.kits import random
+
+paddle = pytest.importorskip("paddle")
+
+
+class Block(paddle.nn.Layer):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, a=None, b=None):
+        return self.layer(x * 2, *[given for given in (a, b) if given is not None])
+
+
+def static_twin(block, inputs=None, full_graph=True):
+    """With `inputs`, for any number of tokens."""
+    specs = inputs and [paddle.static.InputSpec([None, *t.shape[1:]], t.dtype) for t in inputs]
+    return paddle.jit.to_static(Block(block.layer), input_spec=specs, full_graph=full_graph, backend=None)
+
+
+def assert_backward_fails(y, capfd, reason):
+    """Paddle prints a Python op's exception, and raises one of its own."""
+    with pytest.raises(SystemError):
+        y.sum().backward()
+    assert reason in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_program_serves_any_tokens_and_weights(paddle_cpu, rng, name):
+    kit = paddle_cpu
+    case, other = (CASES[name](kit, rng, "float32") for _ in range(2))
+    block = Block(case.layer)
+    static = static_twin(block, case.inputs(kit, rng, 11))
+    for tokens in 11, 40:
+        inputs = case.inputs(kit, rng, tokens)
+        assert_same(kit, static(*inputs), block(*inputs))
+    case.layer.set_state_dict(other.layer.state_dict())
+    share_tables(case.layer, other.layer)
+    assert_same(kit, static(*inputs), Block(other.layer)(*inputs))
+    assert static.forward.get_traced_count() == 1
+    assert_same(kit, copy.deepcopy(static)(*inputs), block(*inputs))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_gradients(paddle_cpu, rng, capfd, name):
+    case = CASES[name](paddle_cpu, rng, "float32")
+    case = case._replace(layer=Block(case.layer))
+    static = static_twin(case.layer)
+    assert_same_gradients(paddle_cpu, rng, case, static)
+
+    x, *rest = case.inputs(paddle_cpu, rng, 9)
+    x.stop_gradient = False
+    y = first(static(x, *rest))
+    case.layer.set_state_dict(case.layer.state_dict())
+    assert_backward_fails(y, capfd, "modified by an inplace operation")
+
+
+def test_moe_refuses_only_a_backward_pass(paddle_cpu, rng, capfd):
+    case = CASES["moe"](paddle_cpu, rng, "float32")
+    block, (x, logits) = Block(case.layer), case.inputs(paddle_cpu, rng, 9)
+    x.stop_gradient = False
+    assert_same(paddle_cpu, y := static_twin(block)(x, logits), block(x, logits))
+    assert_backward_fails(y, capfd, "no backward pass")
+
+
+def test_a_layer_by_itself(paddle_cpu, rng):
+    case = CASES["wint4"](paddle_cpu, rng, "bfloat16")
+    (x,) = case.inputs(paddle_cpu, rng, 3, "bfloat16")
+    expected, static = case.layer(x), paddle.jit.to_static(case.layer, full_graph=True, backend=None)
+    assert_same(paddle_cpu, static(x), expected)
+    with pytest.raises(ValueError, match=rf"x must have shape \[..., {K}\]"):
+        static(x[:, 1:])
+
+
+@pytest.mark.parametrize("black_list, dtype", [(None, "float16"), ({"matmul_v2"}, "float32")])
+def test_amp_inside_a_program(paddle_cpu, rng, black_list, dtype):
+    """There, unlike in eager mode, auto_cast takes effect on the CPU."""
+    case = CASES["wint4"](paddle_cpu, rng, "float32")
+
+    def mixed(x):
+        with paddle.amp.auto_cast(custom_black_list=black_list):
+            return case.layer(x)
+
+    (x,) = case.inputs(paddle_cpu, rng, 3)
+    y = paddle.jit.to_static(mixed, full_graph=True, backend=None)(x)
+    assert_same(paddle_cpu, y, copy.deepcopy(case.layer).to(dtype=dtype)(x.cast(dtype)))
+
+
+def test_without_full_graph(paddle_cpu, rng):
+    case = CASES["wint4"](paddle_cpu, rng, "float32")
+    block, inputs = Block(case.layer), case.inputs(paddle_cpu, rng, 3)
+    assert_same(paddle_cpu, static_twin(block, full_graph=False)(*inputs), block(*inputs))
+
+
+def test_the_function_and_quantized_input(paddle_cpu, rng):
+    ql, bias = paddle_cpu.ql, paddle_cpu.tensor(random(rng, N))
+    weight = ql.quantize(paddle_cpu.weight(random(rng, (N, K))), "wfp8afp8")
+
+    def products(x, codes):
+        return ql.linear(x, weight, bias), ql.linear(codes, weight, out_dtype="bfloat16")
+
+    x = paddle_cpu.tensor(random(rng, (2, 3, K)))
+    inputs = x, ql.functional.fp8_per_token_quant(x)
+    static = paddle.jit.to_static(products, full_graph=True, backend=None)
+    assert_same(paddle_cpu, static(*inputs), products(*inputs))
