@@ -75,7 +75,7 @@ def quantize_model(
 
 def count_users(models: Models, model: Module) -> Counter[int]:
     """By address, how many of the model's modules hold each tensor."""
-    return Counter(models.address(t) for m in _modules(models, model) for t in models.own_tensors(m))
+    return Counter(models.address(t) for m in modules_of(models, model) for t in models.own_tensors(m))
 
 
 def plan(
@@ -241,7 +241,7 @@ def _find(
             yield from _find(models, child, is_wanted, f"{prefix}{name}.")
 
 
-def _modules(models: Models, root: Module) -> Iterable[Module]:
+def modules_of(models: Models, root: Module) -> Iterable[Module]:
     found, waiting = {}, [root]
     while waiting:
         if id(module := waiting.pop()) not in found:

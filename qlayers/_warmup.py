@@ -10,10 +10,11 @@ from tqdm.auto import tqdm
 from qlayers._engine import Engine
 from qlayers._framework import Framework, Module, Tensor
 from qlayers._layer import LinearMixin
-from qlayers._model import _modules
+from qlayers._model import modules_of
 from qlayers._moe.layer import MoEMixin
 from qlayers._mot.layers import MoTMixin
 from qlayers._parallel.layers import ParallelMixin
+from shared_kernels.cuda.compiler import in_processes
 
 _CPU_TOKENS = 1, 16  # one count for each of its kernels
 _MOST_AT_ONCE = 512  # Larger calls go one by one, to spare memory.
@@ -25,7 +26,7 @@ def warmup(layer_type: type[LinearMixin], model: Module, max_tokens: int, progre
         raise TypeError(f"expected a {layer_type._framework.name} model, got {given}")
     if type(max_tokens) is not int or max_tokens < 1:
         raise ValueError(f"max_tokens must be a positive integer, got {max_tokens!r}")
-    engines = {layer: _engines(layer) for layer in _modules(layer_type._models, model)}
+    engines = {layer: _engines(layer) for layer in modules_of(layer_type._models, model)}
     calls = [
         (tokens, partial(_rehearse, layer_type._framework, layer, used[0], tokens))
         for layer, used in engines.items()
@@ -35,7 +36,7 @@ def warmup(layer_type: type[LinearMixin], model: Module, max_tokens: int, progre
     hidden = None if progress is None else not progress
 
     def run(jobs: Iterable[Callable[[], object]], threads: int | None, title: str) -> None:
-        with ThreadPoolExecutor(threads) as pool:
+        with in_processes(), ThreadPoolExecutor(threads) as pool:
             started = [pool.submit(job) for job in jobs]
             for job in tqdm(started, title, disable=hidden, leave=False):
                 job.result()

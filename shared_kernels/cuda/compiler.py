@@ -1,7 +1,12 @@
 """Compiles the sources in csrc/ with NVRTC. Needs no GPU and no toolkit."""
 
+import os
+import pickle
+import subprocess
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -22,6 +27,24 @@ CUDA_TYPES = {
     "float4_e2m1fn": "E2M1",
     "float8_e8m0fnu": "E8M0",
 }
+
+
+_WORKER = f"""
+import pickle, sys
+from {__name__} import _compile_here
+sys.stdout.buffer.write(_compile_here(*pickle.load(sys.stdin.buffer)))
+"""
+_wanting_processes: list[None] = []  # one entry for each caller
+
+
+@contextmanager
+def in_processes() -> Iterator[None]:
+    """NVRTC makes threads take turns. Inside this, each compiles in a process of its own."""
+    _wanting_processes.append(None)
+    try:
+        yield
+    finally:
+        _wanting_processes.pop()
 
 
 @dataclass(frozen=True)
@@ -79,6 +102,26 @@ def _nvrtc() -> Any:
 
 
 def _compile(source: str, files: dict[str, str], options: list[str]) -> bytes:
+    if _wanting_processes and sys.executable and not getattr(sys, "frozen", False):
+        # With no GPU in sight, NVRTC spends no time on starting the driver.
+        settings = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        command, request = [sys.executable, "-c", _WORKER], pickle.dumps((source, files, options))
+        with suppress(
+            OSError, subprocess.CalledProcessError
+        ):  # If the source is at fault, it fails again below.
+            done = subprocess.run(
+                command, input=request, env=os.environ | settings, capture_output=True, check=True
+            )
+            if done.stdout.startswith(b"\x7fELF"):  # and not with something that a site's start-up printed
+                return done.stdout
+    return _compile_here(source, files, options)
+
+
+def _compile_here(source: str, files: dict[str, str], options: list[str]) -> bytes:
     nvrtc = _nvrtc()
     texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
     _, program = nvrtc.nvrtcCreateProgram(files[source].encode(), source.encode(), len(files), texts, names)

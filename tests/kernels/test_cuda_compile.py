@@ -7,7 +7,7 @@ import pytest
 
 from qlayers._config import activation_format, weight_format
 from shared_kernels.backend import Matrix
-from shared_kernels.cuda import conversion, dispatch, gemm
+from shared_kernels.cuda import compiler, conversion, dispatch, gemm
 from shared_kernels.cuda.backend import problem_of
 from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.mapped import tile_width
@@ -91,6 +91,16 @@ def test_mapping_kernels_compile(chip):
 def test_a_compile_error_shows_the_log():
     with pytest.raises(RuntimeError, match='identifier "Item" is undefined'):
         Program("copy.cu", {"AXES": 2}).binary(90)
+
+
+def test_another_process_compiles_the_same_binary(monkeypatch, tmp_path):
+    expected = conversion.copy_program(2).binary(90)
+    monkeypatch.setenv("QLAYERS_CACHE_DIR", str(tmp_path))
+    with compiler.in_processes():
+        with pytest.raises(RuntimeError, match='identifier "Item" is undefined'):
+            Program("copy.cu", {"AXES": 2}).binary(90)
+        monkeypatch.setattr(compiler, "_compile_here", lambda *_: pytest.fail("it compiled in this process"))
+        assert conversion.copy_program(2).binary(90) == expected
 
 
 @every_chip

@@ -80,10 +80,10 @@ def without_dependent_launch():
 
 
 def assert_overlap_changes_nothing(kit, work):
-    with without_dependent_launch():
-        expected = work()
     with pytest.MonkeyPatch.context() as patch:  # poisoning would put a kernel between the layers
         patch.setattr(type(kit.framework), "empty", kit.framework.empty.unpoisoned)
+        with without_dependent_launch():
+            expected = work()
         for _ in range(5):
             kit.lib.cuda._sleep(40_000_000)  # so that the launches queue up
             assert kit.lib.equal(work(), expected)
