@@ -46,7 +46,9 @@ class PaddleFramework:
             return Device("xpu", place.xpu_device_id())
         if place.is_custom_place():
             return Device(platform_name(place.custom_device_type()), place.custom_device_id())
-        return Device("cpu" if place.is_cpu_place() else "pinned")
+        if place.is_cpu_place():
+            return Device("cpu")
+        return Device("pinned" if tensor._is_initialized() else "lazy")
 
     def on_cpu(self, tensor: Tensor) -> bool:
         return tensor.place.is_cpu_place()
@@ -157,4 +159,5 @@ def _native(device: Device) -> Any:
         return paddle.CUDAPlace(device.number)
     if device.platform == "xpu":
         return paddle.XPUPlace(device.number)
-    return paddle.CustomPlace("metax_gpu" if device.platform == "maca" else device.platform, device.number)
+    platform = platform_name(device.platform)  # which refuses those that are no device
+    return paddle.CustomPlace("metax_gpu" if platform == "maca" else platform, device.number)

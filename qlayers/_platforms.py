@@ -29,7 +29,11 @@ _TABLE: dict[tuple[str | None, str | None, str | None], tuple[str, ...]] = {
 }
 
 _PLATFORM_ALIASES = {"cuda": "gpu", "metax_gpu": "maca"}
-_WITHOUT_COMPUTE = {"meta": "has no values", "pinned": "is in pinned memory, where nothing computes"}
+_WITHOUT_COMPUTE = {
+    "meta": "has no values; put it on a real device first",
+    "pinned": "is in pinned memory, where nothing computes; put it on a real device first",
+    "lazy": "has no values, as under LazyGuard; initialize or load it first",
+}
 # AMD's Vega 20 is a gfx906 too. Both platforms have the same methods, so only its label is off.
 _HYGON = ("gfx906", "gfx926", "gfx928", "gfx92a", "gfx936", "gfx938", "gfx946")
 _ARCHITECTURES = {
@@ -106,7 +110,7 @@ def platform_name(platform: str) -> str:
         raise ValueError(f"platform must be a name such as 'cpu', 'gpu' or 'xpu', got {platform!r}")
     platform = _PLATFORM_ALIASES.get(platform.lower(), platform.lower())
     if platform in _WITHOUT_COMPUTE:
-        raise ValueError(f"a {platform} tensor {_WITHOUT_COMPUTE[platform]}; put it on a real device first")
+        raise ValueError(f"a {platform} tensor {_WITHOUT_COMPUTE[platform]}")
     return platform
 
 

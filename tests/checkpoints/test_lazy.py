@@ -105,3 +105,13 @@ print(json.dumps({{case: peak({name!r}, case, {str(tmp_path)!r}) for case in CAS
 """
     peaks = json.loads(run_python(code).splitlines()[-1])
     assert all(-0.5 < above <= 2 for above in peaks.values()), peaks
+
+
+def test_a_lazy_paddle_weight_is_named_as_such(paddle_cpu):
+    kit = paddle_cpu
+    with kit.lib.LazyGuard():
+        linear = kit.nn.Linear(8, 8)
+    with pytest.raises(ValueError, match="no values, as under LazyGuard"):
+        kit.ql.quantize_model(kit.nn.Sequential(linear), "wint8")
+    with pytest.raises(ValueError, match="no values, as under LazyGuard"):
+        kit.ql.Linear.from_float(linear, "wint8")
