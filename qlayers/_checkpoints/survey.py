@@ -1,11 +1,16 @@
 """Finds and reads a checkpoint's quantized layers with no model to say what they are."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.expert_origins import Stacked
 from qlayers._checkpoints.plain import Plain
 from qlayers._checkpoints.stored import StoredLinear
 from qlayers._checkpoints.tensors import Tensors
+from qlayers._moe.foreign import WEIGHTS
+from qlayers._parallel.sharding import Shard, by_columns, by_rows
+from shared_kernels.formats import ceil_div
 
 _CODES = "qweight", "weight_packed", "quant_weight", "weight"
 
@@ -13,6 +18,39 @@ _CODES = "qweight", "weight_packed", "quant_weight", "weight"
 def quantized_paths(tensors: Tensors) -> list[str]:
     owners = dict.fromkeys(name.rpartition(".")[0] for name in tensors.entries)
     return [path for path in owners if StoredLinear(tensors, path, 0, 0).mark()]
+
+
+class ExpertStack(NamedTuple):
+    """One matrix of every expert, in gpt-oss's MXFP4."""
+
+    owner: str
+    shard: Shard
+    experts: int
+
+    def origins(self, tensors: Tensors) -> Stacked:
+        return Stacked(tensors, self.owner, self.shard, self.experts, like_gpt_oss=True)
+
+
+def expert_stacks(tensors: Tensors) -> dict[str, ExpertStack]:
+    """By the name that their floats would have."""
+    ends, stacks = [f"{name}_blocks" for name in WEIGHTS], {}
+    for owner in dict.fromkeys(
+        o for o, _, end in (n.rpartition(".") for n in tensors.entries) if end in ends
+    ):
+        (experts, gate_up), (_, hidden) = (_experts_and_rows(tensors, f"{owner}.{end}") for end in ends)
+        inner = ceil_div(gate_up, 2)
+        shards = by_rows(hidden, [inner] * 2, 0, 1, fused=True), by_columns(inner, hidden, 0, 1)
+        for name, shard in zip(WEIGHTS, shards, strict=True):
+            stacks[f"{owner}.{name}"] = ExpertStack(owner, shard, experts)
+    return stacks
+
+
+def _experts_and_rows(tensors: Tensors, name: str) -> tuple[int, int]:
+    if name not in tensors:
+        raise tensors.error(name, "is missing")
+    if len(shape := tensors.entries[name].shape) != 4 or 0 in shape:
+        raise tensors.error(name, f"must have shape [experts, N, K / 32, 16], got {list(shape)}")
+    return shape[0], shape[1]
 
 
 def read_layer(checkpoint: Checkpoint, path: str) -> tuple[StoredLinear, Plain]:

@@ -11,15 +11,16 @@ from qlayers._checkpoints.checkpoint import Checkpoint
 from qlayers._checkpoints.folder import find_folder
 from qlayers._checkpoints.plain import Plain
 from qlayers._checkpoints.stored import StoredLinear
-from qlayers._checkpoints.survey import quantized_paths, read_layer
+from qlayers._checkpoints.survey import ExpertStack, expert_stacks, quantized_paths, read_layer
 from qlayers._checkpoints.tensors import Tensors
-from qlayers._config import weight_format
+from qlayers._config import QuantConfig, weight_format
 from qlayers._fields import from_plain, to_plain
 from qlayers.cli.quantize import open_float
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size, table
 from shared_kernels.formats import FLOAT_DTYPES
 
 _ROWS = 256  # compared at a time, as float64 is large
+_Found = tuple[QuantConfig, list[int], set[str]]  # a layer's config and shape, and the names of its tensors
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,11 +36,16 @@ def run(arguments: Namespace) -> Report:
     reference = open_float(find_folder(arguments.reference)) if arguments.reference else None
     sizes = {name: entry.end - entry.start for name, entry in checkpoint.tensors.entries.items()}
     total, layers = sum(sizes.values()), []
-    for path in progress("Reading", in_order(quantized_paths(checkpoint.tensors)), unit="layer"):
-        stored, plain = read_layer(checkpoint, path)
-        layer = {"name": path, "config": plain.config.to_dict(), "shape": [stored.n, stored.k]}
-        layer["bytes"] = sum(sizes.pop(name) for name in stored.taken)
-        layers.append(layer | (_errors(stored, plain, reference, checkpoint.transposed) if reference else {}))
+    stacks = expert_stacks(checkpoint.tensors)
+    for path in progress("Reading", in_order([*quantized_paths(checkpoint.tensors), *stacks]), unit="layer"):
+        errors = _Errors(reference) if reference else None
+        if path in stacks:
+            config, shape, taken = _read_stack(checkpoint.tensors, stacks[path], errors)
+        else:
+            config, shape, taken = _read_linear(checkpoint, path, errors)
+        layer = {"name": path, "config": config.to_dict(), "shape": shape}
+        layer["bytes"] = sum(sizes.pop(name) for name in taken)
+        layers.append(layer | (errors.report() if errors else {}))
     entries = checkpoint.tensors.entries
     others = [
         {"name": name, "dtype": entries[name].dtype, "shape": list(entries[name].shape), "bytes": sizes[name]}
@@ -68,22 +74,50 @@ def render(report: Report) -> Iterator[str]:
         yield f"Worst error: {worst['relative_error']:.2%} in {worst['name']}"
 
 
-def _errors(stored: StoredLinear, plain: Plain, reference: Tensors, transposed: bool) -> Report:
-    name, sides = f"{stored.path}.weight", (stored.n, stored.k)
-    reference.check(name, (*FLOAT_DTYPES, "float64"), sides[::-1] if transposed else sides)
-    floats = reference.read(name).T if transposed else reference.read(name)
-    if not np.isfinite(floats).all():
-        raise reference.error(name, "holds NaN or inf")
-    values = _dequantize(stored, plain)
-    if not np.isfinite(values).all():
-        raise stored.error(str(stored.mark()), "stands for weights beyond the range of float32")
-    wrong = whole = largest = 0.0
-    for top in range(0, stored.n, _ROWS):
-        expected = floats[top : top + _ROWS].astype(np.float64)
-        error = values[top : top + _ROWS] - expected
-        wrong, whole = wrong + np.square(error).sum(), whole + np.square(expected).sum()
-        largest = max(largest, float(abs(error).max()))
-    return {"relative_error": sqrt(wrong / whole) if whole else None, "max_error": largest}
+class _Errors:
+    """Of one layer, over all the matrices that are added."""
+
+    def __init__(self, reference: Tensors) -> None:
+        self.reference = reference
+        self._wrong = self._whole = self._largest = 0.0
+
+    def add(self, name: str, floats: np.ndarray, stored: StoredLinear, plain: Plain) -> None:
+        if not np.isfinite(floats).all():
+            raise self.reference.error(name, "holds NaN or inf")
+        values = _dequantize(stored, plain)
+        if not np.isfinite(values).all():
+            mark = stored.mark()
+            label = f"{stored.path}.{mark}" if mark else stored.path
+            raise stored.tensors.error(label, "stands for weights beyond the range of float32")
+        for top in range(0, len(values), _ROWS):
+            expected = floats[top : top + _ROWS].astype(np.float64)
+            error = values[top : top + _ROWS] - expected
+            self._wrong += np.square(error).sum()
+            self._whole += np.square(expected).sum()
+            self._largest = max(self._largest, float(abs(error).max()))
+
+    def report(self) -> Report:
+        relative = sqrt(self._wrong / self._whole) if self._whole else None
+        return {"relative_error": relative, "max_error": self._largest}
+
+
+def _read_linear(checkpoint: Checkpoint, path: str, errors: _Errors | None) -> _Found:
+    stored, plain = read_layer(checkpoint, path)
+    if errors:
+        name, sides, transposed = f"{path}.weight", (stored.n, stored.k), checkpoint.transposed
+        errors.reference.check(name, (*FLOAT_DTYPES, "float64"), sides[::-1] if transposed else sides)
+        floats = errors.reference.read(name)
+        errors.add(name, floats.T if transposed else floats, stored, plain)
+    return plain.config, [stored.n, stored.k], stored.taken
+
+
+def _read_stack(tensors: Tensors, stack: ExpertStack, errors: _Errors | None) -> _Found:
+    origins, floats = stack.origins(tensors), errors and stack.origins(errors.reference)
+    for expert in range(stack.experts):
+        for part, stored, window, plain in origins.pieces(expert):
+            if errors and floats:
+                errors.add(*floats.floats(expert, part or 0, window), stored, plain)
+    return plain.config, [stack.experts, stored.n, stored.k], origins.taken
 
 
 def _dequantize(stored: StoredLinear, plain: Plain) -> np.ndarray:

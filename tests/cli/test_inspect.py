@@ -90,3 +90,24 @@ def test_faults_are_named(qlayers, rng, tmp_path):
     tensors["proj.scales"][0, 0] = np.nan
     assert "proj.scales holds NaN" in qlayers.error("inspect", write(folder, GPTQ, tensors))
     assert "no quantization_config" in qlayers.error("inspect", write(folder, None, tensors))
+
+
+def test_gpt_oss_experts(qlayers, rng, tmp_path):
+    sizes, tensors, floats = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6]), {}, {}
+    for name, n, k in ("experts.down_proj", 64, 96), ("experts.gate_up_proj", 192, 64):
+        codes, scales = rng.integers(0, 16, (3, n, k), np.uint8), rng.integers(120, 125, (3, n, k // 32))
+        tensors[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(3, n, -1, 16)
+        tensors[f"{name}_scales"] = np.uint8(scales)
+        values = np.concatenate([sizes, -sizes])[codes] * 2.0 ** (scales.repeat(32, 2) - 127)
+        floats[name] = np.ascontiguousarray(values.swapaxes(1, 2), np.float32)
+    floats["experts.gate_up_proj"][2, 5, 7] += 0.5
+    folder = write(tmp_path, {"quant_method": "mxfp4"}, tensors)
+    report = qlayers.report("inspect", folder, "--reference", float_folder(tmp_path / "float", floats))
+    assert [(layer["config"]["name"], layer["shape"], layer["max_error"]) for layer in report["layers"]] == [
+        ("mxfp4", [3, 64, 96], 0),
+        ("mxfp4", [3, 192, 64], 0.5),
+    ]
+    assert not report["other_tensors"] and "4.25 bits a weight" in qlayers("inspect", folder).out
+    del tensors["experts.down_proj_blocks"]
+    write(tmp_path, {"quant_method": "mxfp4"}, tensors)
+    assert "down_proj_blocks is missing" in qlayers.error("inspect", folder)
