@@ -28,3 +28,6 @@ class PaddleModels:
 
     def finish(self, model: nn.Layer) -> None:
         """No layer of Paddle's own goes around its linears."""
+
+    def reads_only_stacked_experts(self, model: nn.Layer) -> bool:
+        return False

@@ -121,6 +121,9 @@ class Models(Protocol):
     def finish(self, model: Module) -> None:
         """Adapts a model whose linears were replaced."""
 
+    def reads_only_stacked_experts(self, model: Module) -> bool:
+        """Whether it is a transformers model whose loader cannot take experts one by one."""
+
 
 def filled(framework: Framework, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Tensor:
     """A one-byte dtype takes 0, or NaN, which sets every bit."""

@@ -1,5 +1,6 @@
 """Walks and changes torch models."""
 
+import re
 import sys
 from collections.abc import Iterable
 from importlib import import_module
@@ -42,6 +43,13 @@ class TorchModels:
         # The model may be a transformers one or a part of one, whose `save_pretrained` must know our layers.
         if _uses_transformers_5():
             import_module("torch_impl.integrations.transformers")
+
+    def reads_only_stacked_experts(self, model: nn.Module) -> bool:
+        if not (_uses_transformers_5() and isinstance(model, sys.modules["transformers"].PreTrainedModel)):
+            return False
+        rules = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+        sources = (source.replace("\\", "") for rule in rules for source in rule.source_patterns)
+        return not any(re.search(r"experts\.\.?\*\..*weight", source) for source in sources)
 
 
 def _uses_transformers_5() -> bool:

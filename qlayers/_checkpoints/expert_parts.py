@@ -1,9 +1,11 @@
 """A `FusedMoE` as the linears to save: one for each matrix of each expert."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from qlayers._checkpoints.expert_origins import DOWN, GATE_UP
+from qlayers._checkpoints.native import Layer
 from qlayers._checkpoints.parts import Arrays, split_rows
+from qlayers._framework import Models, Module
 from qlayers._host import to_array
 from qlayers._moe.layer import MoEMixin
 from qlayers._recipe import Recipe
@@ -35,3 +37,15 @@ def split(path: str, layer: MoEMixin, mixtral: bool) -> Iterator[tuple[str, Reci
             ways = [[f"{path}.{expert}.{name}" for name in way] for way in names[int(mixtral) :]]
             for part, band in split_rows(path, recipe, projection.shard, ways, state).items():
                 yield part, recipe, band
+
+
+def transformers_misreads(
+    models: Models, model: Module, mixtures: Iterable[MoEMixin], layers: Mapping[str, Layer]
+) -> bool:
+    """Experts in compressed-tensors' format. It has one scheme for all, and initializes what it misses."""
+    if not (quantized := [mixture for mixture in mixtures if mixture.quant_config]):
+        return False
+    config, *others = {layer.config for layer in layers.values()}
+    plain = config.name in ("wint4", "wint8") and config.symmetric and not config.activations
+    unfit = bool(others) or not plain or any(mixture.has_bias for mixture in quantized)
+    return unfit or models.reads_only_stacked_experts(model)

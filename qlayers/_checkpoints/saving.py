@@ -49,7 +49,6 @@ def gather(
     model: Module,
     folder: Path,
     packed: PackedModules | None,
-    own_format: bool = False,
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The config and the tensors that a checkpoint in `folder` would get."""
     framework, models = layer_type._framework, layer_type._models
@@ -71,7 +70,8 @@ def gather(
     floats = [path for path in linears if path not in quantized]
 
     layers, arrays = _take_layers(framework, quantized, state), {}
-    tied, names = len(layers) < len(quantized), FusedNames(model, packed, modules)
+    tied = len(layers) < len(quantized)  # which compressed-tensors has no way to say
+    names = FusedNames(model, packed, modules)
     mixtral = bool(mixtures) and config.get("model_type") == "mixtral"
     experts = (expert_parts.split(path, mixture, mixtral) for mixture, path in reversed(mixtures.items()))
     for path, recipe, held in chain(_take_parts(framework, parallel, names, state), *experts):
@@ -86,7 +86,9 @@ def gather(
     if mixtral:
         layers = {_mixtral_name(path): layer for path, layer in layers.items()}
         arrays = {_mixtral_name(name): array for name, array in arrays.items()}
-    options, write = choose_format(layers, floats, tied or own_format)
+    # Only a config with a model type lets transformers open the folder.
+    misread = "model_type" in config and expert_parts.transformers_misreads(models, model, mixtures, layers)
+    options, write = choose_format(layers, floats, tied or misread)
     if layers:
         config["quantization_config"] = options
     for path in list(layers):
@@ -95,11 +97,10 @@ def gather(
 
 
 def choose_format(
-    layers: Mapping[str, Layer], float_linears: list[str], tied: bool = False
+    layers: Mapping[str, Layer], float_linears: list[str], own: bool = False
 ) -> tuple[dict[str, Any], Callable[[Layer], dict[str, np.ndarray]]]:
     """The `quantization_config`, and what gives a layer's tensors in that format."""
-    # compressed-tensors has no way to tie quantized layers.
-    if not tied and all(map(compressed_tensors_writer.expresses, layers.values())):
+    if not own and all(map(compressed_tensors_writer.expresses, layers.values())):
         return compressed_tensors_writer.options(layers, float_linears), compressed_tensors_writer.tensors
     return native.options(layers), native.tensors
 

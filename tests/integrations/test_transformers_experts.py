@@ -51,11 +51,13 @@ def test_the_format_is_one_that_from_pretrained_reads(ql, tmp_path, kind, option
     pytest.importorskip("compressed_tensors")
     folder = saved(tmp_path / "float", kind, **SIZES | MODELS[kind], initializer_range=0.1)
     model = Auto.from_pretrained(folder, quantization_config=ql.QLayersConfig(WINT4, **options))
-    model.save_pretrained(tmp_path / "saved")
-    loaded, report = Auto.from_pretrained(tmp_path / "saved", output_loading_info=True)
-    assert loaded.config.quantization_config.quant_method == format and not any(report.values())
-    with torch.no_grad():
-        torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=1e-4)
+    model.save_pretrained(tmp_path / "theirs")
+    ql.save_checkpoint(model, tmp_path / "ours")
+    for writer in "theirs", "ours":
+        loaded, report = Auto.from_pretrained(tmp_path / writer, output_loading_info=True)
+        assert loaded.config.quantization_config.quant_method == format and not any(report.values())
+        with torch.no_grad():
+            torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=1e-4)
 
 
 def test_half_of_the_experts_is_refused(ql, tmp_path):

@@ -102,7 +102,7 @@ def test_quantized_models_generate_and_round_trip(torch_cpu, tmp_path, kind):
 
     ql.save_checkpoint(model, tmp_path)
     first = "block_sparse_moe.experts.0.w1" if kind == "mixtral" else "mlp.experts.0.gate_proj"
-    assert f"model.layers.0.{first}.weight_packed" in read(tmp_path / "model.safetensors")
+    assert f"model.layers.0.{first}.weight_scale" in read(tmp_path / "model.safetensors")
     with torch.device("meta"):
         hollow = build(kind)
     for target in build(kind), hollow, hollow:

@@ -1,7 +1,6 @@
 """Makes `save_pretrained` write the formats of `save_checkpoint`."""
 
 import inspect
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -10,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qlayers._checkpoints.record import with_record
 from qlayers._checkpoints.saving import gather
@@ -20,7 +18,6 @@ from torch_impl.integrations.transformers.config import QLayersConfig
 from torch_impl.integrations.transformers.quantizer import Quantizer
 from torch_impl.layers import Linear
 from torch_impl.lazy import TorchLazy
-from torch_impl.moe import FusedMoE
 
 _UNSUPPORTED = "state_dict", "variant", "distributed_checkpoint"
 _CONFIG_KEYS = "qlayers", "quantization_config", "tie_word_embeddings"
@@ -62,7 +59,7 @@ class _Contents(Quantizer):
 
 @contextmanager
 def _as_checkpoint(model: Any, folder: Path) -> Iterator[None]:
-    config, arrays = gather(Linear, TorchLazy(), model, folder, None, not _transformers_reads_experts(model))
+    config, arrays = gather(Linear, TorchLazy(), model, folder, None)
     config, metadata = with_record(config)
     tensors = {}
     while arrays:
@@ -91,19 +88,6 @@ def _changed(owner: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del vars(owner)[name]
         vars(owner).update(before)
-
-
-def _transformers_reads_experts(model: Any) -> bool:
-    """From compressed-tensors' format. It has one scheme for all, and initializes what it misses."""
-    mixtures = [module for module in model.modules() if isinstance(module, FusedMoE) and module.quant_config]
-    if not mixtures:
-        return True
-    configs = (getattr(module, "quant_config", None) for module in model.modules() if _is_ours(module))
-    config, *others = set(filter(None, configs))
-    plain = config.name in ("wint4", "wint8") and config.symmetric and not config.activations
-    sources = (source for rule in get_model_conversion_mapping(model) for source in rule.source_patterns)
-    merges = any(re.search(r"experts\.\.?\*\..*weight", source.replace("\\", "")) for source in sources)
-    return plain and merges and not others and not any(mixture.has_bias for mixture in mixtures)
 
 
 def _is_ours(module: Any) -> bool:
