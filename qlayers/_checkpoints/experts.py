@@ -64,6 +64,7 @@ class ExpertFill:
     def __init__(self, job: Job, path: str, layer: MoEMixin, device: Device) -> None:
         self._layer, self._device, tensors = layer, device, job.checkpoint.tensors
         experts, self.fills = layer._local_experts(), []
+        self._tenants = dict(enumerate(experts))
         for projection in layer._projections.values():
             origins: ExpertOrigins = Apart(job.checkpoint, path, projection.shard)
             if is_stacked(tensors, path):
@@ -85,6 +86,7 @@ class ExpertFill:
         try:
             for fill in self.fills:
                 fill.apply()
+            self._layer._tenants = self._tenants
         finally:
             self._layer._pending = True
             self._layer._register()

@@ -3,7 +3,7 @@
 from math import prod
 
 from qlayers._framework import Framework, Tensor
-from qlayers._framework_arrays import Array, workspace
+from qlayers._framework_arrays import Array, concat, workspace
 from qlayers._mapping.framework_dispatcher import chosen_weights, scores_of, within
 from shared_kernels.mapping import Routing
 
@@ -17,7 +17,9 @@ def by_token(
     with workspace(framework, logits) as space:
         ids = _look_up(space.array(table), space.array(input_ids).reshape(tokens))
         scores = scores_of(routing, space.array(logits).to("float32").reshape(tokens, experts))
-        weights = chosen_weights(routing, scores, within(ids, experts).at_most(experts - 1))
+        # An id that is out of range scores 0, so that it takes no share of the others' weight.
+        scores = concat([scores, space.zeros((tokens, 1), "float32")], 1)
+        weights = chosen_weights(routing, scores, within(ids, experts))
         return ids.reshape(*shape).tensor, weights.reshape(*shape).tensor
 
 

@@ -13,6 +13,7 @@ from qlayers._methods import Method
 from qlayers._moe import placement
 from qlayers._moe.forward import ForwardMixin
 from qlayers._moe.projection import Projection
+from qlayers._moe.routing import TABLES
 from qlayers._moe.state import float_dtype
 from qlayers._parallel.group import Collectives, Group
 from qlayers._parallel.sharding import check_size
@@ -83,13 +84,11 @@ class MoEMixin(ForwardMixin):
         self.custom_routing_function = custom_routing_function
         self.apply_router_weight_on_input = apply_router_weight_on_input
         self.enable_force_load_balance, self.reduce_results = enable_force_load_balance, reduce_results
-        if log2phy is not None and not isinstance(log2phy, framework.tensor_type):
-            log2phy = to_tensor(framework, placement.integers(framework, log2phy, "log2phy"), Device("cpu"))
         # Past the framework, which would take them for this layer's own parameters and buffers.
         vars(self).update(
             e_score_correction_bias=e_score_correction_bias,
             hash_indices_table=hash_indices_table,
-            log2phy=log2phy,
+            log2phy=placement.as_table(framework, log2phy),
             _expert_map=None,
         )
         self._check_options()
@@ -101,22 +100,20 @@ class MoEMixin(ForwardMixin):
         self._tp = Group(framework, self._collectives, *(_ALONE if whole else tp))
         with placement.naming_ep():
             self._ep = Group(framework, self._collectives, *(ep if by_expert else _ALONE))
+        placement.check_apart(self._collectives, self._tp, self._ep)
         self.tp_rank, self.tp_size = self._tp.rank, self._tp.size
         self.ep_rank, self.ep_size = self._ep.rank, self._ep.size
         physical = num_experts + num_redundant_experts
         self._places = placement.local_experts(framework, expert_map, physical, self._ep).tolist()
         self.local_num_experts = len(self._local_experts())
         self.shared_experts = shared_experts
-        self._adds_shared = shared_experts is not None and placement.adds_shared(
-            self._models, shared_experts, self._tp, self._ep, self.local_num_experts < physical
-        )
 
         given = framework.default_dtype() if params_dtype is None else params_dtype
         dtype, config = float_dtype(framework, "params_dtype", given), get_config(quant_config)
         scale_dtype = None if scale_dtype is None else float_dtype(framework, "scale_dtype", scale_dtype)
         if not isinstance(device, Device):
             device = framework.default_device() if device is None else framework.named_device(device)
-        self._projections, self._registered, self._pending = {}, {}, True
+        self._projections, self._registered, self._tenants, self._pending = {}, {}, {}, True
         shards = placement.shards(hidden_size, intermediate_size, self._tp)
         for start, shard in zip(("w13_", "w2_"), shards, strict=True):
             recipe = Recipe(framework, config, shard.n, len(shard.columns), dtype, method)
@@ -124,6 +121,29 @@ class MoEMixin(ForwardMixin):
             self._projections[start] = Projection(recipe, shard, count, device, has_bias, scale_dtype)
         self.intermediate_size_per_partition = intermediate_size // self.tp_size
         self._register()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Tables and shared experts that come later are taken as the constructor takes them."""
+        if name in TABLES:
+            self._set_table(name, value)
+            return
+        if name == "shared_experts":
+            self._adds_shared = value is not None and placement.adds_shared(
+                self._models, value, self._tp, self._ep, -1 in self._places
+            )
+        super().__setattr__(name, value)
+
+    def _set_table(self, name: str, table: Any) -> None:
+        old = vars(self)[name]
+        vars(self)[name] = placement.as_table(self._framework, table) if name == "log2phy" else table
+        try:
+            self._check_options()
+            self._local_experts()
+        except (TypeError, ValueError):
+            vars(self)[name] = old
+            raise
+        if name == "log2phy" or (table is not None and self._framework.device(table) != self._device):
+            self._pending = True
 
     @classmethod
     def from_float(

@@ -50,6 +50,7 @@ class ExpertLoadingMixin:
     _projections: dict[str, Projection]  # by the start of their parameters' names
     _places: list[int]  # of each physical expert on this rank, or -1
     _expert_map: Tensor | None  # `_places` on the device, unless each expert is in its own place
+    _tenants: dict[int, int]  # the logical expert that was loaded into each place, where that is known
     _registered: dict[str, Tensor]
     _pending: bool
     num_experts: int
@@ -77,6 +78,9 @@ class ExpertLoadingMixin:
 
     def restore_weights_for_rl_loading(self) -> None:
         """Opens the layer for loading again. Nothing moves, and parts that are not reloaded stay."""
+        for projection in self._projections.values():
+            for stage in projection.stages:
+                stage.drop_unfinished()
         self._pending = True
 
     @property
@@ -118,16 +122,28 @@ class ExpertLoadingMixin:
                 if expert_id in (None, expert):
                     own = tensor if expert_id is not None else _item(tensor.detach(), expert)
                     where = f"expert {expert}" + (f", shard {part!r}" if part else "")
+                    self._move_in(place, expert)
                     projection.load(plane, Source(own, f"{label} ({where})", window, rows), place)
                     self._pending = True
         finally:
             self._register()
         return expert_id is None or expert_id in experts
 
+    def _move_in(self, place: int, expert: int) -> None:
+        """No part of the expert that had the place before `log2phy` changed may stay."""
+        if self._tenants.get(place, expert) != expert:
+            for projection in self._projections.values():
+                projection.forget(place)
+            self._pending = True
+        self._tenants[place] = expert
+
     def _commit(self) -> None:
+        experts = dict(enumerate(self._local_experts()))
+        if moved := [f"expert {e}" for place, e in experts.items() if self._tenants.get(place, e) != e]:
+            raise RuntimeError(f"{self._owner} has not loaded {some_of(moved)} since log2phy changed")
         missing = [
             f"{start}{name} (expert {expert}, shard {projection.shard.parts[part].id!r})"
-            for place, expert in enumerate(self._local_experts())
+            for place, expert in experts.items()
             for start, projection in self._projections.items()
             for name, part in projection.missing(place)
         ]
@@ -135,6 +151,7 @@ class ExpertLoadingMixin:
             raise RuntimeError(f"{self._owner} has not loaded {some_of(missing)}")
         for start, projection in self._projections.items():
             projection.commit(f"{self._owner}.{start}weight_scale")
+        self._tenants = experts
         self._register()
 
     def _check_expert(self, expert_id: Any, tensor: Tensor, label: str) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qlayers._framework import Framework, Models, Module, Tensor
-from qlayers._host import to_array
-from qlayers._parallel.group import Group
+from qlayers._framework import Device, Framework, Models, Module, Tensor
+from qlayers._host import to_array, to_tensor
+from qlayers._parallel.group import Collectives, Group
 from qlayers._parallel.layers import RowMixin
 from qlayers._parallel.sharding import Shard, by_columns, by_rows, check_size
 
@@ -32,6 +32,18 @@ def naming_ep() -> Iterator[None]:
     except (ValueError, RuntimeError) as error:
         error.args = tuple(a.replace("tp_", "ep_") if isinstance(a, str) else a for a in error.args)
         raise
+
+
+def check_apart(collectives: Collectives, tp: Group, ep: Group) -> None:
+    """Processes that divide both the experts and their insides would leave most of the sum to nobody."""
+    if tp.size == 1 or ep.size == 1 or any(collectives.place(g.handle) != (g.rank, g.size) for g in (tp, ep)):
+        return
+    world = collectives.place(None)
+    if tp.handle is ep.handle or (world and world[1] < tp.size * ep.size):
+        raise ValueError(
+            f"tp_size={tp.size} with ep_size={ep.size} takes {tp.size * ep.size} processes, and a tp_group "
+            "and an ep_group that have only this one in common. For whole experts, leave out the tp_ options"
+        )
 
 
 def local_experts(framework: Framework, expert_map: Any, physical: int, ep: Group) -> np.ndarray:
@@ -81,22 +93,31 @@ def adds_shared(models: Models, shared: Module, tp: Group, ep: Group, lacks_expe
         raise TypeError(f"shared_experts must be a module, got {type(shared).__name__}")
     if lacks_experts and ep.size == 1:
         raise ValueError("shared_experts with an expert_map needs ep_rank and ep_size, to be counted once")
-    ranks = _partial_ranks(models, shared)
+    ranks, rank = _partial_place(models, shared)
     if ranks == 1:
         return tp.rank == ep.rank == 0
-    if ranks not in (tp.size, ep.size, tp.size * ep.size):
-        raise ValueError(
-            f"shared_experts leaves a sum over {ranks} ranks, which tp_size={tp.size} and ep_size={ep.size} "
-            "do not complete"
-        )
-    return ranks == tp.size * ep.size or (ep.rank if ranks == tp.size else tp.rank) == 0
+    if ranks == tp.size * ep.size:
+        return True
+    for along, across in (tp, ep), (ep, tp):
+        if (ranks, rank) == (along.size, along.rank):
+            return across.rank == 0
+    raise ValueError(
+        f"shared_experts leaves a sum over {ranks} ranks, of which this is rank {rank}. It is neither "
+        f"tp_rank={tp.rank} of {tp.size} nor ep_rank={ep.rank} of {ep.size}"
+    )
 
 
-def _partial_ranks(models: Models, module: Module) -> int:
-    """Over how many ranks the module's output has yet to be summed."""
+def _partial_place(models: Models, module: Module) -> tuple[int, int]:
+    """Over how many ranks the module's output has yet to be summed, and which of them this is."""
     if isinstance(module, RowMixin) and not module.reduce_results:
-        return module.tp_size
-    return max((_partial_ranks(models, child) for _, child in models.children(module)), default=1)
+        return module.tp_size, module.tp_rank
+    return max((_partial_place(models, child) for _, child in models.children(module)), default=(1, 0))
+
+
+def as_table(framework: Framework, log2phy: Any) -> Tensor | None:
+    if log2phy is None or isinstance(log2phy, framework.tensor_type):
+        return log2phy
+    return to_tensor(framework, integers(framework, log2phy, "log2phy"), Device("cpu"))
 
 
 def integers(framework: Framework, values: Tensor, name: str) -> np.ndarray:

@@ -99,6 +99,13 @@ class Projection:
         if stage.is_full:
             self._commit(expert, source.label)
 
+    def forget(self, expert: int) -> None:
+        self.stages[expert] = replace(self.stages[expert], loaded=False, pieces={}, input_scales={})
+        self._biases[expert].written.clear()
+        for tensor in self._beside.values():
+            with self.framework.ops.scope(tensor):
+                tensor.detach()[expert] = nan
+
     def missing(self, expert: int) -> list[tuple[str, int]]:
         """Each name and part that must still come."""
         absent, bias = self.stages[expert].missing(), self._beside.get("bias")

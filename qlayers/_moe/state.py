@@ -50,6 +50,7 @@ class ExpertStateMixin(ExpertLoadingMixin):
         for start, state in states.items():
             self._materialize(self._framework.device(state["weight"]), prefix + start + "weight")
             self._projections[start].take_state(state)
+            self._tenants = {}  # the state dict knows only places
         self._register()
         self._finish_if_whole()
 
@@ -72,7 +73,7 @@ class ExpertStateMixin(ExpertLoadingMixin):
         return {**vars(self), "_parameters": self._other_parameters(), **derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
+        super().__setstate__({"_tenants": {}, **state})  # type: ignore[misc]
         self._register()
         self._finish_if_whole()
 

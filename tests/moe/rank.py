@@ -39,6 +39,10 @@ def check(kit, name, dtype, pair):
             assert_close(kit.array(layer(x, logits)), expected, dtype)
     assert list(layer(x[:0], logits[:0]).shape) == [0, 160]
 
+    for twice in {"tp_size": 2, "ep_size": 2}, {"tp_size": 2, "ep_group": pair}:
+        with pytest.raises(ValueError, match="takes 4 processes"):
+            mixture.blank(**twice)
+
     opened = pickle.loads(pickle.dumps(layer))
     with pytest.raises(RuntimeError, match="set ep_group"):
         opened(x, logits)
