@@ -72,6 +72,7 @@ class ExpertLoadingMixin:
             and self._device.platform != "meta"
             and all(self._framework.device(table) == self._device for table in tables)
             and all(projection.is_whole() for projection in self._projections.values())
+            and not self._moved()
         ):
             self._bring_tables()
             self._pending = False
@@ -137,9 +138,14 @@ class ExpertLoadingMixin:
             self._pending = True
         self._tenants[place] = expert
 
+    def _moved(self) -> list[str]:
+        """The experts whose places still hold others."""
+        experts = enumerate(self._local_experts())
+        return [f"expert {expert}" for place, expert in experts if self._tenants.get(place, expert) != expert]
+
     def _commit(self) -> None:
         experts = dict(enumerate(self._local_experts()))
-        if moved := [f"expert {e}" for place, e in experts.items() if self._tenants.get(place, e) != e]:
+        if moved := self._moved():
             raise RuntimeError(f"{self._owner} has not loaded {some_of(moved)} since log2phy changed")
         missing = [
             f"{start}{name} (expert {expert}, shard {projection.shard.parts[part].id!r})"

@@ -50,6 +50,9 @@ def test_an_expert_that_moves_must_be_loaded_whole(host_kit, rng, name):
     layer, inputs = mixture.fill(mixture.blank(log2phy=[0, 1, 2, 3])), [*map(kit.tensor, mixture.inputs(9))]
     before = kit.array(layer(*inputs))
     layer.log2phy = [0, 3, 2, 1]
+    kit.cast(layer, "bfloat16")  # which finishes a load that is whole
+    with pytest.raises(RuntimeError, match="expert 3, expert 1 since"):
+        layer(*inputs)
     for part in PARTS:
         load(layer, part, 1, mixture.state(part, 1))
     with pytest.raises(RuntimeError, match="has not loaded expert 3 since log2phy changed"):
