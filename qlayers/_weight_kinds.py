@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from qlayers._activations import quantized_input
+from qlayers._activations import quantized_input, quantized_rows
 from qlayers._columns import ColumnMap, check_groups
 from qlayers._config import get_config
 from qlayers._engine import check_operands
 from qlayers._forms import form_text
 from qlayers._framework import Tensor
 from qlayers._host import to_array, to_tensor
+from qlayers._mapping.product import QuantizedRows
 from qlayers._methods import UNQUANTIZED, Method
 from qlayers._recipe import G_IDX, Recipe, State
 from qlayers._weight import RELOADED, QuantizedWeight
@@ -54,6 +55,12 @@ class Quantized(QuantizedWeight):
     def _stored_columns(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x with the columns that the engine's matrix has. The operands are checked before any launch."""
         return x
+
+    def _stored_rows(self, x: tuple[Tensor, ...], dtype: str) -> QuantizedRows:
+        """The same for `(codes, scales)`."""
+        if self._recipe.config is None:
+            raise TypeError(_FLOATS_ONLY)
+        return quantized_rows(self._engine, x, dtype)
 
     def _overwrite(self, state: State) -> None:
         framework, recipe = self._framework, self._recipe
@@ -164,6 +171,9 @@ class Mapped(Quantized):
     def _stored_columns(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
         return self._framework.take(x, self._sources, -1)
+
+    def _stored_rows(self, x: tuple[Tensor, ...], dtype: str) -> QuantizedRows:
+        return quantized_rows(self._engine, x, dtype, (self.in_features, self._sources))
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         return quantized_input(

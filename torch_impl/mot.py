@@ -1,17 +1,22 @@
 """The MoT layers as Torch classes."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from qlayers._mot import layers
-from qlayers._mot.product import Expert, Lists, routed_linear
+from qlayers._mot.product import Expert, Lists, routed_linear, routed_quantized_linear
 from torch_impl import parallel
-from torch_impl.graphs.linear import traced_routed_linear
+from torch_impl.graphs.linear import traced_routed_linear, traced_routed_quantized_linear
 
 
 class _Routed(layers.MoTMixin):
     def _routed_linear(self, x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
         return (traced_routed_linear if is_compiling() else routed_linear)(x, lists, text, vae)
+
+    def _routed_quantized_linear(self, *operands: Any) -> tuple[Tensor, Tensor]:
+        return (traced_routed_quantized_linear if is_compiling() else routed_quantized_linear)(*operands)
 
 
 class MoTLinear(_Routed, layers.OneMatrixMixin, parallel.ReplicatedLinear):

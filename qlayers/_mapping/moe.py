@@ -41,7 +41,7 @@ def moe_experts(
     """
     engine, second_engine = w13.engine, w2.engine
     framework, device, dispatcher = engine.framework, engine.device, engine.dispatcher
-    leading, dtype = _check_input(engine, x)
+    leading, dtype = check_input(engine, x)
     check_choices(engine, leading, ids, weights, expert_map)
     check_gate(gate)
     first = engine.product(Request((w13,), dtype, x.format if isinstance(x, QuantizedRows) else None, gate))
@@ -90,7 +90,7 @@ def check_gate(gate: Gate) -> None:
         raise ValueError(f"swiglu_limit must be positive, got {gate.limit}")
 
 
-def _check_input(engine: Engine, x: Tensor | QuantizedRows) -> tuple[tuple[int, ...], str]:
+def check_input(engine: Engine, x: Tensor | QuantizedRows) -> tuple[tuple[int, ...], str]:
     """Gives x's leading shape, and the dtype of results."""
     framework, device, (n, k) = engine.framework, engine.device, engine.matrix[1:3]
     if not isinstance(x, QuantizedRows):

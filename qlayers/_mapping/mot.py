@@ -2,14 +2,15 @@
 
 from math import prod
 
-from qlayers._engine import check_alike, check_operands
+from qlayers._engine import check_alike
 from qlayers._framework import Tensor, check_tensor
-from qlayers._mapping.product import Request, Weights
+from qlayers._mapping.moe import check_input
+from qlayers._mapping.product import QuantizedRows, Request, Weights
 from shared_kernels.mapping import Load
 
 
 def mot_linear(
-    x: Tensor, lists: tuple[Tensor, Tensor], experts: tuple[Weights, Weights]
+    x: Tensor | QuantizedRows, lists: tuple[Tensor, Tensor], experts: tuple[Weights, Weights]
 ) -> tuple[Tensor, Tensor]:
     """y `[..., N]` for x `[..., K]`, and int32 `[...]` with each token's expert: 0, 1 or -1.
 
@@ -18,11 +19,10 @@ def mot_linear(
     one matrix, device and method. A dynamic scale for the whole tensor is found over all of x.
     """
     engine = experts[0].engine
-    framework, device, (n, k) = engine.framework, engine.device, engine.matrix[1:3]
-    check_operands(framework, device, n, k, x, None)
+    framework, device, n = engine.framework, engine.device, engine.matrix.n
+    leading, dtype = check_input(engine, x)
     _check(lists, experts)
-    leading, dtype = tuple(x.shape[:-1]), framework.dtype(x)
-    product = engine.product(Request(experts, dtype))
+    product = engine.product(Request(experts, dtype, x.format if isinstance(x, QuantizedRows) else None))
 
     tokens, counts = prod(leading), (lists[0].shape[0], lists[1].shape[0])
     y = framework.empty((tokens, n), dtype, device)

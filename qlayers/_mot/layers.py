@@ -7,7 +7,7 @@ from qlayers._config import ConfigLike
 from qlayers._framework import Module, Tensor, check_shape, check_tensor
 from qlayers._layer import check_float_linear, check_out_dtype
 from qlayers._modes import follow_autocast
-from qlayers._mot.product import Expert, Lists, by_expert, routed_linear
+from qlayers._mot.product import Expert, Lists, by_expert, routed_linear, routed_quantized_linear
 from qlayers._parallel.layers import Input, ParallelMixin
 from qlayers._recipe import MoTRecipe
 
@@ -74,11 +74,9 @@ class MoTMixin(ParallelMixin):
         return (y, self._token_bias(ids) if self.skip_bias_add else None) if self.return_bias else y
 
     def _routed_product(
-        self, x: Tensor, text_indices: Tensor, vae_indices: Tensor, out_dtype: Any
+        self, x: Input, text_indices: Tensor, vae_indices: Tensor, out_dtype: Any
     ) -> tuple[Tensor, Tensor]:
         """This rank's y, and each token's expert. Every routed call goes through here."""
-        if isinstance(x, tuple):
-            raise TypeError("with text_indices and vae_indices, x must be floats, not (codes, scales)")
         framework, gen_exp, dtype = self._framework, self.gen_exp, self._input_dtype
         if gen_exp._input_dtype != dtype:
             raise TypeError(f"gen_exp must have its layer's dtype {dtype}, got {gen_exp._input_dtype}")
@@ -87,12 +85,19 @@ class MoTMixin(ParallelMixin):
         if self._modes.any():
             dtype, (x, *biases) = follow_autocast(framework, self._modes, dtype, x, text.bias, vae.bias)
             text, vae = Expert(text.weight, biases[0]), Expert(vae.weight, biases[1])
+        if isinstance(x, tuple):
+            dtype = dtype if out_dtype is None else framework.dtype_name(out_dtype)
+            text, vae = text.giving(dtype), vae.giving(dtype)
+            return self._routed_quantized_linear(x, (text_indices, vae_indices), text, vae, dtype)
         check_tensor(framework, x, "x", (dtype,))
         check_out_dtype(framework, x, out_dtype)
         return self._routed_linear(x, (text_indices, vae_indices), text, vae)
 
     def _routed_linear(self, x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
         return routed_linear(x, lists, text, vae)
+
+    def _routed_quantized_linear(self, *operands: Any) -> tuple[Tensor, Tensor]:
+        return routed_quantized_linear(*operands)
 
     def _token_bias(self, ids: Tensor) -> Tensor | None:
         text, vae = self._parameters["bias"], self.gen_exp._parameters["bias"]

@@ -7,6 +7,7 @@ from qlayers._framework import Framework, Tensor
 from qlayers._mapping.mot import mot_linear
 from qlayers._mapping.product import Weights
 from qlayers._weight_kinds import Quantized
+from shared_kernels.formats import FLOAT_DTYPES
 
 Lists = tuple[Tensor, Tensor]  # the text's tokens, and the image's
 
@@ -14,6 +15,13 @@ Lists = tuple[Tensor, Tensor]  # the text's tokens, and the image's
 class Expert(NamedTuple):
     weight: Quantized
     bias: Tensor | None
+
+    def giving(self, dtype: str) -> "Expert":
+        """With the bias in the result's dtype. One that no result can have is left for the usual checks."""
+        framework, bias = self.weight._framework, self.bias
+        if bias is None or dtype == framework.dtype(bias) or dtype not in FLOAT_DTYPES:
+            return self
+        return Expert(self.weight, framework.copy(bias, dtype=dtype))
 
     def operand(self) -> Weights:
         weight = self.weight
@@ -26,7 +34,10 @@ def routed_linear(x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[T
     if _fit_one_launch(text.weight, vae.weight):
         y, ids = mot_linear(text.weight._stored_columns(x), lists, (text.operand(), vae.operand()))
     else:
-        y, ids = _one_at_a_time(x, lists, text, vae)
+        for weight, bias in text, vae:
+            check_operands(framework, weight._device, weight.out_features, weight.in_features, x, bias)
+        inputs = text.weight._stored_columns(x), vae.weight._stored_columns(x)
+        y, ids = _one_at_a_time(inputs, lists, text, vae)
     if framework.needs_gradient(x, text.bias) or framework.needs_gradient(x, vae.bias):
         # y is recorded as each expert's dense product, and the choice hands each its own tokens' gradients.
         text_y, vae_y = (
@@ -35,6 +46,19 @@ def routed_linear(x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[T
         )
         return by_expert(framework, ids, text_y, vae_y), ids
     return y, ids
+
+
+def routed_quantized_linear(
+    x: tuple[Tensor, ...], lists: Lists, text: Expert, vae: Expert, dtype: str
+) -> tuple[Tensor, Tensor]:
+    """`routed_linear` for `(codes, scales)`, which pass no gradients."""
+    framework, rows = text.weight._framework, text.weight._stored_rows(x, dtype)
+    if _fit_one_launch(text.weight, vae.weight):
+        y, ids = mot_linear(rows, lists, (text.operand(), vae.operand()))
+    else:
+        y, ids = _one_at_a_time((rows, vae.weight._stored_rows(x, dtype)), lists, text, vae)
+    leading = tuple(x[0].shape[:-1])
+    return framework.reshape(y, (*leading, y.shape[-1])), framework.reshape(ids, leading)
 
 
 def by_expert(framework: Framework, ids: Tensor, text: Tensor | None, vae: Tensor | None) -> Tensor:
@@ -63,15 +87,15 @@ def _fit_one_launch(text: Quantized, vae: Quantized) -> bool:
     )
 
 
-def _one_at_a_time(x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
+def _one_at_a_time(
+    inputs: tuple[Tensor, Tensor], lists: Lists, text: Expert, vae: Expert
+) -> tuple[Tensor, Tensor]:
     """Each launch still multiplies only its own expert's tokens."""
     framework = text.weight._framework
-    for weight, bias in text, vae:
-        check_operands(framework, weight._device, weight.out_features, weight.in_features, x, bias)
     nobody = framework.empty((0,), "int32", text.weight._device)
     (text_y, text_ids), (vae_y, vae_ids) = (
-        mot_linear(expert.weight._stored_columns(x), own, (expert.operand(),) * 2)
-        for expert, own in ((text, (lists[0], nobody)), (vae, (nobody, lists[1])))
+        mot_linear(x, own, (expert.operand(),) * 2)
+        for x, expert, own in zip(inputs, (text, vae), ((lists[0], nobody), (nobody, lists[1])), strict=True)
     )
     ids = framework.ops.maximum(text_ids, vae_ids)
     return by_expert(framework, ids, text_y, vae_y), ids

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qlayers._forms import read_form
-from qlayers._mot.product import Expert, routed_linear
+from qlayers._mot.product import Expert, routed_linear, routed_quantized_linear
 from qlayers._weight_borrowed import borrowed_weight
 from qlayers._weight_kinds import Quantized
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
@@ -53,6 +53,26 @@ def _fake_routed(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return rows_like(x, _outputs(rest[-1])), x.new_empty(x.shape[:-1], dtype=torch.int32)
 
 
+def _routed_quantized(
+    x: list[Tensor],
+    lists: list[Tensor],
+    text: list[Tensor],
+    text_bias: Tensor | None,
+    text_form: str,
+    vae: list[Tensor],
+    vae_bias: Tensor | None,
+    vae_form: str,
+    dtype: str,
+) -> tuple[Tensor, Tensor]:
+    experts = Expert(_weight(text, text_form), text_bias), Expert(_weight(vae, vae_form), vae_bias)
+    y, ids = routed_quantized_linear(tuple(x), (lists[0], lists[1]), *experts, dtype)
+    return y.contiguous(), ids.contiguous()
+
+
+def _fake_routed_quantized(x: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
+    return rows_like(x[0], _outputs(rest[-2]), rest[-1]), x[0].new_empty(x[0].shape[:-1], dtype=torch.int32)
+
+
 def _input_gradient(grad: Tensor, weight: list[Tensor], form: str) -> Tensor:
     """One op, or a compiler would dequantize in the forward pass and keep every float weight."""
     with FRAMEWORK.ops.scope(grad):
@@ -63,6 +83,7 @@ linear = define("linear", _linear, _fake_linear)
 recorded_linear = define("recorded_linear", _linear, _fake_linear)
 routed = define("routed_linear", _routed, _fake_routed)
 recorded_routed = define("recorded_routed_linear", _routed, _fake_routed)
+routed_quantized = define("routed_quantized_linear", _routed_quantized, _fake_routed_quantized)
 quantized_linear = define(
     "quantized_linear",
     _quantized_linear,
@@ -138,3 +159,11 @@ def traced_routed_linear(x: Tensor, lists: tuple[Tensor, Tensor], text: Expert, 
     return op(
         x, text.bias, vae.bias, list(lists), first._operands, second._operands, first._form, second._form
     )
+
+
+def traced_routed_quantized_linear(
+    x: tuple[Tensor, ...], lists: tuple[Tensor, Tensor], text: Expert, vae: Expert, dtype: str
+) -> Any:
+    first, second = ((weight._operands, bias, weight._form) for weight, bias in (text, vae))
+    with torch.no_grad():
+        return routed_quantized([t for t in x if t is not None], list(lists), *first, *second, dtype)
