@@ -36,7 +36,5 @@ class TorchModes:
 def finish_loading(finish: Callable[[], None]) -> None:
     """No graph can hold this step. With `fullgraph=True`, the error shows the line below."""
     if torch.compiler.is_compiling():  # Dynamo would pass over a function that does not name `torch`.
-        finish = torch.compiler.disable(
-            finish
-        )  # Call process_weights_after_loading() before a compiled call.
+        finish = torch.compiler.disable(finish)  # Call process_weights_after_loading() first.
     finish()
