@@ -7,7 +7,7 @@ from paddle.base import core
 
 from qlayers._weight import QuantizedWeight
 
-_OFF = core.AmpLevel.O0  # type: ignore[attr-defined]
+_OFF = core.AmpLevel.O0
 _state = core._get_amp_attrs  # type: ignore[attr-defined]
 
 

@@ -18,7 +18,7 @@ class Device(NamedTuple):
         return "cpu" if self.platform == "cpu" else f"{self.platform}:{self.number}"
 
 
-class Framework(Protocol):
+class Framework(Hashable, Protocol):
     """Dtypes are named as in NumPy."""
 
     name: str

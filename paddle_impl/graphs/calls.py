@@ -84,7 +84,7 @@ class _Call:
         layers = [leaf.parameters() for leaf in self._leaves if isinstance(leaf, nn.Layer)]
         weights = [leaf._operands for leaf in self._leaves if isinstance(leaf, QuantizedWeight)]
         others = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        return flatten([layers, weights, others])
+        return [*flatten([*layers, *weights, others])]
 
     def _state(self, *_: Tensor) -> list[Tensor]:
         state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in self._held()))
@@ -125,7 +125,7 @@ class _Call:
             found = iter(python_op(backward, [*context.saved_tensor(), *grads], grad_specs))
             return [next(found) if place in places else None for place in range(len(self._inputs))] + [*found]
 
-        return flatten(paddle.static.nn.static_pylayer(record_forward, given, record_backward))
+        return [*flatten(paddle.static.nn.static_pylayer(record_forward, given, record_backward))]
 
 
 def _as_value(tensor: Tensor) -> Value:
