@@ -17,6 +17,7 @@ from shared_kernels import dlpack
 
 _DTYPES = {name: getattr(paddle, name) for name in dlpack.ITEM_BYTES if hasattr(paddle, name)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_META = Device("meta")
 
 
 class PaddleFramework:
@@ -48,7 +49,7 @@ class PaddleFramework:
             return Device(platform_name(place.custom_device_type()), place.custom_device_id())
         if place.is_cpu_place():
             return Device("cpu")
-        return Device("pinned" if tensor._is_initialized() else "lazy")
+        return _META if lacks_memory(tensor) else Device("pinned")
 
     def on_cpu(self, tensor: Tensor) -> bool:
         return tensor.place.is_cpu_place()
@@ -71,10 +72,14 @@ class PaddleFramework:
         return paddle.base.core._get_current_stream(device.number).raw_stream  # type: ignore[attr-defined]
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor:
+        if device.platform == "meta":  # as LazyGuard makes them
+            return EagerParamBase(list(shape), _DTYPES[dtype], trainable=False).detach()
         # paddle.empty spends three times as long on its arguments as on the allocation.
         return paddle._C_ops.empty(shape, _DTYPES[dtype], _native(device))  # type: ignore[arg-type]
 
     def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
+        if isinstance(device, Device) and device == _META:
+            return self.empty(tuple(tensor.shape), dtype or self.dtype(tensor), _META)
         source = _contiguous(tensor)
         if dtype and dtype != self.dtype(source):
             source = source.cast(dtype)  # type: ignore[arg-type]
@@ -122,15 +127,23 @@ class PaddleFramework:
 
     def parameter(self, tensor: Tensor) -> Tensor:
         parameter = EagerParamBase.from_tensor(tensor, trainable=False)
-        parameter.set_init_func(_keep)  # after LazyGuard, callers initialize() every parameter
+        parameter.set_init_func(_initialize)  # after LazyGuard, callers initialize() every parameter
         return parameter
 
     def mark_changed(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()
 
 
-def _keep(parameter: Tensor, block: Any) -> None:
-    """An initializer that leaves the values as they are."""
+def lacks_memory(tensor: Tensor) -> bool:
+    return not tensor._is_initialized() and 0 not in tensor.shape
+
+
+def _initialize(parameter: Any, block: Any) -> None:
+    """Gives memory to a layer that has none yet. Values stay as they are."""
+    if lacks_memory(parameter):
+        layer = parameter.weight_loader._layer
+        vars(layer)["_parameters"] = layer._parameters.copy()  # the caller may be walking through them
+        layer._allocate_on()
 
 
 def _contiguous(tensor: Tensor) -> Tensor:

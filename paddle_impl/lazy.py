@@ -1,11 +1,24 @@
 """Parameters made under `paddle.LazyGuard`, and how they get memory."""
 
+from typing import Any, ClassVar
+
 from paddle import Tensor, nn
+from paddle.nn.initializer.lazy_init import lazy_init_helper
+
+from paddle_impl.framework import PaddleFramework, lacks_memory
+from qlayers._framework import Device
+from qlayers._lazy import Lazy
 
 
 class PaddleLazy:
-    def lacks_memory(self, tensor: Tensor) -> bool:
-        return not tensor._is_initialized() and 0 not in tensor.shape
+    lacks_memory = staticmethod(lacks_memory)
+
+    def holds_back(self) -> bool:
+        return bool(lazy_init_helper().state)
+
+    def home(self, first: Device) -> Device:
+        """Paddle puts every new parameter on the current device."""
+        return PaddleFramework().default_device()
 
     def materialize(self, placeholder: Tensor, memory: Tensor) -> Tensor:
         memory._share_underline_tensor_to(placeholder)
@@ -16,3 +29,17 @@ class PaddleLazy:
     def computed_buffers(self, module: nn.Layer, ancestors: list[nn.Layer]) -> dict[str, Tensor]:
         """`LazyGuard` holds back parameters alone."""
         return {}
+
+
+class Deferring:
+    """For layers that `LazyGuard` holds back. Paddle can neither convert nor pickle what has no memory."""
+
+    _lazy: ClassVar[Lazy] = PaddleLazy()
+
+    def _allocate_on(self: Any, place: Any = None) -> None:
+        framework = self._framework
+        self._allocate(framework.default_device() if place is None else framework.named_device(place))
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._allocate_on()
+        return super().__getstate__()  # type: ignore[return-value]

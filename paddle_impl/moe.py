@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.graphs.calls import recordable
 from paddle_impl.layers import Linear, _divert_set_value
+from paddle_impl.lazy import Deferring
 from qlayers._moe.forward import NO_GRADIENT
 from qlayers._moe.layer import MoEMixin
 
@@ -25,7 +26,7 @@ class _RefusingBackward(paddle.autograd.PyLayer):
         raise NotImplementedError(NO_GRADIENT)
 
 
-class FusedMoE(MoEMixin, nn.Layer):
+class FusedMoE(Deferring, MoEMixin, nn.Layer):
     """A frozen mixture of gated experts, with its routing."""
 
     _framework, _models, _collectives = Linear._framework, Linear._models, PaddleCollectives()
@@ -36,6 +37,7 @@ class FusedMoE(MoEMixin, nn.Layer):
     def _apply(
         self, func: Any, device: Any, dtype: Any, blocking: Any, include_sublayers: bool = True
     ) -> None:
+        self._allocate_on(device)
         with self._converting(lambda tensor: func(tensor, device, dtype, blocking)):
             super()._apply(func, device, dtype, blocking, include_sublayers)
 

@@ -1,14 +1,21 @@
 """The tensor-parallel layers as Paddle classes."""
 
+from typing import Any
+
 from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.graphs.calls import recordable
 from paddle_impl.layers import Linear
+from paddle_impl.lazy import Deferring
 from qlayers._parallel import layers
 
 
-class _Parallel(layers.ParallelMixin, Linear):
+class _Parallel(Deferring, layers.ParallelMixin, Linear):
     _collectives = PaddleCollectives()
     forward = recordable(layers.ParallelMixin.forward)
+
+    def _apply(self, func: Any, device: Any, *others: Any, **options: Any) -> None:
+        self._allocate_on(device)
+        super()._apply(func, device, *others, **options)
 
 
 class ReplicatedLinear(layers.ReplicatedMixin, _Parallel):

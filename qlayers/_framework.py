@@ -127,6 +127,8 @@ class Models(Protocol):
 
 def filled(framework: Framework, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Tensor:
     """A one-byte dtype takes 0, or NaN, which sets every bit."""
+    if device.platform == "meta":
+        return framework.empty(shape, dtype, device)
     like = framework.empty((1,), "uint8", device)
     if ITEM_BYTES[dtype] > 1:
         return framework.ops.full(shape, value, dtype, like)

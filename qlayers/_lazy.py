@@ -1,7 +1,7 @@
 """Gives memory to a model that was built without: on the meta device, or under `LazyGuard`."""
 
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from qlayers._framework import Device, Framework, Models, Module, Tensor
 from qlayers._layer import LinearMixin
@@ -10,6 +10,12 @@ Store = MutableMapping[str, Tensor]
 
 
 class Lazy(Protocol):
+    def holds_back(self) -> bool:
+        """Whether a layer that is built now, with no device named, goes on the meta device."""
+
+    def home(self, first: Device) -> Device:
+        """Where such a layer gets its memory, if its first tensor is on this device."""
+
     def lacks_memory(self, tensor: Tensor) -> bool: ...
 
     def materialize(self, placeholder: Tensor, memory: Tensor) -> Tensor:
@@ -70,6 +76,13 @@ class Placeholders:
             for name, value in store.items():
                 if isinstance(value, self._framework.tensor_type) and self._lazy.lacks_memory(value):
                     yield store, name
+
+
+def initial_device(framework: Framework, lazy: Lazy, named: Any) -> Device:
+    """Of a layer that is built empty, from its `device` argument."""
+    if named is None:
+        return Device("meta") if lazy.holds_back() else framework.default_device()
+    return named if isinstance(named, Device) else framework.named_device(named)
 
 
 def some_of(names: list[str]) -> str:

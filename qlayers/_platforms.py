@@ -30,9 +30,8 @@ _TABLE: dict[tuple[str | None, str | None, str | None], tuple[str, ...]] = {
 
 _PLATFORM_ALIASES = {"cuda": "gpu", "metax_gpu": "maca"}
 _WITHOUT_COMPUTE = {
-    "meta": "has no values; put it on a real device first",
+    "meta": "has no values, as under LazyGuard; load it, initialize it or put it on a real device first",
     "pinned": "is in pinned memory, where nothing computes; put it on a real device first",
-    "lazy": "has no values, as under LazyGuard; initialize or load it first",
 }
 # AMD's Vega 20 is a gfx906 too. Both platforms have the same methods, so only its label is off.
 _HYGON = ("gfx906", "gfx926", "gfx928", "gfx92a", "gfx936", "gfx938", "gfx946")

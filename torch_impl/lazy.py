@@ -5,8 +5,16 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from qlayers._framework import Device
+
 
 class TorchLazy:
+    def holds_back(self) -> bool:
+        return torch.get_default_device().type == "meta"
+
+    def home(self, first: Device) -> Device:
+        return first
+
     def lacks_memory(self, tensor: Tensor) -> bool:
         return tensor.is_meta
 

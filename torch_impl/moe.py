@@ -14,6 +14,7 @@ from qlayers._moe.steps import Mixture, Router, choose, mix
 from torch_impl.collectives import TorchCollectives
 from torch_impl.graphs.moe import refusing_backward, traced_mix, traced_route
 from torch_impl.layers import Linear
+from torch_impl.lazy import TorchLazy
 from torch_impl.modes import finish_loading
 
 
@@ -31,7 +32,7 @@ class FusedMoE(MoEMixin, nn.Module):
     """A frozen mixture of gated experts, with its routing."""
 
     _framework, _models, _collectives = Linear._framework, Linear._models, TorchCollectives()
-    _modes = Linear._modes
+    _modes, _lazy = Linear._modes, TorchLazy()
 
     def process_weights_after_loading(self) -> None:
         """Makes all that was loaded take effect, or raises RuntimeError naming what has not come."""

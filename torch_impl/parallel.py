@@ -5,11 +5,12 @@ from typing import Any
 from qlayers._parallel import layers
 from torch_impl.collectives import TorchCollectives
 from torch_impl.layers import Linear
+from torch_impl.lazy import TorchLazy
 from torch_impl.modes import finish_loading
 
 
 class _Parallel(layers.ParallelMixin, Linear):
-    _collectives = TorchCollectives()
+    _collectives, _lazy = TorchCollectives(), TorchLazy()
 
     def _finish_loading(self) -> None:
         finish_loading(super()._finish_loading)

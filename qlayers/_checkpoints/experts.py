@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qlayers._checkpoints.expert_origins import MIXTRAL_BLOCK, Apart, ExpertOrigins, Stacked, is_stacked
+from qlayers._checkpoints.finite import check_finite
 from qlayers._checkpoints.job import Job, Step
 from qlayers._checkpoints.origins import Piece
 from qlayers._config import weight_format
@@ -105,8 +106,9 @@ class _ProjectionFill:
             self._rehearse()
         projection.check_served(self._config, device, self._scale_dtype)
         for expert in experts:
-            if not self.quantized:
-                self._check_floats(expert)
+            for index in () if self.quantized else self._parts:
+                name, values = origins.floats(expert, index, self._float_window(index))
+                check_finite(job.checkpoint.tensors, name, values, projection.stages[0])
             list(self._biases(expert))
 
     def apply(self) -> None:
@@ -155,16 +157,6 @@ class _ProjectionFill:
     def _biases(self, expert: int) -> Iterator[tuple[str, np.ndarray, int, Window]]:
         for index in self._parts if self._projection.has_bias else ():
             yield "bias", self.origins.bias(expert, index), index, self._projection.shard.window(index, None)
-
-    def _check_floats(self, expert: int) -> None:
-        dtype = "float32" if self._config else self._projection.recipe.dtype
-        for index in self._parts:
-            name, values = self.origins.floats(expert, index, self._float_window(index))
-            with np.errstate(over="ignore"):
-                if not np.isfinite(values.astype(dtype)).all():
-                    raise self._job.checkpoint.tensors.error(
-                        name, f"holds NaN, inf or a value beyond {dtype}"
-                    )
 
     def _float_window(self, index: int) -> Window:
         format = weight_format(self._config, "float32") if self._config else None

@@ -40,7 +40,7 @@ class Plan:
         self.steps: deque[Step] = deque([*plan_experts(job, modules), *plan_swaps(job, linears)])
         names, others = FusedNames(model, packed, paths), set(map(job.identity, state.values()))
         for layer, places in parallel.items():
-            tied = not layer.quant_config and models.address(layer._weight._tensors["weight"]) in others
+            tied = not layer.quant_config and job.identity(layer._weight._tensors["weight"]) in others
             self.steps.append(Fill(job, places, layer, names, tied))
 
         differ = job.framework.transposed != job.checkpoint.transposed

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qlayers._checkpoints.copies import Excerpt, bands, write_bands
+from qlayers._checkpoints.finite import check_finite
 from qlayers._checkpoints.job import Job
 from qlayers._checkpoints.names import FusedNames
 from qlayers._checkpoints.origins import Origins, Piece
@@ -13,7 +14,8 @@ from qlayers._config import weight_format
 from qlayers._framework import Device, Tensor
 from qlayers._host import to_tensor
 from qlayers._parallel.cutting import Source
-from qlayers._parallel.loading import LoadingMixin, _stage
+from qlayers._parallel.loading import LoadingMixin
+from qlayers._parallel.memory import new_stage
 from qlayers._parallel.sharding import Window
 from qlayers._recipe import NAMES
 
@@ -36,7 +38,7 @@ class Fill:
         job.replaced.update(f"{path}.{name}" for path in paths for name in (*NAMES, "bias"))
 
         self._recipe, self._act_order, self._anew = layer._stage.recipe, layer._stage.act_order, False
-        self._quantized = any(whole.mark() for whole in wholes)
+        self._tied, self._quantized = tied, any(whole.mark() for whole in wholes)
         self._float_parts = () if self._quantized or (tied and not wholes[0].is_there()) else self._parts
         if self._quantized:
             self._rehearse()
@@ -45,15 +47,19 @@ class Fill:
                 self._device, layer._stage.scale_dtype, self._act_order
             )  # raises if none serves
         for index in self._float_parts:
-            self._check_finite(index)
+            excerpt = self._floats(index)
+            for _, band in bands(excerpt):
+                check_finite(excerpt.tensors, excerpt.name, band, layer._stage)
         self._biases()
 
     def apply(self) -> None:
         layer = self._layer
         if self._anew:
             layer._empty(self._recipe, self._act_order, layer._weight._device)
+        if self._tied and layer._weight._device.platform == "meta":  # the other name has given it memory
+            layer._weight._tensors["weight"] = layer._parameters["weight"]
         layer._adopt(self._recipe.config, self._act_order)
-        layer._materialize(self._job.framework.empty((1,), "uint8", self._device), self._path)
+        layer._allocate(self._device)
         layer._stage.pieces.clear()  # of a load that was left half done
         for piece in self._pieces() if self._quantized else ():
             for name, tensor, window in self._tensors(piece):
@@ -69,7 +75,7 @@ class Fill:
         layer, pieces = self._layer, self._pieces()
         config, self._act_order = pieces[0].plain.config, pieces[0].plain.g_idx is not None
         self._recipe = self._recipe._replace(config=config)
-        stage = _stage(self._recipe, layer._shard, self._act_order, layer._asked_scale_dtype)
+        stage = new_stage(self._recipe, layer._shard, self._act_order, layer._asked_scale_dtype)
         for piece in pieces:
             self._job.used |= piece.stored.taken
             for name, tensor, window in self._tensors(piece):
@@ -111,15 +117,6 @@ class Fill:
         rows, columns = (stored.rows, stored.columns)[:: -1 if self._job.checkpoint.transposed else 1]
         self._job.used.add(key := stored.check("weight", (rows.size, columns.size), *FLOATS))
         return Excerpt(stored.tensors, key, rows, columns)
-
-    def _check_finite(self, index: int) -> None:
-        """NaN cannot be quantized, and in a float weight it means that a part was never loaded."""
-        excerpt, config, dtype = self._floats(index), self._recipe.config, self._recipe.dtype
-        if config:  # Larger values could overflow the scales of an integer scheme.
-            dtype = self._layer._stage.scale_dtype if config.name.startswith("wint") else "float32"
-        with np.errstate(over="ignore"):
-            if not all(np.isfinite(band.astype(dtype)).all() for _, band in bands(excerpt)):
-                raise excerpt.tensors.error(excerpt.name, f"holds NaN, inf or a value beyond {dtype}")
 
     def _load_floats(self, index: int) -> None:
         layer, framework, excerpt = self._layer, self._job.framework, self._floats(index)

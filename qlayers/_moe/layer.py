@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from qlayers._config import ConfigLike, QuantConfig, get_config
-from qlayers._framework import Device, Models, Module, Tensor, check_shape, check_tensor
+from qlayers._framework import Models, Module, Tensor, check_shape, check_tensor
 from qlayers._host import to_tensor
+from qlayers._lazy import initial_device
 from qlayers._mapping.moe import check_gate
 from qlayers._methods import Method
 from qlayers._moe import placement
@@ -111,8 +112,7 @@ class MoEMixin(ForwardMixin):
         given = framework.default_dtype() if params_dtype is None else params_dtype
         dtype, config = float_dtype(framework, "params_dtype", given), get_config(quant_config)
         scale_dtype = None if scale_dtype is None else float_dtype(framework, "scale_dtype", scale_dtype)
-        if not isinstance(device, Device):
-            device = framework.default_device() if device is None else framework.named_device(device)
+        device = initial_device(framework, self._lazy, device)
         self._projections, self._registered, self._tenants, self._pending = {}, {}, {}, True
         shards = placement.shards(hidden_size, intermediate_size, self._tp)
         for start, shard in zip(("w13_", "w2_"), shards, strict=True):
@@ -197,7 +197,8 @@ class MoEMixin(ForwardMixin):
     @property
     def expert_map(self) -> Tensor:
         """A copy: for each physical expert, its place on this rank or -1."""
-        return to_tensor(self._framework, np.array(self._places, np.int32), self._device)
+        device = self._lazy.home(self._device) if self._device.platform == "meta" else self._device
+        return to_tensor(self._framework, np.array(self._places, np.int32), device)
 
     @property
     def tp_group(self) -> Any:

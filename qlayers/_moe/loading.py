@@ -8,7 +8,7 @@ import numpy as np
 
 from qlayers._framework import Device, Framework, Tensor, check_tensor
 from qlayers._host import to_tensor
-from qlayers._lazy import some_of
+from qlayers._lazy import Lazy, some_of
 from qlayers._moe.placement import integers, logical_experts
 from qlayers._moe.projection import Projection
 from qlayers._moe.routing import TABLES
@@ -46,6 +46,7 @@ class Loader:
 
 class ExpertLoadingMixin:
     _framework: ClassVar[Framework]
+    _lazy: ClassVar[Lazy]
     _parameters: Any  # the module's own dict, which each framework types differently
     _projections: dict[str, Projection]  # by the start of their parameters' names
     _places: list[int]  # of each physical expert on this rank, or -1
@@ -172,9 +173,12 @@ class ExpertLoadingMixin:
             raise ValueError(f"expert_id must be from 0 to {count - 1}, got {expert_id!r}")
 
     def _materialize(self, device: Device, label: str) -> None:
-        """A layer on the meta device moves to where its first tensor is."""
+        """A layer on the meta device gets memory with its first tensor."""
         if device.platform == "meta":
             raise ValueError(f"{label} is on the meta device, so it has no values to load")
+        self._allocate(self._lazy.home(device))
+
+    def _allocate(self, device: Device) -> None:
         if self._device.platform == "meta":
             self._convert(device, self._projections["w13_"].recipe.dtype)
 

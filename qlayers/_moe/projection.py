@@ -110,7 +110,8 @@ class Projection:
         """Each name and part that must still come."""
         absent, bias = self.stages[expert].missing(), self._beside.get("bias")
         if bias is not None:
-            absent += [("bias", index) for index in self._biases[expert].missing(bias.detach()[expert])]
+            own = bias if self.device.platform == "meta" else bias.detach()[expert]  # Paddle cannot index it
+            absent += [("bias", index) for index in self._biases[expert].missing(own)]
         return absent
 
     def is_whole(self) -> bool:

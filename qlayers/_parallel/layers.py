@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from qlayers._config import ConfigLike, get_config
 from qlayers._framework import Module, Tensor
 from qlayers._layer import check_float_linear
+from qlayers._lazy import initial_device
 from qlayers._parallel.group import Collectives, Group
 from qlayers._parallel.loading import LoadingMixin
 from qlayers._parallel.sharding import Shard, by_columns, by_heads, by_rows
@@ -51,7 +52,7 @@ class ParallelMixin(LoadingMixin):
         super().__init__(
             _recipe_type(framework, get_config(quant_config), shard.n, len(shard.columns), dtype, method),
             shard,
-            framework.default_device() if device is None else framework.named_device(device),
+            initial_device(framework, self._lazy, device),
             bias,
             act_order,
             None if scale_dtype is None else self._float_dtype("scale_dtype", scale_dtype),

@@ -10,7 +10,7 @@
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from math import nan
 from typing import Any
@@ -20,12 +20,11 @@ import numpy as np
 from qlayers._config import QuantConfig, get_config, weight_format
 from qlayers._framework import Device, Tensor, check_tensor, filled
 from qlayers._host import to_array, to_tensor
-from qlayers._layer import LinearMixin
 from qlayers._parallel.cutting import Source
 from qlayers._parallel.floats import FloatParts
+from qlayers._parallel.memory import MemoryMixin, new_stage
 from qlayers._parallel.sharding import Shard, ShardId, Window, window_steps
-from qlayers._parallel.staging import Stage
-from qlayers._recipe import Recipe, State, check_act_order
+from qlayers._recipe import Recipe, State
 from shared_kernels.dlpack import ITEM_BYTES
 
 
@@ -45,7 +44,7 @@ class Loader:
         return type(None), ()  # the copy of a layer makes its own
 
 
-class LoadingMixin(LinearMixin):
+class LoadingMixin(MemoryMixin):
     """Floats are written as they come. Quantized planes wait in a `Stage` until the weight is whole."""
 
     def __init__(
@@ -58,9 +57,11 @@ class LoadingMixin(LinearMixin):
         scale_dtype: str | None,
         prefix: str,
     ) -> None:
-        stage = _stage(recipe, shard, act_order, scale_dtype)
-        blank = filled(self._framework, (shard.n,), nan, recipe.dtype, device) if bias else None
-        super().__init__(stage.recipe.blank(device, stage.scale_dtype, act_order), blank)
+        stage = new_stage(recipe, shard, act_order, scale_dtype)
+        super().__init__(stage.recipe.blank(device, stage.scale_dtype, act_order))
+        if bias:
+            blank = filled(self._framework, (shard.n,), nan, recipe.dtype, device)
+            self._parameters["bias"] = self._framework.parameter(blank)
         self.prefix, self._shard, self._stage, self._asked_scale_dtype = prefix, shard, stage, scale_dtype
         self._floats = {name: FloatParts(self._framework, shard) for name in ("weight", "bias")}
         self._pending = True
@@ -82,6 +83,7 @@ class LoadingMixin(LinearMixin):
             again = self._stage.loaded and self._stage.pieces
             state = "is half reloaded, and still needs" if again else "never loaded"
             raise RuntimeError(f"{self.prefix or type(self).__name__} {state} {named}")
+        self._allocate(self._framework.device(self._parameters["weight"]))  # if it was filled with no loader
         if self._stage.pieces:
             self._commit()
         self._pending = False
@@ -144,28 +146,6 @@ class LoadingMixin(LinearMixin):
         if (own, self._stage.act_order) != (config, act_order):
             self._empty(self._stage.recipe._replace(config=config), act_order, self._weight._device)
 
-    def _empty(self, recipe: Recipe, act_order: bool, device: Device) -> None:
-        stage = _stage(recipe, self._shard, act_order, self._asked_scale_dtype)
-        self._weight = stage.recipe.blank(device, stage.scale_dtype, act_order)
-        self._stage, self._pending = stage, True
-        self._floats["weight"].written.clear()
-        self._register_weight()
-
-    def _materialize(self, tensor: Tensor, label: str) -> None:
-        """A layer on the meta device moves to where its first tensor is."""
-        framework, device = self._framework, self._framework.device(tensor)
-        if device.platform == "meta":
-            raise ValueError(f"{label} is on the meta device, so it has no values to load")
-        if self._weight._device.platform == "meta":
-            if self._has_meta_bias():
-                bias = filled(framework, (self._shard.n,), nan, self._input_dtype, device)
-                self._parameters["bias"] = framework.parameter(bias)
-            self._empty(self._stage.recipe, self._stage.act_order, device)
-
-    def _has_meta_bias(self) -> bool:
-        bias = self._parameters["bias"]
-        return bias is not None and self._framework.device(bias).platform == "meta"
-
     def _missing_floats(self, name: str) -> list[tuple[str, int]]:
         if len(self._floats[name].written) == len(self._shard.parts):
             return []
@@ -206,24 +186,6 @@ class LoadingMixin(LinearMixin):
             self._stage.settle(self._weight._scale_dtype)
             self._stage.input_scales = dict.fromkeys(parts, config.input_scale) if config.input_scale else {}
 
-    def _weight_parameters(self) -> dict[str, Tensor]:
-        """A prepack holds the scales too. Empty parameters then stand for them, and carry their loaders."""
-        held = self._weight._tensors
-        specs = self._weight._specs().items()
-        return {
-            name: held[name] if name in held else self._stand_in(name, spec.dtype) for name, spec in specs
-        }
-
-    def _stand_in(self, name: str, dtype: str) -> Tensor:
-        framework, device, old = self._framework, self._weight._device, self._parameters.get(name)
-        if (
-            old is not None
-            and 0 in old.shape
-            and (framework.dtype(old), framework.device(old)) == (dtype, device)
-        ):
-            return old
-        return framework.parameter(framework.empty((0,), dtype, device))
-
     def _register_weight(self) -> None:
         super()._register_weight()
         self._attach_loaders()
@@ -235,40 +197,7 @@ class LoadingMixin(LinearMixin):
                 tensor.weight_loader = Loader(self, name)
 
     @contextmanager
-    def _converting(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        was_meta = self._has_meta_bias()
-        with super()._converting(convert):
-            yield
-        if was_meta or self._has_meta_bias():
-            self._floats["bias"].written.clear()
-            self._parameters["bias"].detach().fill_(nan)
-
-    @contextmanager
     def _weight_hidden(self) -> Iterator[None]:
         with super()._weight_hidden():
             yield
         self._attach_loaders()  # the framework may have replaced the bias
-
-    def _convert_weight(self, device: Device, dtype: str) -> None:
-        weight, stage = self._weight, self._stage
-        if (device, dtype) == (weight._device, self._input_dtype):
-            return
-        platforms = {device.platform, weight._device.platform}
-        forced = stage.recipe.forced if len(platforms - {"meta"}) < 2 else None
-        stage.recipe = recipe = stage.recipe._replace(dtype=dtype, forced=forced)
-        untouched = recipe.config and not (stage.loaded or stage.pieces or stage.input_scales)
-        if untouched or "meta" in platforms:
-            self._empty(recipe, stage.act_order, device)
-        elif recipe.config:
-            weight._move(device)
-        else:
-            self._weight = recipe.build(
-                {"weight": self._framework.copy(weight.state_dict()["weight"], device, dtype)}
-            )
-
-
-def _stage(recipe: Recipe, shard: Shard, act_order: bool, scale_dtype: str | None) -> Stage:
-    if act_order:
-        check_act_order(recipe.config, "act_order")
-    recipe = recipe._replace(grain=shard.grain(recipe.config, act_order))
-    return Stage(recipe, shard, act_order, scale_dtype or recipe.dtype, fixed=scale_dtype is not None)

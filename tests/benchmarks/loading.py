@@ -13,7 +13,14 @@ from tempfile import TemporaryDirectory, mkdtemp
 import numpy as np
 from safetensors.numpy import save_file
 
-CASES = "gptq", "awq", "fp8", "gptq into parallel layers", "floats quantized as they arrive"
+CASES = (
+    "gptq",
+    "awq",
+    "fp8",
+    "gptq into parallel layers",
+    "gptq into parallel layers with no config",
+    "floats quantized as they arrive",
+)
 
 
 def without_memory(lib):
@@ -47,7 +54,7 @@ def prepare(name, case, folder, layers, side):
     def linear():
         if case in ("gptq", "awq", "fp8"):
             return lib.nn.Linear(side, side, **{"bias" if name == "torch" else "bias_attr": False})
-        return ql.RowParallelLinear(side, side, quant_config="wint4")
+        return ql.RowParallelLinear(side, side, quant_config=None if case.endswith("no config") else "wint4")
 
     def load():
         lib.set_default_dtype(lib.float16)

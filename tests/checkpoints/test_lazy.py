@@ -115,3 +115,28 @@ def test_a_lazy_paddle_weight_is_named_as_such(paddle_cpu):
         kit.ql.quantize_model(kit.nn.Sequential(linear), "wint8")
     with pytest.raises(ValueError, match="no values, as under LazyGuard"):
         kit.ql.Linear.from_float(linear, "wint8")
+
+
+@pytest.mark.parametrize("names", [["embedding"], ["embedding", "head"]])
+def test_a_parallel_head_stays_tied(cpu_kit, rng, tmp_path, names):
+    kit, table = cpu_kit, random(rng, (8, 8))
+    table = table + table.T  # a head is transposed in Paddle, and an embedding is not
+    with without_memory(kit.lib):
+        model = holder(kit, head=kit.ql.ReplicatedLinear(8, 8), embedding=kit.nn.Embedding(8, 8))
+    model.embedding.weight = model.head.weight
+    kit.ql.load_checkpoint(model, write(tmp_path, None, {f"{name}.weight": table for name in names}))
+    assert model.embedding.weight is model.head.weight
+    np.testing.assert_array_equal(kit.array(model.head(kit.lib.eye(8))), table)
+
+
+def test_experts_take_the_scheme_of_the_files(cpu_kit, rng, tmp_path):
+    kit, tensors = cpu_kit, {}
+    for path in (f"moe.{expert}.{part}" for expert in (0, 1) for part in ("w1", "w2", "w3")):
+        tensors |= gptq(rng, path, 64, 64)[0]
+    real = holder(kit, moe=kit.ql.FusedMoE(2, 1, 64, 64))
+    with without_memory(kit.lib):
+        model = holder(kit, moe=kit.ql.FusedMoE(2, 1, 64, 64))
+    assert {kit.framework.device(p).platform for p in model.parameters()} == {"meta"}
+    for each in real, model:
+        kit.ql.load_checkpoint(each, write(tmp_path, GPTQ, tensors))
+    assert model.moe.quant_config and same_bytes(kit.state(model), kit.state(real))

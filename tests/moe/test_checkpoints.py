@@ -146,3 +146,13 @@ def test_only_whole_and_loaded_layers_are_saved(host_kit, rng, tmp_path):
     shuffled = mixture.layer(num_redundant_experts=1, log2phy=[4, 2, 1, 3])
     host_kit.ql.save_checkpoint(holder(host_kit, moe=shuffled), tmp_path)
     mixture.assert_held(loaded(host_kit, mixture.blank(), tmp_path))
+
+
+def test_floats_that_would_overflow_the_scales(host_kit, rng, tmp_path):
+    kit = host_kit
+    layer = Mixture(kit, rng, "wint8-g-1", "float16", count=2, hidden=64, inner=64, bias=False).layer()
+    tensors = {f"moe.{e}.{part}.weight": random(rng, (64, 64)) for e in (0, 1) for part in ("w1", "w2", "w3")}
+    before, tensors["moe.1.w2.weight"][3, 5] = kit.state(layer), 1e8
+    with pytest.raises(ValueError, match=r"moe\.1\.w2\.weight .* beyond float16"):
+        loaded(kit, layer, write(tmp_path, None, tensors))
+    assert same_bytes(kit.state(layer), before)

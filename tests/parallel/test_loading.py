@@ -160,8 +160,7 @@ def test_built_on_the_meta_device_or_lazily(kit, rng, name, route):
         layer = second_row_rank(kit, name, 24, 384, bias=True, device=None)
     parameters = dict(layer.named_parameters())
     assert [*layer.state_dict()] == [*eager.state_dict()] and [*parameters] == [*state]
-    if kit.name == "torch":
-        assert all(parameter.is_meta for parameter in parameters.values())
+    assert {kit.framework.device(parameter).platform for parameter in parameters.values()} == {"meta"}
     if route == "to_empty":
         layer.to_empty(device=kit.device) if kit.name == "torch" else [
             p.initialize() for p in layer.parameters()

@@ -40,7 +40,8 @@ class LinearMethod(QuantMethod):
         output_dim = attrs.get("output_dim")
         shard = layers.checkpoint_shard(layer, output_dim) if takes_codes else layers.local_shard(layer)
         options = {"params_dtype": layer.weight_dtype, "prefix": getattr(layer, "prefix", "")}
-        self._adopt(layer, QuantizedShard(lambda *_: shard, False, self.scheme, disable_tp=True, **options))
+        options |= {"disable_tp": True, "device": self._device}
+        self._adopt(layer, QuantizedShard(lambda *_: shard, False, self.scheme, **options))
         if takes_codes:
             for key, name in self._stored().names.items():
                 self._add_inlet(layer, key, partial(self._load_plane, layer.quantized, name))

@@ -38,6 +38,7 @@ class MoEMethod(QuantMethod):
             reduce_results=False,
             tp_rank=rank,
             tp_size=ranks,
+            device=self._device,
             prefix=f"layers.{layer.layer_idx}.experts",
             **layers.routing_options(layer),
         )
