@@ -84,7 +84,7 @@ class _Call:
         layers = [leaf.parameters() for leaf in self._leaves if isinstance(leaf, nn.Layer)]
         weights = [leaf._operands for leaf in self._leaves if isinstance(leaf, QuantizedWeight)]
         others = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        return [*flatten([*layers, *weights, others])]
+        return [tensor for tensors in (*layers, *weights, others) for tensor in tensors]
 
     def _state(self, *_: Tensor) -> list[Tensor]:
         state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in self._held()))

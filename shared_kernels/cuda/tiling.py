@@ -61,11 +61,12 @@ def _wgmma_tiling(chip: Chip, problem: Problem, tokens: int, widths: tuple[int, 
 
 def _with_twins(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling) -> WgmmaTiling:
     """Fetching a wide tile of 16-bit x once for two blocks saves power, unless it costs a round."""
-    if problem.x_format or tiling.tokens < 128 or tiling.split > 1:
+    narrowest, fewest_rounds = (128, 2) if problem.layout.step < STEP else (256, 4)
+    if problem.x_format or tiling.tokens < narrowest or tiling.consumers == 1 or tiling.split > 1:
         return tiling
     twins = tiling._replace(twins=2)
     alone, paired = (ceil_div(t.blocks(problem, tokens), chip.multiprocessors) for t in (tiling, twins))
-    return twins if alone == paired > 1 else tiling
+    return twins if alone == paired >= fewest_rounds else tiling
 
 
 def _wgmma_candidates(
@@ -116,9 +117,11 @@ def microseconds(chip: Chip, problem: Problem, tokens: int, tiling: Tiling, expe
     """A rough model with constants measured on Hopper. Only the order that it gives matters."""
     assert isinstance(tiling, WgmmaTiling)
     filled = tiling.blocks(problem, tokens) / _usable(chip, tiling.cluster)
-    # In a long run the card is short of power, and idle SMs leave theirs to the others.
-    rounds = ceil(filled) if filled < 4 else (filled + ceil(filled)) / 2
-    slabs, width = tiling.rows // SLAB_ROWS, tiling.tokens
+    slabs, width, outputs = tiling.rows // SLAB_ROWS, tiling.tokens, tiling.rows * tiling.tokens
+    rounds: float = ceil(filled)
+    if filled >= 4 and width >= 64:
+        # A long run is short of power. Idle SMs leave theirs to the others, and small tiles waste it.
+        rounds = (filled + rounds) / 2 * (1 + 1200 / outputs)
     if problem.x_format:
         # Shared memory is the limit: TMA fills it, wgmma reads it, and so may a scale for each token.
         scale_reads = problem.x_format.block[1] == STEP and not tiling.tokens_left
@@ -134,7 +137,6 @@ def microseconds(chip: Chip, problem: Problem, tokens: int, tiling: Tiling, expe
     memory = experts * problem.layout.size(problem.n, problem.k) / 4.0e6
     memory *= 1.3 if width < min(tokens / experts, 128) else 1  # each narrow tile fetches the weights again
 
-    outputs = tiling.rows * width
     if tiling.split == 1:
         overhead = 2.4 + rounds * outputs / (11_500 if tiling.tokens_left else 15_000)
     else:

@@ -148,20 +148,27 @@ struct WeightDecoder {
   }
 };
 
-// A small float times a one-byte scale is exact in bf16, so one multiply both scales and rebiases.
+// A small float times a one-byte scale is exact in 16 bits, so one multiply both scales and rebiases.
+// fp16 has the range for that only with shifted scales.
 struct BlockFloatDecoder {
-  static constexpr bool SERVES = !Element::IS_INTEGER && sizeof(Scale::Bits) == 1 && packed::GROUPED && SAME<Activation, BFloat16>;
-  static constexpr int GAIN = packed::SHIFTED_SCALES ? 127 : 118;  // all that the largest scale has room for
-  static constexpr float UNIT = two_to(BFloat16::BIAS - Element::BIAS - GAIN);
+  static constexpr bool SERVES = !Element::IS_INTEGER && sizeof(Scale::Bits) == 1 && packed::GROUPED &&
+                                 (SAME<Half, BFloat16> || packed::SHIFTED_SCALES);
+  static constexpr int GAIN = packed::SHIFTED_SCALES ? Half::BIAS : 118;  // all that the largest scale has room for
+  static constexpr float UNIT = two_to(Half::BIAS - Element::BIAS - GAIN);
   u32 multipliers;  // one half for each row
 
   BlockFloatDecoder() = default;
   BlockFloatDecoder(ScalePair scales, u32) {
-    multipliers = packed::SHIFTED_SCALES ? __byte_perm(reinterpret_cast<const u16&>(scales), 0, 0x4140) << BFloat16::MANTISSA
-                                         : BFloat16::mul(BFloat16::pair(scales[0], scales[1]), pair_of_two_to<BFloat16>(GAIN));
+    if (packed::SHIFTED_SCALES) {
+      u32 exponents = __byte_perm(reinterpret_cast<const u16&>(scales), 0, 0x4140);
+      if (SAME<Half, Float16>) exponents = __vsubus2(exponents, both_halves(254 - 2 * Float16::BIAS));
+      multipliers = exponents << Half::MANTISSA;
+    } else {
+      multipliers = BFloat16::mul(BFloat16::pair(scales[0], scales[1]), pair_of_two_to<BFloat16>(GAIN));
+    }
   }
 
   u32 operator()(const LaneCodes& codes, int pair) const {
-    return BFloat16::mul(FloatDecoder::biased(codes, pair), spread_half(multipliers, pair % 2));
+    return Half::mul(FloatDecoder::biased(codes, pair), spread_half(multipliers, pair % 2));
   }
 };

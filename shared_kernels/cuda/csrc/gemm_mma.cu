@@ -10,7 +10,7 @@ constexpr int ROWS = TILES * TILE_ROWS;
 constexpr int OCTETS = ceil_div(TOKENS, 8);  // one mma takes eight tokens
 constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
 constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
-constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES;
+constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES && SAME<Activation, BFloat16>;
 constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
 static_assert(SLAB_TILES % TILES == 0);
 

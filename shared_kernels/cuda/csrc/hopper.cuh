@@ -53,6 +53,13 @@ inline void copy_bytes(void* to, const void* from, int bytes, Barrier& done) {
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }
 
+// The same for bytes that nobody will read again, which L2 may drop first.
+inline void stream_bytes(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; }"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+}
+
 // What lies outside the tensor arrives as zeros. With two RECEIVERS, it lands at the same place in
 // the cluster's blocks `first_rank` and the next.
 template <int RECEIVERS> void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done, int first_rank) {

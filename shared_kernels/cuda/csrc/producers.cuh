@@ -10,6 +10,7 @@ struct Producer {
   static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1);  // that fill a stage
   static constexpr int SCALE = sizeof(XScale::Bits), ITEM = sizeof(Activation::Bits);
   static constexpr bool TOKEN_SCALES = EIGHT_BIT && X_BLOCK_ROWS;
+  static constexpr bool READ_ONCE = TOKENS <= 32;  // A narrow tile is nearly always the only one across.
 
   const Problem& problem;
   const TensorMap& x;
@@ -60,7 +61,7 @@ struct Producer {
     for (int i = 0; i < SHARE; i++) {
       if (i >= count) break;
       const u8* record = weights.record(min(tile.first_slab + first + i, weights.slabs() - 1), step);
-      copy_bytes(shared.records[at.stage][first + i], record, HEAD_BYTES, full);
+      (READ_ONCE ? stream_bytes : copy_bytes)(shared.records[at.stage][first + i], record, HEAD_BYTES, full);
       if (TAIL_BYTES) copy_bytes(shared.tails[at.stage][first + i], record + HEAD_BYTES, TAIL_BYTES, full);
     }
   }
