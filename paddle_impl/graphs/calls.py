@@ -26,7 +26,8 @@ def recordable(function: Callable[..., Any]) -> Any:
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         if not in_dynamic_mode():
-            return _Call(function, (arguments, options)).record()
+            bound = signature(function).bind(*arguments, **options)  # so that x is the first tensor
+            return _Call(function, (bound.args, bound.kwargs)).record()
         # Without `full_graph`, the graph breaks here, and Paddle must not translate what is called.
         translator = _set_translator(None)
         try:
@@ -40,7 +41,8 @@ def recordable(function: Callable[..., Any]) -> Any:
 
 class _Call:
     def __init__(self, function: Callable[..., Any], given: tuple[Any, Any]) -> None:
-        self._function, self._given, self._leaves = function, given, flatten(given)
+        self._function, self._given = function, given
+        self._leaves = list(map(_as_value, flatten(given)))  # A parameter or a constant may be an input.
         self._amp = amp_state()  # A program keeps the AMP that it was traced under.
         self._inputs = [leaf for leaf in self._leaves if isinstance(leaf, Value)]
 
@@ -83,8 +85,7 @@ class _Call:
         """The parameters of the layer or weight."""
         layers = [leaf.parameters() for leaf in self._leaves if isinstance(leaf, nn.Layer)]
         weights = [leaf._operands for leaf in self._leaves if isinstance(leaf, QuantizedWeight)]
-        others = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        return [tensor for tensors in (*layers, *weights, others) for tensor in tensors]
+        return [*flatten([*layers, *weights])]
 
     def _state(self, *_: Tensor) -> list[Tensor]:
         state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in self._held()))
@@ -128,5 +129,6 @@ class _Call:
         return [*flatten(paddle.static.nn.static_pylayer(record_forward, given, record_backward))]
 
 
-def _as_value(tensor: Tensor) -> Value:
-    return paddle.pir.core._convert_into_value(tensor)
+def _as_value(leaf: Any) -> Any:
+    """Anything but a tensor stays as it is."""
+    return paddle.pir.core._convert_into_value(leaf)

@@ -119,3 +119,23 @@ def test_the_function_and_quantized_input(paddle_cpu, rng):
     inputs = x, ql.functional.fp8_per_token_quant(x)
     static = paddle.jit.to_static(products, full_graph=True, backend=None)
     assert_same(paddle_cpu, static(*inputs), products(*inputs))
+
+
+def test_x_may_be_a_parameter_a_constant_or_a_keyword(paddle_cpu, rng):
+    kit, ql = paddle_cpu, paddle_cpu.ql
+    layer, weight = CASES["wint4"](kit, rng, "float32").layer, ql.quantize(paddle.randn([K, N]), "wint8")
+    queries, constant = paddle.create_parameter([3, K], "float32"), kit.tensor(random(rng, (2, K)))
+
+    def products(x, bias):
+        y = ql.linear(bias=bias, weight=weight, x=x)
+        return layer(queries), layer(constant), paddle.ones([y.shape[0]]), y
+
+    specs = [paddle.static.InputSpec([None, K]), paddle.static.InputSpec([N])]
+    inputs, gradients = (kit.tensor(random(rng, (5, K))), kit.tensor(random(rng, N))), []
+    static = paddle.jit.to_static(products, specs, full_graph=True, backend=None)
+    assert_same(kit, static(*inputs), products(*inputs))
+    for function in static, products:
+        function(*inputs)[0].square().sum().backward()
+        gradients.append(queries.grad.clone())
+        queries.clear_gradient()
+    assert_same(kit, *gradients)
