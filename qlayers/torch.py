@@ -8,6 +8,7 @@ from qlayers._functions import Functions as _Functions
 from qlayers._weight import QuantizedWeight
 from torch_impl.layers import Linear
 from torch_impl.lazy import TorchLazy as _Lazy
+from torch_impl.modes import outside_graphs as _outside_graphs
 from torch_impl.moe import FusedExperts as _FusedExperts
 from torch_impl.moe import FusedMoE
 from torch_impl.mot import (
@@ -49,7 +50,7 @@ __all__ = [
     "warmup",
 ]
 
-functional = _Functional(Linear._framework)
+functional = _outside_graphs(_Functional(Linear._framework))
 
 _functions = _Functions(Linear, _Lazy(), _FusedExperts)
 export_weight = _functions.export_weight

@@ -1,6 +1,7 @@
 """Autocast and `torch.compile`, as a layer sees them."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
+from qlayers._functional import Functional
 from qlayers._weight import QuantizedWeight
 from torch_impl.graphs.linear import TracedWeight
 from torch_impl.graphs.ops import FRAMEWORK
@@ -31,6 +33,21 @@ class TorchModes:
 
     def traceable(self, weight: QuantizedWeight) -> Any:
         return TracedWeight(weight) if is_compiling() else weight
+
+
+def outside_graphs(functional: Functional) -> Functional:
+    """A graph breaks at each function. Dynamo would otherwise trace the launchers and their compilers."""
+
+    def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            return (torch.compiler.disable(function) if is_compiling() else function)(*arguments, **options)
+
+        return call
+
+    public = [name for name in vars(Functional) if not name.startswith("_")]
+    vars(functional).update({name: untraced(getattr(functional, name)) for name in public})
+    return functional
 
 
 def finish_loading(finish: Callable[[], None]) -> None:

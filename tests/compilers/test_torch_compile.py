@@ -129,6 +129,16 @@ def test_the_function_and_quantized_input(torch_cpu, rng, compiler):
         compiled(x[..., 1:], *inputs[1:])
 
 
+def test_a_graph_breaks_around_functional(torch_cpu, rng, compiler):
+    functional, x = torch_cpu.ql.functional, torch_cpu.tensor(random(rng, (3, K)))
+
+    def rounded(x):
+        return functional.fp8_per_token_dequant(*functional.fp8_per_token_quant(x * 2)) + 1
+
+    assert_same(torch_cpu, compiler(rounded, fullgraph=False)(x), rounded(x))
+    assert len(compiler.graphs) == 2 and not any("empty" in graph.code for graph in compiler.graphs)
+
+
 @pytest.mark.parametrize("name", ["act-order", "moe"])
 def test_a_graph_names_no_layer(torch_cpu, rng, compiler, name):
     """So a cache may hand it to any process."""
