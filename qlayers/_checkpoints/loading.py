@@ -18,7 +18,7 @@ def load_checkpoint(
     layer_type: type[LinearMixin],
     lazy: Lazy,
     model: Module,
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Checkpoint,
     device: Any,
     packed: PackedModules | None,
     paddle_arch: int | None,
@@ -27,7 +27,8 @@ def load_checkpoint(
     framework, models = layer_type._framework, layer_type._models
     check_model(layer_type, model, "loaded")
     home = _real_device(framework, device)
-    job = Job(layer_type, lazy, Checkpoint(source, paddle_arch), home, experts_type)
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source, paddle_arch)
+    job = Job(layer_type, lazy, checkpoint, home, experts_type)
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
     plan = Plan(job, model, packed)
 

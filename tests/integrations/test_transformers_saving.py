@@ -6,8 +6,10 @@ import shutil
 import pytest
 from safetensors import safe_open
 
+from qlayers import cli
 from tests.checks import run_python
 from tests.integrations.tiny_transformers import (
+    SIZES,
     TOKENS,
     Auto,
     assert_same,
@@ -147,3 +149,17 @@ model.save_pretrained({str(tmp_path)!r})
 """
     run_python(code)
     assert_same(ql.load_checkpoint(hollow(tmp_path), tmp_path), ql.quantize_model(tiny(), "nvfp4", "lm_head"))
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "llava"])
+def test_the_command_s_output_under_names_that_transformers_changes(torch_cpu, tmp_path, kind):
+    ql, auto, settings = torch_cpu.ql, Auto, {}
+    if kind == "llava":
+        auto = transformers.AutoModelForImageTextToText
+        vision = {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14, **SIZES}
+        settings = {"text_config": {"model_type": "llama", **SIZES}, "vision_config": vision}
+    source, output = saved(tmp_path / "float", kind, auto, **settings), tmp_path / "nvfp4"
+    assert cli.main(["quantize", str(source), "--scheme=nvfp4", "-o", str(output)]) == 0
+    expected = auto.from_pretrained(source, quantization_config=ql.QLayersConfig("nvfp4"))
+    assert quantized_paths(ql, expected)
+    assert_same(auto.from_pretrained(output), expected)
