@@ -1,6 +1,7 @@
-"""The wheel works outside the checkout, with one framework at a time."""
+"""A wheel built from a git URL works outside the checkout, with one framework at a time."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,15 +35,21 @@ def run(*command, **options):
 def test_the_wheel(rng, tmp_path):
     """One test, so that the installed kernels compile once."""
     names = [name for name in ("torch", "paddle") if pytest.importorskip(name)]
-    # Building litters the tree, so a copy is built.
+    # A repository of its own has the changes that are not yet committed, and lacks what git ignores.
     tree, site, pip = tmp_path / "tree", tmp_path / "site", (sys.executable, "-m", "pip")
     shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build"))
-    run(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, tree)
+    shutil.copy(ROOT / ".gitignore", tree)
+    for step in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "All"]:
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *step, cwd=tree)
+    url = f"git+{tree.as_uri()}"
+    run(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, url)
     run(*pip, "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))
     sources = {path.relative_to(tree) for name in PACKAGES for path in (tree / name).rglob("*.*")}
     assert {".cu", ".cuh", ".py"} <= {path.suffix for path in sources}
     assert not [path for path in sources if not (site / path).is_file()]
     assert not (site / "tests").exists()
+    (metadata,) = site.glob("*.dist-info/METADATA")
+    assert re.search(r"^Requires-Dist: huggingface.hub[^;\n]*$", metadata.read_text(), re.MULTILINE)
     shutil.rmtree(tree)
 
     def without(*blocked):

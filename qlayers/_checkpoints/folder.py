@@ -20,12 +20,8 @@ def find_folder(source: str | os.PathLike[str], *also: str) -> Path:
         raise NotADirectoryError(f"{path} is a file; give the checkpoint's folder")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise FileNotFoundError(f"there is no folder {path}")
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError as error:
-        raise ImportError(
-            f"there is no folder {source}; to fetch it from the Hub, `pip install huggingface_hub`"
-        ) from error
+    from huggingface_hub import snapshot_download  # which is slow to import
+
     try:
         return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", *also]))
     except OSError as error:

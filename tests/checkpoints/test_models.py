@@ -122,6 +122,3 @@ def test_hub_names(kit, rng, tmp_path, monkeypatch):
     assert_weights(kit, kit.ql.load_checkpoint(model, "owner/model"), weights)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         kit.ql.load_checkpoint(model, "./owner/model")
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ImportError, match="pip install huggingface_hub"):
-        kit.ql.load_checkpoint(model, "owner/model")
