@@ -1,26 +1,45 @@
-"""The code samples run."""
+"""The samples on every page run: a page's Python in one process, and the `qlayers` commands."""
 
 import re
+import shlex
 
 import pytest
 
+from qlayers import cli
 from tests.checks import ROOT, run_python
 
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/compilers.md",
-        "docs/fastdeploy.md",
-        "docs/layers.md",
-        "docs/moe.md",
-        "docs/mot.md",
-        "docs/parallel.md",
-        "docs/schemes.md",
-    ],
-)
-def test_samples_run(torch_cpu, paddle_cpu, page):
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert samples
-    run_python("\n".join(samples))
+
+def samples(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL))
+
+
+def stand_in_for_hub_model(folder):
+    """A folder of that name is read instead of the Hub."""
+    from tests.integrations.tiny_transformers import saved, transformers
+
+    saved(folder / HUB_NAME, vocab_size=384)
+    transformers.ByT5Tokenizer().save_pretrained(folder / HUB_NAME)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "py(?:thon)?")])
+def test_samples_run(torch_cpu, paddle_cpu, tmp_path, page):
+    code = samples(page, "py(?:thon)?")
+    if HUB_NAME in code:
+        stand_in_for_hub_model(tmp_path)
+    run_python(f"import os; sys.path[0] = os.getcwd(); os.chdir({str(tmp_path)!r})\n{code}")
+
+
+@pytest.mark.parametrize("page", ["README.md", "cli.md"])
+def test_commands_run(tmp_path, monkeypatch, page):
+    stand_in_for_hub_model(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"^qlayers (.*)", samples(page, "sh"), re.MULTILINE)
+    assert lines
+    for command in (shlex.split(line, comments=True) for line in lines):
+        if command[0] in ("doctor", "bench"):  # They take minutes at this size, and have their own tests.
+            cli._parser().parse_args(command)
+        else:
+            assert cli.main(command) == 0
