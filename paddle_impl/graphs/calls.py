@@ -85,7 +85,7 @@ class _Call:
         """The parameters of the layer or weight."""
         layers = [leaf.parameters() for leaf in self._leaves if isinstance(leaf, nn.Layer)]
         weights = [leaf._operands for leaf in self._leaves if isinstance(leaf, QuantizedWeight)]
-        return [*flatten([*layers, *weights])]
+        return [tensor for tensors in (*layers, *weights) for tensor in tensors]
 
     def _state(self, *_: Tensor) -> list[Tensor]:
         state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in self._held()))
