@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, in_dynamic_mode, nn
 from paddle.base import core
 from paddle.jit import marker
+from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 from paddle.pir import Value
 from paddle.utils import flatten, pack_sequence_as
@@ -26,8 +27,7 @@ def recordable(function: Callable[..., Any]) -> Any:
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         if not in_dynamic_mode():
-            bound = signature(function).bind(*arguments, **options)  # so that x is the first tensor
-            return _Call(function, (bound.args, bound.kwargs)).record()
+            return _record(function, arguments, options)
         # Without `full_graph`, the graph breaks here, and Paddle must not translate what is called.
         translator = _set_translator(None)
         try:
@@ -37,6 +37,16 @@ def recordable(function: Callable[..., Any]) -> Any:
 
     call.__signature__ = signature(function)  # type: ignore[attr-defined]
     return marker.force_dynamic(marker.unified(call, for_sot=False))
+
+
+def _record(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
+    try:
+        bound = signature(function).bind(*arguments, **options)  # so that x is the first tensor
+        return _Call(function, (bound.args, bound.kwargs)).record()
+    except Exception:
+        # Paddle would hand this program's freed parameters to the next one at its address, and crash.
+        _global_parameter_recorder.pop(paddle.pir.core.default_main_program())
+        raise
 
 
 class _Call:

@@ -84,8 +84,11 @@ def test_a_layer_by_itself(paddle_cpu, rng):
     (x,) = case.inputs(paddle_cpu, rng, 3, "bfloat16")
     expected, static = case.layer(x), paddle.jit.to_static(case.layer, full_graph=True, backend=None)
     assert_same(paddle_cpu, static(x), expected)
+    recorded = paddle.jit.dy2static.parameter_recorder._global_parameter_recorder.params_dict
+    before = set(recorded)
     with pytest.raises(ValueError, match=rf"x must have shape \[..., {K}\]"):
         static(x[:, 1:])
+    assert set(recorded) <= before  # What a failed trace leaves there crashes a later one.
 
 
 @pytest.mark.parametrize("black_list, dtype", [(None, "float16"), ({"matmul_v2"}, "float32")])
