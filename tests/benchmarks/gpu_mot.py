@@ -28,7 +28,7 @@ def by_index_copy(experts, x, *lists):
     return y
 
 
-BASELINES = {("bf16, by indexing", None): by_indexing, ("bf16, by `index_copy_`", None): by_index_copy}
+BASELINES = {("Indexing", None): by_indexing, ("`index_copy_`", None): by_index_copy}
 DENSE = "One dense bf16 GEMM", None
 
 
@@ -46,7 +46,7 @@ LAYOUTS = {"Text around an image": like_bagel, "Text at random": at_random}
 
 
 def mot(results, options):
-    """Microseconds for BAGEL's qkv projection. The baselines gather, multiply twice and scatter."""
+    """Microseconds for BAGEL's qkv projection. The baselines gather, multiply twice in bf16 and scatter."""
     experts = [peers.float_linear(peers.random_weight(*shapes.MOT_SHAPE)) for _ in range(2)]
     jobs = [(scheme, *size) for scheme in shapes.MOT_SCHEMES for size in shapes.MOT_TOKENS]
     compile_ahead([partial(_run_once, experts, *job) for job in jobs])
@@ -70,7 +70,11 @@ def mot(results, options):
             entries[DENSE] = partial(peers.checked_calls, [pair[1] for pair in pairs], None, [x], products[1])
             labels = {"section": "mot", "layout": layout, "tokens": tokens, "text": text}
             times[f"{tokens} ({text})"] = results.race(entries, **labels)
-        ratios = {f"Faster baseline over {title}": (one[1], BASELINES) for title, one in ours.items()}
+        ratios = {
+            f"{baseline[0]} over {title}": (one[1], [baseline])
+            for baseline in BASELINES
+            for title, one in ours.items()
+        }
         titles = ours | {one[0]: one for one in [*BASELINES, DENSE]}
         print_times(f"{layout}, tokens (text)", times, titles, ratios)
 
