@@ -44,11 +44,8 @@ def quantize_model(
     method: str | None,
     experts_type: type[MoEMixin] | None = None,
 ) -> None:
-    framework, models = layer_type._framework, layer_type._models
-    if not isinstance(model, models.module_type):
-        raise TypeError(
-            f"expected a {framework.name} model, got {type(model).__module__}.{type(model).__name__}"
-        )
+    models = layer_type._models
+    check_module(layer_type, model)
     if isinstance(model, models.linear_type):
         raise TypeError("a lone linear cannot be replaced in place; use Linear.from_float")
     rules = [
@@ -71,6 +68,12 @@ def quantize_model(
     for swap in tqdm([*experts, *swaps], "Quantizing", unit="layer", disable=hidden, leave=False):
         swap()
     models.finish(model)
+
+
+def check_module(layer_type: type[LinearMixin], model: Module) -> None:
+    if not isinstance(model, layer_type._models.module_type):
+        given = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"expected a {layer_type._framework.name} model, got {given}")
 
 
 def count_users(models: Models, model: Module) -> Counter[int]:

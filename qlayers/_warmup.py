@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from qlayers._engine import Engine
 from qlayers._framework import Framework, Module, Tensor
 from qlayers._layer import LinearMixin
-from qlayers._model import modules_of
+from qlayers._model import check_module, modules_of
 from qlayers._moe.layer import MoEMixin
 from qlayers._mot.layers import MoTMixin
 from qlayers._parallel.layers import ParallelMixin
@@ -21,9 +21,7 @@ _MOST_AT_ONCE = 512  # Larger calls go one by one, to spare memory.
 
 
 def warmup(layer_type: type[LinearMixin], model: Module, max_tokens: int, progress: bool | None) -> None:
-    if not isinstance(model, layer_type._models.module_type):
-        given = f"{type(model).__module__}.{type(model).__name__}"
-        raise TypeError(f"expected a {layer_type._framework.name} model, got {given}")
+    check_module(layer_type, model)
     if type(max_tokens) is not int or max_tokens < 1:
         raise ValueError(f"max_tokens must be a positive integer, got {max_tokens!r}")
     engines = {layer: _engines(layer) for layer in modules_of(layer_type._models, model)}

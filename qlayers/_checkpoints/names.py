@@ -5,7 +5,7 @@ from typing import Any
 
 from qlayers._framework import Models, Module, Tensor
 from qlayers._layer import LinearMixin
-from qlayers._model import Place
+from qlayers._model import Place, check_module
 
 # By the last names in a fused layer's path, what stands there in the paths of its parts.
 PackedModules = Mapping[str, Sequence[str]]
@@ -43,11 +43,8 @@ class FusedNames:
 
 
 def check_model(layer_type: type[LinearMixin], model: Module, done: str) -> None:
-    framework, models = layer_type._framework, layer_type._models
-    if not isinstance(model, models.module_type):
-        given = f"{type(model).__module__}.{type(model).__name__}"
-        raise TypeError(f"expected a {framework.name} model, got {given}")
-    if isinstance(model, (models.linear_type, layer_type)):
+    check_module(layer_type, model)
+    if isinstance(model, (layer_type._models.linear_type, layer_type)):
         raise TypeError(
             f"a lone linear cannot be {done}; put it in a model, under its name in the checkpoint"
         )
