@@ -91,6 +91,13 @@ def register_scheme(name: str, config: ConfigLike, /, **options: Any) -> QuantCo
     return settled
 
 
+def with_scale_of(config: QuantConfig | None, other: QuantConfig | None) -> QuantConfig | None:
+    """With the other's static input scale if both have one, as its value alone needs no new weight."""
+    if config and other and config.input_scale and other.input_scale:
+        return get_config(config, input_scale=other.input_scale)
+    return config
+
+
 def weight_format(config: QuantConfig, float_dtype: str) -> Format:
     scheme = SCHEMES[config.name]
     format = Format(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from qlayers._framework_ops import Ops
 from shared_kernels.dlpack import ITEM_BYTES, View
+from shared_kernels.formats import FLOAT_DTYPES
 
 Tensor = Any
 Module = Any
@@ -151,3 +152,9 @@ def check_tensor(
 def check_shape(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
     if list(tensor.shape) != list(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def float_dtype(framework: Framework, option: str, dtype: Any) -> str:
+    if (name := framework.dtype_name(dtype)) not in FLOAT_DTYPES:
+        raise TypeError(f"{option} must be {' or '.join(FLOAT_DTYPES)}, got {name}")
+    return name

@@ -5,7 +5,7 @@ from collections import defaultdict
 from qlayers._checkpoints.job import Job
 from qlayers._checkpoints.plain import Plain
 from qlayers._checkpoints.stored import StoredLinear
-from qlayers._config import get_config
+from qlayers._config import with_scale_of
 from qlayers._framework import Device, Module
 from qlayers._host import to_tensor
 from qlayers._layer import LinearMixin, check_bias
@@ -111,6 +111,4 @@ def _describe(job: Job, linear: Module) -> tuple[Recipe, Device]:
 def _same_kind(weight: QuantizedWeight, plain: Plain) -> bool:
     """Whether their configs differ at most in the value of a static scale."""
     old, new = weight.config, plain.config
-    if old and old.input_scale and new.input_scale:
-        old = get_config(old, input_scale=new.input_scale)
-    return old == new and weight._act_order == (plain.g_idx is not None)
+    return with_scale_of(old, new) == new and weight._act_order == (plain.g_idx is not None)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from qlayers._config import ConfigLike, QuantConfig, get_config
-from qlayers._framework import Models, Module, Tensor, check_shape, check_tensor
+from qlayers._framework import Models, Module, Tensor, check_shape, check_tensor, float_dtype
 from qlayers._host import to_tensor
 from qlayers._lazy import initial_device
 from qlayers._mapping.moe import check_gate
@@ -15,7 +15,6 @@ from qlayers._moe import placement
 from qlayers._moe.forward import ForwardMixin
 from qlayers._moe.projection import Projection
 from qlayers._moe.routing import TABLES
-from qlayers._moe.state import float_dtype
 from qlayers._parallel.group import Collectives, Group
 from qlayers._parallel.sharding import check_size
 from qlayers._recipe import Recipe

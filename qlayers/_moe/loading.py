@@ -6,18 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qlayers._framework import Device, Framework, Tensor, check_tensor
-from qlayers._host import to_tensor
+from qlayers._framework import Device, Framework, Tensor
+from qlayers._host import loaded_tensor, to_tensor
 from qlayers._lazy import Lazy, some_of
 from qlayers._moe.placement import integers, logical_experts
 from qlayers._moe.projection import Projection
 from qlayers._moe.routing import TABLES
 from qlayers._parallel.cutting import Source
 from qlayers._parallel.sharding import Window
-from shared_kernels.dlpack import ITEM_BYTES
-from shared_kernels.formats import E8M0
-
-_HOST = Device("cpu")
 
 
 class Loader:
@@ -109,12 +105,7 @@ class ExpertLoadingMixin:
         # Numbers are refused: one here is likely an expert's, in the wrong place.
         part = shard_id if isinstance(shard_id, str | None) else f"the number {shard_id}"
         height, rows = projection.shard.locate(part, label)
-        if isinstance(tensor, np.ndarray) and tensor.dtype.name in ITEM_BYTES:
-            tensor = to_tensor(
-                framework, tensor.view(np.uint8) if tensor.dtype.name == E8M0 else tensor, _HOST
-            )
-        if not isinstance(tensor, framework.tensor_type):
-            check_tensor(framework, tensor, label, [])
+        tensor = loaded_tensor(framework, tensor, label)
         self._check_expert(expert_id, tensor, label)
         self._materialize(framework.device(tensor), label)
 

@@ -5,7 +5,7 @@ from functools import partial
 from math import isnan, nan
 from typing import Any
 
-from qlayers._config import QuantConfig, get_config
+from qlayers._config import QuantConfig, with_scale_of
 from qlayers._framework import Device, Tensor, check_shape, check_tensor, filled
 from qlayers._host import to_array, to_tensor
 from qlayers._host_codes import check_scales
@@ -68,8 +68,7 @@ class Projection:
     def expect(self, config: QuantConfig | None, device: Device, scale_dtype: str | None) -> None:
         """Makes ready for all experts to come in this form, in the same memory if that can hold them."""
         own, stage = self.recipe.config, self.stages[0]
-        if own and config and own.input_scale and config.input_scale:
-            config = get_config(config, input_scale=own.input_scale)
+        config = with_scale_of(config, own)
         fits = scale_dtype in (None, stage.scale_dtype) or (stage.fixed and stage.scale_dtype == "float32")
         if not fits or (own, self.device) != (config, device):
             self.empty(self.recipe._replace(config=config), device, scale_dtype)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from qlayers._framework import Framework, Tensor
+from qlayers._framework import Tensor, float_dtype
 from qlayers._moe.loading import ExpertLoadingMixin
 from qlayers._recipe import NAMES, State
 from qlayers._stamp import STAMP
-from shared_kernels.formats import FLOAT_DTYPES
 
 
 class ExpertStateMixin(ExpertLoadingMixin):
@@ -76,9 +75,3 @@ class ExpertStateMixin(ExpertLoadingMixin):
         super().__setstate__({"_tenants": {}, **state})  # type: ignore[misc]
         self._register()
         self._finish_if_whole()
-
-
-def float_dtype(framework: Framework, option: str, dtype: Any) -> str:
-    if (name := framework.dtype_name(dtype)) not in FLOAT_DTYPES:
-        raise TypeError(f"{option} must be {' or '.join(FLOAT_DTYPES)}, got {name}")
-    return name

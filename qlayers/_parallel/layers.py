@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 from qlayers._config import ConfigLike, get_config
-from qlayers._framework import Module, Tensor
+from qlayers._framework import Module, Tensor, float_dtype
 from qlayers._layer import check_float_linear
 from qlayers._lazy import initial_device
 from qlayers._parallel.group import Collectives, Group
 from qlayers._parallel.loading import LoadingMixin
 from qlayers._parallel.sharding import Shard, by_columns, by_heads, by_rows
 from qlayers._recipe import Recipe
-from shared_kernels.formats import FLOAT_DTYPES
 
 Input = Tensor | tuple[Tensor, ...]
 
@@ -46,16 +45,15 @@ class ParallelMixin(LoadingMixin):
         place = (None, 0, 1) if disable_tp else (tp_group, tp_rank, tp_size)
         group = Group(framework, self._collectives, *place)
         shard = divide(group.rank, group.size)
-        dtype = self._float_dtype(
-            "params_dtype", framework.default_dtype() if params_dtype is None else params_dtype
-        )
+        given = framework.default_dtype() if params_dtype is None else params_dtype
+        dtype = float_dtype(framework, "params_dtype", given)
         super().__init__(
             _recipe_type(framework, get_config(quant_config), shard.n, len(shard.columns), dtype, method),
             shard,
             initial_device(framework, self._lazy, device),
             bias,
             act_order,
-            None if scale_dtype is None else self._float_dtype("scale_dtype", scale_dtype),
+            None if scale_dtype is None else float_dtype(framework, "scale_dtype", scale_dtype),
             prefix,
         )
         self._group, self.tp_rank, self.tp_size = group, group.rank, group.size
@@ -125,11 +123,6 @@ class ParallelMixin(LoadingMixin):
 
     def _after(self, y: Tensor) -> Tensor:
         return y
-
-    def _float_dtype(self, option: str, dtype: Any) -> str:
-        if (name := self._framework.dtype_name(dtype)) not in FLOAT_DTYPES:
-            raise TypeError(f"{option} must be {' or '.join(FLOAT_DTYPES)}, got {name}")
-        return name
 
 
 class ReplicatedMixin(ParallelMixin):

@@ -15,17 +15,14 @@ from contextlib import contextmanager
 from math import nan
 from typing import Any
 
-import numpy as np
-
-from qlayers._config import QuantConfig, get_config, weight_format
-from qlayers._framework import Device, Tensor, check_tensor, filled
-from qlayers._host import to_array, to_tensor
+from qlayers._config import QuantConfig, weight_format, with_scale_of
+from qlayers._framework import Device, Tensor, filled
+from qlayers._host import loaded_tensor, to_array, to_tensor
 from qlayers._parallel.cutting import Source
 from qlayers._parallel.floats import FloatParts
 from qlayers._parallel.memory import MemoryMixin, new_stage
 from qlayers._parallel.sharding import Shard, ShardId, Window, window_steps
 from qlayers._recipe import Recipe, State
-from shared_kernels.dlpack import ITEM_BYTES
 
 
 class Loader:
@@ -106,11 +103,7 @@ class LoadingMixin(MemoryMixin):
         height, rows = self._shard.locate(shard_id, owner)
         if self._parameters.get(name) is None:
             raise ValueError(f"{owner} has no {name}")
-        if isinstance(tensor, np.ndarray) and tensor.dtype.name in ITEM_BYTES:
-            tensor = tensor.view(np.uint8) if tensor.dtype.name == "float8_e8m0fnu" else tensor
-            tensor = to_tensor(framework, tensor, Device("cpu"))
-        if not isinstance(tensor, framework.tensor_type):
-            check_tensor(framework, tensor, label, [])
+        tensor = loaded_tensor(framework, tensor, label)
         if window and self.quant_config and name != "bias":
             steps = window_steps(weight_format(self.quant_config, "float32"))
             if any(side.start % step for side, step in zip(window, steps, strict=True)):
@@ -140,10 +133,7 @@ class LoadingMixin(MemoryMixin):
 
     def _adopt(self, config: QuantConfig | None, act_order: bool = False) -> None:
         """Empties the weight and gives it this config, unless only a static input scale's value differs."""
-        own = self.quant_config
-        if own and config and own.input_scale and config.input_scale:
-            own = get_config(own, input_scale=config.input_scale)
-        if (own, self._stage.act_order) != (config, act_order):
+        if (with_scale_of(self.quant_config, config), self._stage.act_order) != (config, act_order):
             self._empty(self._stage.recipe._replace(config=config), act_order, self._weight._device)
 
     def _missing_floats(self, name: str) -> list[tuple[str, int]]:
