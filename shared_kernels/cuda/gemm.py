@@ -6,7 +6,7 @@ from math import gcd
 from typing import NamedTuple
 
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
-from shared_kernels.cuda.problem import MmaTiling, Problem, Tiling
+from shared_kernels.cuda.problem import MmaTiling, Problem, Tiling, WgmmaTiling
 from shared_kernels.cuda.tiling import choose_tiling
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import ceil_div
@@ -73,7 +73,7 @@ def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launc
 
         return launch_mma
 
-    item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.tokens // tiling.twins
+    item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.box_rows
 
     def launch_wgmma(
         weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int
@@ -99,7 +99,7 @@ def program(problem: Problem, tiling: Tiling) -> Program:
         **{name.upper(): value for name, value in tiling._asdict().items()},
         "Activation": CUDA_TYPES[problem.dtype],
         "Output": CUDA_TYPES[problem.out_dtype],
-        "ROW_MULTIPLE": gcd(problem.n, 4),
+        "ROW_MULTIPLE": _row_multiple(problem, tiling),
         "MAPPED": problem.mapped,
         "GATE": problem.gate,
         "FANOUT": problem.fanout,
@@ -138,7 +138,12 @@ class Variant(NamedTuple):
 
 def variant(device: Device, problem: Problem, tiling: Tiling) -> Variant:
     # Of the sizes, a kernel is compiled only for what divides N.
-    return Variant(device, problem._replace(n=gcd(problem.n, 4), k=0), tiling)
+    return Variant(device, problem._replace(n=_row_multiple(problem, tiling), k=0), tiling)
+
+
+def _row_multiple(problem: Problem, tiling: Tiling) -> int:
+    """The most rows that divide N and can leave in one store."""
+    return gcd(problem.n, 8 if isinstance(tiling, WgmmaTiling) and tiling.tokens_left else 2)
 
 
 @cache

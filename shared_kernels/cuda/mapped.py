@@ -78,7 +78,7 @@ def _plan(
     return (
         variant(device, problem, tiling)(),
         blocks,
-        width // tiling.twins if isinstance(tiling, WgmmaTiling) else 0,
+        tiling.box_rows if isinstance(tiling, WgmmaTiling) else 0,
     )
 
 

@@ -73,8 +73,14 @@ class WgmmaTiling(NamedTuple):
     def cluster(self) -> int:
         return self.split * self.twins
 
+    @property
+    def box_rows(self) -> int:
+        """The tokens that one block fetches. Twins halve the fetching of the right operand."""
+        return self.tokens if self.tokens_left else self.tokens // self.twins
+
     def blocks(self, problem: Problem, tokens: int) -> int:
-        return ceil_div(problem.n, self.rows * self.twins) * ceil_div(tokens, self.tokens) * self.cluster
+        down, across = (1, self.twins) if self.tokens_left else (self.twins, 1)
+        return ceil_div(problem.n, self.rows * down) * ceil_div(tokens, self.tokens * across) * self.cluster
 
     def stage_bytes(self, problem: Problem) -> int:
         layout = problem.layout
@@ -83,7 +89,8 @@ class WgmmaTiling(NamedTuple):
 
     def shared_bytes(self, problem: Problem) -> int:
         partial_sums = self.rows * self.tokens * 4 + self.stages * 16 if self.split > 1 else 0
-        return max(self.stages * self.stage_bytes(problem), partial_sums)
+        row_terms = self.consumers * self.rows * 8 if self.tokens_left else 0
+        return max(self.stages * self.stage_bytes(problem), partial_sums) + row_terms
 
 
 Tiling = MmaTiling | WgmmaTiling

@@ -94,8 +94,9 @@ def _wgmma_candidates(
         if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
             yield tiling
     if 128 in widths and _takes_tokens_left(problem):
+        twins = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2  # which need the same weights
         for tiles in (1, 2):
-            tiling = WgmmaTiling(128, 2, tiles, 0, 2, 1, 1, tokens_left=True)
+            tiling = WgmmaTiling(128, 2, tiles, 0, 2, 1, 1, tokens_left=True, twins=twins)
             yield tiling._replace(stages=chip.shared_bytes // tiling.stage_bytes(problem))
 
 
@@ -113,6 +114,16 @@ def _usable(chip: Chip, cluster: int) -> int:
     return chip.multiprocessors * 10 // 11 - (cluster if cluster % 2 else 0)
 
 
+def _further_decoding(problem: Problem) -> int:
+    """About how many more instructions a fragment takes than one of symmetric INT4 in bf16."""
+    format, grouped, bf16 = problem.layout.format, problem.layout.groups > 0, problem.dtype == "bfloat16"
+    if format.element.bits > 8:
+        return 0
+    if format.element.is_integer:
+        return 4 if grouped and (format.zero_point or not bf16) else 0
+    return (1 if format.element.bits == 4 and bf16 else 9) + 4 * grouped
+
+
 def microseconds(chip: Chip, problem: Problem, tokens: int, tiling: Tiling, experts: int = 1) -> float:
     """A rough model with constants measured on Hopper. Only the order that it gives matters."""
     assert isinstance(tiling, WgmmaTiling)
@@ -122,15 +133,18 @@ def microseconds(chip: Chip, problem: Problem, tokens: int, tiling: Tiling, expe
     if filled >= 4 and width >= 64:
         # A long run is short of power. Idle SMs leave theirs to the others, and small tiles waste it.
         rounds = (filled + rounds) / 2 * (1 + 1200 / outputs)
-    if problem.x_format:
+    if tiling.tokens_left:
+        # The tensor cores are the limit, or L2 if a small tile fetches all of its operands.
+        cycles: float = slabs * (315 if slabs * tiling.twins == 2 else 295)
+    elif problem.x_format:
         # Shared memory is the limit: TMA fills it, wgmma reads it, and so may a scale for each token.
-        scale_reads = problem.x_format.block[1] == STEP and not tiling.tokens_left
+        scale_reads = problem.x_format.block[1] == STEP
         traffic = tiling.stage_bytes(problem) / 128 + slabs * (64 + width * (1.75 if scale_reads else 1))
-        cycles = max((1.05 if tiling.tokens_left else 1.15) * traffic, (240 + 2.4 * width) / tiling.resident)
+        cycles = max(1.15 * traffic, (240 + 2.4 * width) / tiling.resident)
     else:
         # One wgmma waits for the tensor cores, for decoding, or for lack of other warps to run.
         warpgroups = tiling.consumers * tiling.resident
-        each = max(width / 2 + 4, 20 + 26 / warpgroups**1.3 + width / 4.2)
+        each = max(width / 2 + 4, 20 + 26 / warpgroups**1.3 + width / 4.2 + _further_decoding(problem))
         cycles = slabs * problem.layout.step / 16 * each
     cycles = max(cycles, tiling.stage_bytes(problem) / 60) * (1.1 if tiling.stages == 2 else 1)
     compute = rounds * ceil_div(problem.steps, tiling.split) * cycles / 1755

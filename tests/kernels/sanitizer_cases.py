@@ -11,7 +11,7 @@ import qlayers.torch as ql
 from shared_kernels.cuda import backend, gemm, mapped
 from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
 
-N, K, TOKENS = 150, 600, 139
+N, K, TOKENS = 152, 600, 267
 TOKENS_LEFT = WgmmaTiling(128, 2, 2, 2, 2, 1, 1, tokens_left=True)
 # Rings of two stages, so that every stage is refilled.
 DENSE = [
@@ -22,6 +22,8 @@ DENSE = [
     ("wfp8afp8", WgmmaTiling(16, 1, 1, 4, 4, 1, 1)),
     ("w8a8", WgmmaTiling(48, 2, 1, 2, 2, 2, 1)),
     ("block_wise_fp8", TOKENS_LEFT),
+    ("block_wise_fp8", TOKENS_LEFT._replace(tiles=1, twins=2)),
+    ("wfp8afp8", TOKENS_LEFT._replace(twins=2)),
 ]
 MAPPED = [
     ("wint8", MmaTiling(16, 2, 2, 2)),

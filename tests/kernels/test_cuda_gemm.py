@@ -36,17 +36,20 @@ FOR_FLOAT_X = [
     WgmmaTiling(192, 3, 1, 2, 2, 1, 1),
     WgmmaTiling(256, 2, 1, 2, 2, 1, 1),
 ]
+TOKENS_LEFT = WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)
 CASES = [
     *(("wint4-g128", "bfloat16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
     *(("wint8-g-1-zeros", "float16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
     *((name, "bfloat16", tiling) for name in ("block-pow2", "wfp8afp8", "w8a8") for tiling in FOR_ANY_X),
     *((name, "bfloat16", WgmmaTiling(16, 1, 1, 9, 4, 2, 2)) for name in ("block_wise_fp8", "wfp8afp8")),
-    ("block_wise_fp8", "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)),
-    ("block-pow2", "float16", WgmmaTiling(128, 2, 1, 2, 2, 1, 1, tokens_left=True)),
     *(
-        (name, "bfloat16", WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True))
-        for name in ("wfp8afp8", "tensor_wise_fp8")
+        (name, "bfloat16", TOKENS_LEFT._replace(tiles=tiles, twins=twins))
+        for name in ("block_wise_fp8", "wfp8afp8")
+        for tiles, twins in [(1, 2), (2, 1), (2, 2)]
     ),
+    ("block-pow2", "float16", TOKENS_LEFT._replace(tiles=1, stages=2)),
+    ("tensor_wise_fp8", "float16", TOKENS_LEFT._replace(twins=2)),
+    ("wfp8afp8", "float32", TOKENS_LEFT._replace(tiles=1)),
     ("wint4-g128", "bfloat16", WgmmaTiling(176, 2, 1, 3, 2, 1, 1, twins=2)),
     *(
         (name, dtype, tiling)
@@ -101,6 +104,7 @@ def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
     for n, k, tokens in [
         (2, 16, 1),
         (tiling.rows + 3, 400, tiling.tokens),
+        (tiling.rows + 24, 656, 2 * tiling.tokens + 9),
         (3 * tiling.rows - 2, 7008, tiling.tokens + 1),
         (140 * tiling.rows * getattr(tiling, "resident", 1) + 6, 272, min(tiling.tokens, 20)),
         (4400, 144, 9 * tiling.tokens - 1),

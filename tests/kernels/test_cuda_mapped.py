@@ -20,6 +20,7 @@ CASES = [
     ("wint8-g-1-zeros", WgmmaTiling(96, 2, 1, 2, 2, 2, 1)),
     ("wfp8afp8", WgmmaTiling(176, 2, 1, 3, 2, 1, 1)),
     ("wfp8afp8", TOKENS_LEFT),
+    ("wfp8afp8", TOKENS_LEFT._replace(tiles=1)),
     ("w8a8", WgmmaTiling(128, 2, 1, 2, 2, 1, 1)),
     ("static", TOKENS_LEFT),
     ("block_wise_fp8", WgmmaTiling(32, 2, 1, 3, 2, 2, 2)),
@@ -53,7 +54,7 @@ def test_runs_gaps_and_few_tokens(cuda_kit, rng, forced):
         (np.full(tiling.tokens, -1), order[::-1]),
     ]
     # K below one step, then several turns of the ring and a ragged step; then more tiles than SMs.
-    for n, k in [(4, 24), (tiling.rows + 4, 1240), (40 * tiling.rows - 4, 272)]:
+    for n, k in [(4, 24), (tiling.rows + 8, 1240), (40 * tiling.rows - 4, 272)]:
         pair, x = Pair(cuda_kit, rng, kind, "bfloat16", n, k), random(rng, (tokens, k), "bfloat16")
         for lists in layouts if n < 1000 else layouts[::2]:
             pair.check(x, lists)

@@ -4,6 +4,13 @@
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The block's dynamic shared memory. The shuffle makes its address a value to keep: the compiler would
+// otherwise derive it anew inside loops, from a special register that is slow to read.
+template <class Layout> Layout& shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return *reinterpret_cast<Layout*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
+}
+
 // Copies 16 bytes, of which only the first `valid` are read; the rest become zero.
 inline void copy_async(void* to, const void* from, int valid = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid));

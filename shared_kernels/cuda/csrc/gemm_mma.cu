@@ -176,9 +176,9 @@ struct Fetcher {
 };
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma(const __grid_constant__ Problem problem) {
-  extern __shared__ Shared memory[];
+  Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  Stage* stages = memory->stages[warp];
+  Stage* stages = shared.stages[warp];
 
   let_next_kernel_start();
   if (MAPPED) {
@@ -199,8 +199,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma(const __gri
   int slot = 0;
   for (int first_row = blockIdx.y * ROWS; first_row < problem.weights.n; first_row += gridDim.y * ROWS) {
     const int pair = threadIdx.x % (ROWS / 2), first_token = threadIdx.x / (ROWS / 2);
-    Outputs<2> output;
-    if (first_token < TOKENS) output = Outputs<2>(batch, first_row + 2 * pair);
+    Outputs output;
+    if (first_token < TOKENS) output = Outputs(batch, first_row + 2 * pair);
     CodeDecoder decode[TILES];
 #pragma unroll
     for (int t = 0; t < TILES; t++)
@@ -227,12 +227,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma(const __gri
 #pragma unroll
       for (int i = 0; i < OCTETS * 2; i++)
         if (const int token = i / 2 * 8 + lane % 4 * 2 + i % 2; token < TOKENS)
-          memory->sums[warp][token][t * 8 + lane / 4] = {total[t][i / 2][i % 2], total[t][i / 2][2 + i % 2]};
+          shared.sums[warp][token][t * 8 + lane / 4] = {total[t][i / 2][i % 2], total[t][i / 2][2 + i % 2]};
     __syncthreads();
     for (int token = first_token; token < TOKENS; token += WARPS * 32 / (ROWS / 2)) {
       float2 sum = {};
 #pragma unroll
-      for (const auto& sums : memory->sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
+      for (const auto& sums : shared.sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
       output.store(problem, batch.slot(token), {sum.x, sum.y}, SCALED_FIRST ? BlockFloatDecoder::UNIT : CodeDecoder::UNIT);
     }
   }

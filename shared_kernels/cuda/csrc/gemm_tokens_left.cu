@@ -2,54 +2,111 @@
 // a few scales for a step, where gemm_wgmma8.cu reads one for every two sums, and it has room for
 // a tile of 256 rows, as each half's fresh sums reuse the same registers.
 // Compile-time: as in pipeline.cuh. A warpgroup has 64 tokens and all the rows, in TILES blocks.
+//
+// The warpgroups take turns: one adds its fresh sums while the other multiplies.
 #include "step8.cuh"
+#include "token_outputs.cuh"
 
-constexpr int BLOCK = 128, BLOCK_SLABS = BLOCK / SLAB_ROWS;
 static_assert(TOKENS == BLOCK && CONSUMERS == 2 && SPLIT == 1 && (!GROUPED || BLOCK_ROWS == BLOCK));
 
+// All that a thread needs of the current stage. Like its operands, it is built a step ahead.
+struct Step {
+  static constexpr bool SCALED = GROUPED || X_BLOCK_COLUMNS;
+  int stage;
+  Operands operands;
+  ScalePair block_scales[TILES];  // A block's even rows share a scale, and so do its odd ones.
+  XScale::Bits token_scales[2];
+
+  Step(const Consumer& me, bool exists = true)
+      : stage(me.at.stage), operands(me.shared.x[stage][0][64 * warpgroup_of(me)], me.shared.records[stage]) {
+    me.shared.full[stage].wait_if(exists, me.at.phase);
+    if (!exists) return;
+#pragma unroll
+    for (int block = 0; block < TILES; block++)
+      if (GROUPED) block_scales[block] = reinterpret_cast<const ScalePair&>(me.shared.tails[stage][block * BLOCK_SLABS]);
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      if (X_BLOCK_COLUMNS) token_scales[i] = me.shared.x_scales[stage][first_token(me) + 8 * i];
+  }
+
+  void start(Sums& fresh, int block) const { operands.start(fresh, false, block * BLOCK * STEP); }
+
+  void add(Sums& sums, Sums& fresh, int block) const {
+    pin(fresh);
+#pragma unroll
+    for (int i = 0; i < BLOCK / 2; i++) {
+      const float rows = GROUPED ? block_scales[block][GATED && i % 8 >= 4] : 1;
+      sums[i] += fresh[i] * (rows * (X_BLOCK_COLUMNS ? XScale::decode(token_scales[i / 2 % 2]) : 1));
+    }
+  }
+};
+
+inline Step next_step(Consumer& me, bool exists) {
+  me.at.advance();
+  return Step(me, exists);
+}
+
+// Each of these returns the step that follows, which exists if there is `more`.
+
+// With nothing to scale, the first step's fresh sums are the sums.
+inline Step take_first_step(Consumer& me, const Step& step, Sums (&sums)[TILES], bool more) {
+#pragma unroll
+  for (int block = 0; block < TILES; block++) step.start(sums[block], block);
+  const Step next = next_step(me, more);
+  wgmma_wait<0>();
+#pragma unroll
+  for (Sums& block : sums) pin(block);
+  me.release(step.stage);
+  return next;
+}
+
+inline Step take_step(Consumer& me, const Step& step, Sums (&sums)[TILES], bool more) {
+  Sums fresh;
+  if (TILES == 2) {
+    step.start(fresh, 0);
+    wgmma_wait<0>();
+    step.add(sums[0], fresh, 0);
+  }
+  step.start(fresh, TILES - 1);
+  const Step next = next_step(me, more);
+  wgmma_wait<0>();
+  me.release(step.stage);
+  step.add(sums[TILES - 1], fresh, TILES - 1);
+  return next;
+}
+
+// A single block leaves registers for two steps at once, which gives the other warpgroup a longer turn.
+inline Step take_two_steps(Consumer& me, const Step& first, Sums& sums, bool more) {
+  Sums fresh[2];
+  first.start(fresh[0], 0);
+  const Step second = next_step(me, true);
+  second.start(fresh[1], 0);
+  wgmma_wait<1>();
+  me.release(first.stage);
+  first.add(sums, fresh[0], 0);
+  const Step next = next_step(me, more);
+  pin(sums);
+  wgmma_wait<0>();
+  me.release(second.stage);
+  second.add(sums, fresh[1], 0);
+  return next;
+}
+
 inline void multiply(Consumer& me, const Tile& tile) {
-  const int warp = me.first_tile / TILES, token = warp * 16 + me.lane / 4;  // and token + 8
-  if (MAPPED && me.only_gaps(tile.batch, warp / 4 * 64, warp / 4 * 64 + 64)) return me.pass_over(tile);
-  float sums[TILES][BLOCK / 2] = {}, partial[BLOCK / 2] = {}, token_scales[2];
+  if (MAPPED && me.only_gaps(tile.batch, 64 * warpgroup_of(me), 64 * warpgroup_of(me) + 64)) return me.pass_over(tile);
+  const Epilogue epilogue(me, tile);
+  Sums sums[TILES] = {};
 
-  me.acquire_first(tile);
+  int left = tile.end_step;
+  Step step(me);
+  if (!Step::SCALED) step = take_first_step(me, step, sums, --left);
+  if constexpr (TILES == 1) {
 #pragma unroll 1
-  for (int step = tile.first_step; step < tile.end_step; step++, me.at.advance()) {
-    const int stage = me.at.stage;
-#pragma unroll
-    for (int block = 0; block < TILES; block++) {
-      start_step(partial, me.shared.x[stage][0][warp / 4 * 64], me.shared.records[stage][block * BLOCK_SLABS], false);
-      // A block's even rows share a scale, and so do its odd ones.
-      const ScalePair pair = reinterpret_cast<const ScalePair&>(me.shared.tails[stage][block * BLOCK_SLABS]);
-      float scales[4];
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        if (X_BLOCK_ROWS && block == 0 && i < 2) token_scales[i] = XScale::decode(me.shared.x_scales[stage][token + 8 * i]);
-        scales[i] = (GROUPED ? pair[GATED ? i / 2 : 0] : 1) * (X_BLOCK_COLUMNS ? token_scales[i % 2] : 1);
-      }
-      if (block == TILES - 1) me.acquire_next_if(step + 1 < tile.end_step);
-      wgmma_wait<0>();
-      pin(partial);
-      if (block == TILES - 1) me.release(stage);
-#pragma unroll
-      for (int i = 0; i < BLOCK / 2; i++) sums[block][i] += partial[i] * scales[i % 8 / 2];
-    }
+    for (; left >= 2; left -= 2) step = take_two_steps(me, step, sums[0], left > 2);
+    if (left) take_step(me, step, sums, false);
+  } else {
+#pragma unroll 1
+    for (; left; left--) step = take_step(me, step, sums, left > 1);
   }
-
-  const int slots[] = {tile.batch.slot(token), tile.batch.slot(token + 8)};
-  const float tensor_scale = X_BLOCK_ROWS ? 1 : *reinterpret_cast<const float*>(me.problem.x_scales);
-#pragma unroll
-  for (int slab = 0; slab < SLABS; slab++) {
-    Outputs<4> outputs[SLAB_TILES];  // together, as no load can pass a store
-#pragma unroll
-    for (int t = 0; t < SLAB_TILES; t++)
-      outputs[t] = Outputs<4>(tile.batch, (tile.first_slab + slab) * SLAB_ROWS + t * TILE_ROWS + me.lane % 4 * 4);
-#pragma unroll
-    for (int i = 0; i < 2 * SLAB_TILES; i++) {
-      // A tile's even rows come eight columns before its odd ones.
-      const float* sum = &sums[slab / BLOCK_SLABS][(slab % BLOCK_SLABS * SLAB_TILES + i / 2) * 8 + i % 2 * 2];
-      const float unit = X_BLOCK_ROWS && !X_BLOCK_COLUMNS ? token_scales[i % 2] : tensor_scale;
-      outputs[i / 2].store(me.problem, slots[i % 2], {sum[0], sum[4], sum[1], sum[5]}, unit);
-    }
-  }
+  epilogue.store(me, tile.batch, sums);
 }

@@ -18,10 +18,10 @@ inline void load_row(GroupDecoder&, const Batch&, int) {}
 template <int WIDTH> void multiply_tokens(Consumer& me, const Tile& tile) {
   float sums[TILES][WIDTH / 2] = {};
   Decoder decode[TILES];
-  Outputs<2> outputs[TILES];
+  Outputs outputs[TILES];
 #pragma unroll
   for (int t = 0; t < TILES; t++) {
-    outputs[t] = Outputs<2>(tile.batch, me.row(tile, t));
+    outputs[t] = Outputs(tile.batch, me.row(tile, t));
     load_row(decode[t], tile.batch, me.row(tile, t));
     pin(sums[t]);
   }
@@ -30,7 +30,7 @@ template <int WIDTH> void multiply_tokens(Consumer& me, const Tile& tile) {
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; step++, me.at.advance()) {
     me.acquire();
-    const u64 x = describe_swizzled(me.shared.x[me.at.stage]);
+    const Swizzled x(me.shared.x[me.at.stage]);
     LaneCodes codes[TILES];
 #pragma unroll
     for (int t = 0; t < TILES; t++)
@@ -54,7 +54,7 @@ template <int WIDTH> void multiply_tokens(Consumer& me, const Tile& tile) {
 #pragma unroll
       for (int i = 0; i < BURST * TILES; i++) {
         const int column = (burst + i / TILES) * 16;
-        wgmma(sums[i % TILES], fragments[i], x + (column / BOX * sizeof(me.shared.x[0][0]) + column % BOX * 2) / 16, true);
+        wgmma(sums[i % TILES], fragments[i], x.from(column / BOX * sizeof(me.shared.x[0][0]) + column % BOX * 2), true);
       }
       wgmma_commit();
       wgmma_wait<1>();

@@ -16,16 +16,19 @@ struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
 };
 
 template <int WIDTH> void multiply_tokens(Consumer& me, const Tile& tile) {
-  const Outputs<2> outputs[] = {{tile.batch, me.row(tile, 0)}};
+  const Outputs outputs[] = {{tile.batch, me.row(tile, 0)}};
   const float tensor_scale = X_BLOCK_ROWS ? 1 : *reinterpret_cast<const float*>(me.problem.x_scales);
   float sums[1][WIDTH / 2] = {};
   Partial partial[WIDTH / 2] = {};
+  const int slab = me.first_tile / SLAB_TILES;
+  auto operands_at = [&](Cursor at) { return Operands(me.shared.records[at.stage][slab], me.shared.x[at.stage]); };
 
+  Operands operands = operands_at(me.at);
   me.acquire_first(tile);
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; step++, me.at.advance()) {
-    const int slab = me.first_tile / SLAB_TILES;
-    start_step(partial, me.shared.records[me.at.stage][slab], me.shared.x[me.at.stage], EXACT);
+    operands.start(partial, EXACT);
+    operands = operands_at(me.at.next());
     me.acquire_next_if(step + 1 < tile.end_step);
 
     const auto* x_scales = reinterpret_cast<const TokenScales*>(me.shared.x_scales[me.at.stage]) + me.lane % 4;

@@ -60,23 +60,34 @@ inline void stream_bytes(void* to, const void* from, int bytes, Barrier& done) {
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }
 
-// What lies outside the tensor arrives as zeros. With two RECEIVERS, it lands at the same place in
-// the cluster's blocks `first_rank` and the next.
-template <int RECEIVERS> void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done, int first_rank) {
+// The same into both blocks of a cluster of two, at the same place.
+inline void multicast_bytes(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(u16(3)) : "memory");
+}
+
+// What lies outside the tensor arrives as zeros. With two RECEIVERS, it is multicast.
+template <int RECEIVERS> void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done) {
 #define COPY(HOW, MASK)                                                                                                              \
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" HOW " [%0], [%1, {%2, %3}], [%4]" MASK ";" \
-               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16(3 << first_rank)) : "memory")
+               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16(3)) : "memory")
   if constexpr (RECEIVERS == 1) COPY("", "");
   else COPY(".multicast::cluster", ", %5");
 #undef COPY
 }
 inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Describes to wgmma rows of 128 bytes, swizzled as TMA wrote them. It counts in 16 bytes.
-inline u64 describe_swizzled(const void* rows) {
-  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * 128 / 16) << 32;
-  return SWIZZLE_128 | EIGHT_ROWS | (shared_address(rows) & 0x3FFFF) / 16;
-}
+// Rows of 128 bytes, swizzled as TMA wrote them. wgmma counts in 16 bytes.
+struct Swizzled {
+  u32 start;
+
+  explicit Swizzled(const void* rows) : start((shared_address(rows) & 0x3FFFF) / 16) {}
+  // Describes to wgmma those from `bytes` further on.
+  u64 from(u32 bytes) const {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * 128 / 16) << 32;
+    return SWIZZLE_128 | EIGHT_ROWS | (start + bytes / 16);
+  }
+};
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -96,6 +107,7 @@ template <int COUNT> void shrink_registers() { asm volatile("setmaxnreg.dec.sync
 template <int COUNT> void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 template <int THREADS> void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+inline void sync_warpgroup(int index) { asm volatile("bar.sync %0, 128;" ::"r"(3 + index) : "memory"); }
 inline bool elected() {
   u32 chosen;
   asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; selp.u32 %0, 1, 0, chosen; }" : "=r"(chosen));

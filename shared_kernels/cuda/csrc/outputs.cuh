@@ -1,5 +1,5 @@
 // The way from sums to y: row scales, bias and gate.
-// Compile-time: GATE (its function), ROW_MULTIPLE (1, 2 or 4, which divides N).
+// Compile-time: GATE (its function), ROW_MULTIPLE (1, 2, 4 or 8, which divides N).
 #pragma once
 #include "gemm.cuh"
 
@@ -23,61 +23,89 @@ inline float gated(float gate, float up, float limit) {
 using HalfOutput = Either<SAME<Output, Float16>, Float16, BFloat16>;
 
 // Predicated by hand: the compiler would branch around every store.
-template <int COUNT> void store_halves_if_below(u32 slot, u32 slots, void* to, const float (&values)[COUNT]) {
+template <int BYTES> void store_if(bool wanted, void* to, const u32* words) {
 #define STORE(HOW, ...) \
-  asm volatile("{ .reg .pred held; setp.lt.u32 held, %0, %1; @held st.global." HOW "; }" ::"r"(slot), "r"(slots), "l"(to), __VA_ARGS__)
-  if constexpr (COUNT == 1) STORE("b16 [%2], %3", "h"(HalfOutput::encode(values[0])));
-  if constexpr (COUNT == 2) STORE("b32 [%2], %3", "r"(HalfOutput::pair(values[0], values[1])));
-  if constexpr (COUNT == 4) STORE("v2.b32 [%2], {%3, %4}", "r"(HalfOutput::pair(values[0], values[1])), "r"(HalfOutput::pair(values[2], values[3])));
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted st.global." HOW "; }" ::"r"(u32(wanted)), "l"(to), __VA_ARGS__)
+  if constexpr (BYTES == 2) STORE("b16 [%1], %2", "h"(u16(words[0])));
+  if constexpr (BYTES == 4) STORE("b32 [%1], %2", "r"(words[0]));
+  if constexpr (BYTES == 8) STORE("v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
+  if constexpr (BYTES == 16) STORE("v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 #undef STORE
 }
 
-// COUNT neighbouring rows of the weights, for any of a batch's tokens. Built early, so that its
-// loads are back when needed.
-template <int COUNT> struct Outputs {
-  static constexpr int JOINED = GATED ? 2 : 1, RESULTS = COUNT / JOINED;
-  static constexpr bool WHOLE = ROW_MULTIPLE % COUNT == 0;  // all of its rows exist, or none
+constexpr int JOINED = GATED ? 2 : 1;  // rows that make one result
 
-  Output::Bits* y;
-  int row;
-  u32 slots;  // those below it are stored
-  float scale[COUNT];
-  Output::Bits bias[COUNT] = {};
+// What rows `row` and `row + 1` bring to their results. Built early, so that its loads are back when needed.
+struct RowTerms {
+  float2 scales = {1, 1};
+  Output::Bits biases[2] = {};
 
-  Outputs() = default;
-  Outputs(const Batch& batch, int row)
-      : y(batch.problem.y + row / JOINED), row(row), slots(row >= batch.weights.n ? 0 : batch.slots()) {
+  RowTerms() = default;
+  RowTerms(const Batch& batch, int row) {
     // The prepack pads its rows, so these need no check once they are inside it.
     const int inside = row < batch.weights.n ? row : 0;
-    struct alignas(4 * COUNT) Scales {
-      float of[COUNT];
-    } scales;
-    if (packed::ROW_SCALE) scales = reinterpret_cast<const Scales&>(batch.weights.row_scales()[inside]);
+    if (packed::ROW_SCALE) scales = reinterpret_cast<const float2&>(batch.weights.row_scales()[inside]);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      scale[i] = packed::ROW_SCALE ? scales.of[i] : 1;
-      if (packed::ROW_NAN && batch.weights.row_bytes()[inside + i]) scale[i] = Float32::decode(Float32::NOT_A_NUMBER);
-      if (batch.bias && (WHOLE || inside + i < batch.weights.n)) bias[i] = batch.bias[batch.weights.plain_row(inside + i)];
+    for (int i = 0; i < 2; i++) {
+      if (packed::ROW_NAN && batch.weights.row_bytes()[inside + i]) (i ? scales.y : scales.x) = Float32::decode(Float32::NOT_A_NUMBER);
+      if (batch.bias && (ROW_MULTIPLE > 1 || inside + i < batch.weights.n)) biases[i] = batch.bias[batch.weights.plain_row(inside + i)];
     }
   }
 
-  // The sums are in units of `unit`.
-  void store(const Problem& problem, int slot, const float (&sums)[COUNT], float unit) const {
-    if (FACTORS && slot >= 0) unit *= problem.mapping.factors[slot];
-    float values[COUNT], results[RESULTS];
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) values[i] = fmaf(sums[i], unit * scale[i], Output::decode(bias[i]));
-#pragma unroll
-    for (int i = 0; i < RESULTS; i++)
-      results[i] = GATED ? gated(values[JOINED * i], values[JOINED * i + GATED], problem.mapping.gate_limit) : values[i];
+  // Both scales, then both biases.
+  float4 floats() const { return {scales.x, scales.y, Output::decode(biases[0]), Output::decode(biases[1])}; }
+};
 
-    Output::Bits* out = y + u64(u32(slot)) * (u32(problem.weights.n) / JOINED);
-    if constexpr (sizeof(Output::Bits) == 2 && WHOLE) {
-      store_halves_if_below(slot, slots, out, results);
-    } else if (u32(slot) < slots) {
+// One token's results for ROWS neighbouring rows.
+template <int ROWS> struct Results {
+  static constexpr int COUNT = ROWS / JOINED;
+  // All of its rows exist or none, and so it can leave in one store.
+  static constexpr bool WHOLE = sizeof(Output::Bits) == 2 && ROW_MULTIPLE % ROWS == 0;
+  u32 words[WHOLE ? ceil_div(COUNT, 2) : COUNT];
+
+  Results() = default;
+  // The sums are in units of `unit`.
+  Results(const Problem& problem, int slot, const float (&sums)[ROWS], float unit, const float4 (&terms)[ROWS / 2]) {
+    if (FACTORS && slot >= 0) unit *= problem.mapping.factors[slot];
+    float values[COUNT + 1] = {};
 #pragma unroll
-      for (int i = 0; i < RESULTS; i++)
-        if (row + JOINED * i < problem.weights.n) out[i] = Output::encode(results[i]);
+    for (int i = 0; i < ROWS; i += 2) {
+      const float4 pair = terms[i / 2];
+      const float even = fmaf(sums[i], unit * pair.x, pair.z), odd = fmaf(sums[i + 1], unit * pair.y, pair.w);
+      if (GATED) values[i / 2] = gated(even, odd, problem.mapping.gate_limit);
+      else values[i] = even, values[i + 1] = odd;
     }
+#pragma unroll
+    for (int i = 0; i < sizeof(words) / 4; i++) words[i] = WHOLE ? HalfOutput::pair(values[2 * i], values[2 * i + 1]) : Output::encode(values[i]);
+  }
+
+  // Nothing is stored unless `wanted`. The matrix has `rows` rows from its first on.
+  void store(bool wanted, Output::Bits* to, int rows) const {
+    if constexpr (WHOLE) {
+      store_if<2 * COUNT>(wanted, to, words);
+    } else if (wanted) {
+#pragma unroll
+      for (int i = 0; i < COUNT; i++)
+        if (JOINED * i < rows) to[i] = words[i];
+    }
+  }
+};
+
+// Where the row of `slot` starts in y.
+inline u64 start_of(const Problem& problem, int slot) { return u64(u32(slot)) * (u32(problem.weights.n) / JOINED); }
+
+// The whole way, for a thread that has the same two rows for all its tokens.
+struct Outputs {
+  Output::Bits* y;
+  int rows;
+  u32 slots;  // those below it are stored
+  RowTerms terms;
+
+  Outputs() = default;
+  Outputs(const Batch& batch, int row)
+      : y(batch.problem.y + row / JOINED), rows(batch.weights.n - row), slots(rows > 0 ? batch.slots() : 0), terms(batch, row) {}
+
+  void store(const Problem& problem, int slot, const float (&sums)[2], float unit) const {
+    Results<2>(problem, slot, sums, unit, {terms.floats()}).store(u32(slot) < slots, y + start_of(problem, slot), rows);
   }
 };

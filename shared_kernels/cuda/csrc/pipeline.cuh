@@ -34,7 +34,7 @@ template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES
     if (OCTETS % SPLIT && octet >= OCTETS) continue;
 #pragma unroll
     for (int rank = 0; rank < SPLIT; rank++) {
-      const float4 part = load_from_block(&shared.partial_sums[t * OCTETS + octet][threadIdx.x], rank * TWINS + twin());
+      const float4 part = load_from_block(&shared.partial_sums[t * OCTETS + octet][threadIdx.x], rank);
       total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
   }
@@ -58,16 +58,12 @@ struct Consumer {
   void acquire() const { shared.full[at.stage].wait(at.phase); }
   // For kernels that wait for the next stage while a wgmma runs, where that costs nothing.
   void acquire_first(const Tile& tile) const { shared.full[at.stage].wait_if(tile.first_step < tile.end_step, at.phase); }
-  void acquire_next_if(bool exists) const {
-    Cursor next = at;
-    next.advance();
-    shared.full[next.stage].wait_if(exists, next.phase);
-  }
+  void acquire_next_if(bool exists) const { shared.full[at.next().stage].wait_if(exists, at.next().phase); }
   // Every thread speaks for itself, which costs nothing. To a twin, one lane speaks for its warp.
   static constexpr int RELEASES = CONSUMER_THREADS + (TWINS - 1) * CONSUMER_THREADS / 32;
   void release(int stage, bool held = true) const {
     if (held) shared.empty[stage].arrive();
-    if (TWINS > 1) shared.empty[stage].arrive_in_block_if(held && lane == 0, blockIdx.x % CLUSTER ^ 1);
+    if (TWINS > 1) shared.empty[stage].arrive_in_block_if(held && lane == 0, twin() ^ 1);
   }
 
   bool only_gaps(const Batch& batch, int first, int end) const {
@@ -87,7 +83,7 @@ struct Consumer {
   }
 
   // The sums are in units of `unit`.
-  template <int SUMS> void finish(const Batch& batch, float (&sums)[TILES][SUMS], const Outputs<2> (&outputs)[TILES], float unit) const {
+  template <int SUMS> void finish(const Batch& batch, float (&sums)[TILES][SUMS], const Outputs (&outputs)[TILES], float unit) const {
     auto slots_of = [&](int octet) { return int2{batch.slot(octet * 8 + lane % 4 * 2), batch.slot(octet * 8 + lane % 4 * 2 + 1)}; };
     auto store = [&](int t, int2 slots, float4 sum) {
       outputs[t].store(problem, slots.x, {sum.x, sum.z}, unit);
@@ -113,8 +109,7 @@ inline void multiply(Consumer& me, const Tile& tile);
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 gemm_wgmma(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x) {
-  extern __shared__ __align__(1024) u8 memory[];
-  Shared& shared = reinterpret_cast<Shared&>(memory);
+  Shared& shared = shared_memory<Shared>();
   if (threadIdx.x < STAGES) {
     shared.full[threadIdx.x].init(Producer::ARRIVALS);
     shared.empty[threadIdx.x].init(Consumer::RELEASES);

@@ -9,7 +9,7 @@ struct Producer {
   static constexpr int WEIGHT_WARPS = 2, SCALE_WARP = 2, X_WARP = 3;
   static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1);  // that fill a stage
   static constexpr int SCALE = sizeof(XScale::Bits), ITEM = sizeof(Activation::Bits);
-  static constexpr bool TOKEN_SCALES = EIGHT_BIT && X_BLOCK_ROWS;
+  static constexpr bool TOKEN_SCALES = EIGHT_BIT && X_BLOCK_ROWS && (X_BLOCK_COLUMNS || !TOKENS_LEFT);
   static constexpr bool READ_ONCE = TOKENS <= 32;  // A narrow tile is nearly always the only one across.
 
   const Problem& problem;
@@ -30,7 +30,7 @@ struct Producer {
     } else if (warp == X_WARP) {
       wait_for_previous_kernel();
       for_each_tile(problem, [&](const Tile& tile) {
-        const int first = tile.batch.first, scale_bytes = min(TOKENS, problem.x_scales_stride - first) * SCALE;
+        const int first = tile.batch.first, scale_bytes = min(TOKENS, max(problem.x_scales_stride - first, 0)) * SCALE;
         for_each_step(tile, [&](int step) { fetch_x(first, step, needs_scales(tile, step) ? scale_bytes : 0); });
       });
     }
@@ -52,7 +52,9 @@ struct Producer {
 
   void fetch_weights(const Tile& tile, int step) {
     if (!elected()) return;
-    constexpr int SHARE = ceil_div(SLABS, WEIGHT_WARPS);
+    constexpr int SHARE = ceil_div(SLABS, WEIGHT_WARPS), PART = HEAD_BYTES / WEIGHT_TWINS;
+    constexpr auto copy_head = WEIGHT_TWINS > 1 ? multicast_bytes : READ_ONCE ? stream_bytes : copy_bytes;
+    const int mine = twin() % WEIGHT_TWINS * PART;
     const int first = warp * SHARE, count = SLABS % WEIGHT_WARPS ? min(SHARE, SLABS - first) : SHARE;
     const Weights& weights = tile.batch.weights;
     Barrier& full = shared.full[at.stage];
@@ -61,19 +63,19 @@ struct Producer {
     for (int i = 0; i < SHARE; i++) {
       if (i >= count) break;
       const u8* record = weights.record(min(tile.first_slab + first + i, weights.slabs() - 1), step);
-      (READ_ONCE ? stream_bytes : copy_bytes)(shared.records[at.stage][first + i], record, HEAD_BYTES, full);
+      copy_head(shared.records[at.stage][first + i] + mine, record + mine, PART, full);
       if (TAIL_BYTES) copy_bytes(shared.tails[at.stage][first + i], record + HEAD_BYTES, TAIL_BYTES, full);
     }
   }
 
   void fetch_x(int first, int step, int scale_bytes) {
     if (!elected()) return;
-    const int mine = twin() * (TOKENS / TWINS);
+    const int mine = twin() % X_TWINS * (TOKENS / X_TWINS);
     Barrier& full = shared.full[at.stage];
     full.arrive_expecting(sizeof(shared.x[0]) + scale_bytes);
 #pragma unroll
     for (int box = 0; box < STEP / BOX; box++)
-      copy_box<TWINS>(shared.x[at.stage][box][mine], x, step * STEP + box * BOX, first + mine, full, split_rank() * TWINS);
+      copy_box<X_TWINS>(shared.x[at.stage][box][mine], x, step * STEP + box * BOX, first + mine, full);
     if (scale_bytes) copy_bytes(shared.x_scales[at.stage], x_scales(step, first), scale_bytes, full);
   }
 

@@ -1,7 +1,7 @@
 // The ring of stages in shared memory that the wgmma kernels work from, and the order of their tiles.
 // Compile-time: TOKENS per block, CONSUMERS (warpgroups), TILES (16 rows each) per warp, STAGES,
-// SPLIT (blocks of a cluster that split K), TWINS (1 or 2), and for quantized x,
-// XScale and X_BLOCK_ROWS and X_BLOCK_COLUMNS (0 spans the axis).
+// SPLIT (blocks of a cluster that split K), TWINS (1 or 2), TOKENS_LEFT (which operand they are),
+// and for quantized x, XScale and X_BLOCK_ROWS and X_BLOCK_COLUMNS (0 spans the axis).
 #pragma once
 #include "hopper.cuh"
 using namespace packed;
@@ -15,10 +15,12 @@ constexpr int BOX = 128 / sizeof(Activation::Bits);  // columns in a swizzled ro
 constexpr int NARROW = 16;
 constexpr bool MAY_NARROW = MAPPED && TOKENS >= 128 && SPLIT == 1;
 
-// Twins take neighbouring rows for the same tokens. Each fetches half of x, for both.
+// Twins take neighbouring tiles with the same right operand. Each fetches half of that, for both.
+constexpr int X_TWINS = TOKENS_LEFT ? 1 : TWINS, WEIGHT_TWINS = TWINS / X_TWINS;
 constexpr int CLUSTER = TWINS * SPLIT;
+static_assert((TWINS == 1 || SPLIT == 1) && (WEIGHT_TWINS == 1 || !MAPPED));
 inline int twin() { return blockIdx.x % TWINS; }
-inline int split_rank() { return blockIdx.x / TWINS % SPLIT; }
+inline int split_rank() { return blockIdx.x % SPLIT; }
 
 // Codes that wgmma reads in place must follow each other, so their scales are copied apart.
 constexpr int HEAD_BYTES = EIGHT_BIT ? SCALES_AT : RECORD_BYTES, TAIL_BYTES = RECORD_BYTES - HEAD_BYTES;
@@ -34,14 +36,14 @@ struct Shared {
     float4 partial_sums[SPLIT > 1 ? TILES * OCTETS : 1][CONSUMER_THREADS];
   };
   Barrier full[STAGES], empty[STAGES];
+  float4 row_terms[CONSUMERS][ROWS / 2];  // last, as only gemm_tokens_left.cu has room for them
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) - !TOKENS_LEFT * sizeof(Shared::row_terms) <= SHARED_BYTES);
 
 struct Cursor {
   int stage = 0, phase = 0;
-  void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
-  }
+  Cursor next() const { return stage + 1 == STAGES ? Cursor{0, phase ^ 1} : Cursor{stage + 1, phase}; }
+  void advance() { *this = next(); }
 };
 
 // One tile of y, or this block's share of its K.
@@ -52,14 +54,15 @@ struct Tile {
 
 // Tiles go by bands of rows, so that the blocks running together share weights and x through L2.
 template <class Work> void for_each_tile(const Problem& problem, Work work) {
-  constexpr int TALLEST_BAND = 2048 / (ROWS * TWINS);
-  const u32 down = ceil_div(problem.weights.n, ROWS * TWINS), band = ceil_div(down, ceil_div(down, TALLEST_BAND));
-  const u32 across = problem.batches();
+  constexpr int TALLEST_BAND = 2048 / (ROWS * X_TWINS);
+  const u32 down = ceil_div(problem.weights.n, ROWS * X_TWINS), band = ceil_div(down, ceil_div(down, TALLEST_BAND));
+  const u32 across = ceil_div(problem.batches(), WEIGHT_TWINS);
   const int steps = problem.weights.steps(), rank = split_rank();
   for (u32 tile = blockIdx.x / CLUSTER; tile < down * across; tile += gridDim.x / CLUSTER) {
     const u32 top = tile / (band * across) * band, height = min(band, down - top), place = tile - top * across;
-    const int first_slab = ((top + place % height) * TWINS + twin()) * SLABS;
-    work(Tile{Batch(problem, place / height), first_slab, steps * rank / SPLIT, steps * (rank + 1) / SPLIT});
+    const int first_slab = ((top + place % height) * X_TWINS + twin() % X_TWINS) * SLABS;
+    const Batch batch(problem, place / height * WEIGHT_TWINS + twin() % WEIGHT_TWINS);
+    work(Tile{batch, first_slab, steps * rank / SPLIT, steps * (rank + 1) / SPLIT});
     if (SPLIT > 1) break;  // the sum overwrites the ring, so a cluster gets one tile
   }
 }

@@ -3,12 +3,20 @@
 #pragma once
 #include "pipeline.cuh"
 
-// Both operands are swizzled rows of 128 bytes. `partial` is ready after wgmma_wait<0>().
-template <class Sum, int COUNT> void start_step(Sum (&partial)[COUNT], const void* left, const void* right, bool add) {
-  const u64 a = describe_swizzled(left), b = describe_swizzled(right);
-  pin(partial);
-  wgmma_begin();
+// Meant to be built a step ahead: between adding one step and starting the next, every cycle counts.
+struct Operands {
+  Swizzled left, right;
+
+  Operands(const void* left_rows, const void* right_rows) : left(left_rows), right(right_rows) {
+    asm volatile("" : "+r"(left.start), "+r"(right.start));  // or the compiler would put that work off
+  }
+
+  // `fresh` is ready after wgmma_wait.
+  template <class Sum, int COUNT> void start(Sum (&fresh)[COUNT], bool add, int right_offset = 0) const {
+    pin(fresh);
+    wgmma_begin();
 #pragma unroll
-  for (int column = 0; column < STEP; column += 32) wgmma(partial, a + column / 16, b + column / 16, add || column > 0);
-  wgmma_commit();
-}
+    for (int column = 0; column < STEP; column += 32) wgmma(fresh, left.from(column), right.from(right_offset + column), add || column > 0);
+    wgmma_commit();
+  }
+};
