@@ -161,7 +161,9 @@ struct BlockFloatDecoder {
   BlockFloatDecoder(ScalePair scales, u32) {
     if (packed::SHIFTED_SCALES) {
       u32 exponents = __byte_perm(reinterpret_cast<const u16&>(scales), 0, 0x4140);
-      if (SAME<Half, Float16>) exponents = __vsubus2(exponents, both_halves(254 - 2 * Float16::BIAS));
+      // As subnormal numbers they count in ones, so this subtracts and stops at zero.
+      if (SAME<Half, Float16>)
+        asm("fma.rn.relu.f16x2 %0, %0, %1, %2;" : "+r"(exponents) : "r"(pair_of_two_to<Float16>(0)), "r"(both_halves(0x8000 | 254 - 2 * Float16::BIAS)));
       multipliers = exponents << Half::MANTISSA;
     } else {
       multipliers = BFloat16::mul(BFloat16::pair(scales[0], scales[1]), pair_of_two_to<BFloat16>(GAIN));

@@ -67,7 +67,16 @@ inline u32 e2m1_pair(u32 word, int pair) {
 // The scales of a lane's two rows.
 struct alignas(2 / SCALE_ROWS * sizeof(Scale::Bits)) ScalePair {
   Scale::Bits bits[2 / SCALE_ROWS];
-  float operator[](int row) const { return Scale::decode(bits[row / SCALE_ROWS]) * (SHIFTED_SCALES ? 0x1p-127f : 1); }
+  float operator[](int row) const {
+#if __CUDA_ARCH__ >= 890
+    if constexpr (SAME<Scale, E4M3>) {
+      u32 halves;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(reinterpret_cast<const u16&>(*this)));
+      return Float16::decode(halves >> 16 * row);
+    }
+#endif
+    return Scale::decode(bits[row / SCALE_ROWS]) * (SHIFTED_SCALES ? 0x1p-127f : 1);
+  }
 };
 
 // A lane's share of one tile's step.
