@@ -1,17 +1,31 @@
 """Launches the kernels that quantize, dequantize and copy."""
 
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 from shared_kernels.backend import SCRATCH_FLOATS, Given, Quantizer
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.plain import MATRIX, PLAIN, RUN, matrix_arguments, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
 from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
-from shared_kernels.gpu.driver import Device
+from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
 _THREADS, _COPY_AXES = 256, 9
 _MANY_VALUES = 2**23  # from which a quantizer is bound by throughput, not latency
+
+
+class Team(NamedTuple):
+    """The threads that share a block of values."""
+
+    size: int
+    kept: int  # runs that each keeps in registers
+    threads: int  # launched together
+    alone: bool = False  # on the whole matrix
+
+    @property
+    def cluster(self) -> int:
+        return ceil_div(self.size, self.threads)
 
 
 class Conversions:
@@ -36,13 +50,11 @@ class Conversions:
         self, format: Format, source: View, out: Planes[View], given: Given, eps: float = 0.0
     ) -> Quantizer:
         (n, k), (row_stride, column_stride), (rows, columns) = source.shape, source.strides, format.block
-        find_range, encode, teams = _quantizer(
-            self.device, format, source.dtype, given, k, n * k >= _MANY_VALUES
-        )
-        blocks = ceil_div(
-            ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns)), teams
-        )
-        most_ranges, plain = min(n, SCRATCH_FLOATS // 2), plain_arguments(out, n, k)
+        team = team_for(self.device.chip, format, given, n, k)
+        find_range, encode = _quantizer(self.device, format, source.dtype, given, team)
+        teams = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
+        blocks = team.cluster if team.alone else ceil_div(teams, team.threads // team.size)
+        most_ranges, plain = 0 if team.alone else min(n, SCRATCH_FLOATS // 2), plain_arguments(out, n, k)
         after_codes, after_scales = plain[1:3], plain[4:]
 
         def quantize(source: int, codes: int, scales: int, scratch: int, stream: int) -> None:
@@ -74,12 +86,12 @@ class Conversions:
         kernel(ceil_div(rows * columns, _THREADS), 1, stream, *arguments)
 
 
-def quantize_program(format: Format, dtype: str, given: Given, k: int, many: bool = False) -> Program:
-    team, kept, threads = _team(format, k, many)
+def quantize_program(format: Format, dtype: str, given: Given, team: Team) -> Program:
     constants = {
-        "THREADS": threads,
-        "TEAM": team,
-        "KEPT": kept,
+        "THREADS": team.threads,
+        "TEAM": team.size,
+        "KEPT": team.kept,
+        "ONE_TEAM": team.alone,
         "GIVEN": given,
         "ROUNDING": format.scale_rounding,
     }
@@ -96,26 +108,26 @@ def copy_program(item_bytes: int) -> Program:
     return Program("copy.cu", {"Item": f"u{8 * item_bytes}", "AXES": _COPY_AXES})
 
 
-def _team(format: Format, k: int, many: bool) -> tuple[int, int, int]:
-    """Threads that share a block of values, runs that each keeps, and threads launched together."""
+def team_for(chip: Chip, format: Format, given: Given, n: int, k: int) -> Team:
+    if format.block == (WHOLE, WHOLE) and given == "nothing":
+        only = Team(512 * (8 if chip.capability == 90 else 1), 4, 512, alone=True)
+        if n * ceil_div(k, RUN) <= only.size * only.kept:  # It beats a second launch for what it can keep.
+            return only
     rows, columns = format.block
     runs = max(rows, 1) * ceil_div(k if columns == WHOLE else columns, RUN)
     spans = columns == WHOLE or runs > 64
-    kept = (8 if many else 4) if spans else 2
-    team = min(1 << (ceil_div(runs, kept) - 1).bit_length(), 2 * _THREADS)
-    return team, min(kept, ceil_div(runs, team)), team if team > 32 else _THREADS
+    kept = (8 if n * k >= _MANY_VALUES else 4) if spans else 2
+    size = min(1 << (ceil_div(runs, kept) - 1).bit_length(), 2 * _THREADS)
+    return Team(size, min(kept, ceil_div(runs, size)), size if size > 32 else _THREADS)
 
 
 @cache
-def _quantizer(
-    device: Device, format: Format, dtype: str, given: Given, k: int, many: bool
-) -> tuple[Kernel, Kernel, int]:
-    binary = quantize_program(format, dtype, given, k, many).binary(device.chip.capability)
-    team, _, threads = _team(format, k, many)
+def _quantizer(device: Device, format: Format, dtype: str, given: Given, team: Team) -> tuple[Kernel, Kernel]:
+    binary = quantize_program(format, dtype, given, team).binary(device.chip.capability)
+    kernel = partial(Kernel, device, binary, threads=team.threads, overlap=True)
     return (
-        Kernel(device, binary, "find_range", [MATRIX, "i", "i", "P"], threads, overlap=True),
-        Kernel(device, binary, "quantize", [PLAIN, MATRIX, "P", "i", "f"], threads, overlap=True),
-        threads // team,
+        kernel("find_range", [MATRIX, "i", "i", "P"]),
+        kernel("quantize", [PLAIN, MATRIX, "P", "i", "f"], cluster=team.cluster),
     )
 
 

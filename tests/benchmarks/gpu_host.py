@@ -15,25 +15,30 @@ from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import peers, timing
 from tests.benchmarks.gpu_results import OURS, cell, check, print_table
 
+_ONE_SCALE = "tensor_wise_fp8"  # Its quantizer is the most work to launch.
+
 
 def host(results, options):
     """Microseconds that Python spends on an eager call of a small layer."""
-    weight, contenders = peers.random_weight(*shapes.HOST_SHAPE), peers.contenders_of(options.schemes)
-    peers.compile_linears(contenders, [weight], [shapes.HOST_TOKENS])
-    x, calls = peers.normal(shapes.HOST_TOKENS, weight.shape[1]), {}
-    for contender in contenders:
-        with results.attempt(*contender, section="host"):
-            layer = peers.make_linear(contender, weight)
-            peers.check_linear(layer, contender[1], x, weight)
-            calls[contender] = partial(layer, x)
-    times = timing.host_microseconds(calls)
-    results.record_times(times, section="host")
-    rows, plain = {}, times[peers.CUBLAS]
-    for scheme in options.schemes:
-        ours = times.get((OURS, scheme))
-        cells = map(cell, (ours, times.get(("Humming", scheme)), plain))
-        rows[f"`{scheme}`"] = [*cells, cell(ours and ours / plain, "**{:.2f}**")]
-    print_table("Scheme", [OURS, "Humming", "`torch.nn.Linear`", "qlayers over `torch.nn.Linear`"], rows)
+    weight = peers.random_weight(*shapes.HOST_SHAPE)
+    contenders = [*peers.contenders_of(options.schemes), (OURS, _ONE_SCALE)]
+    peers.compile_linears(contenders, [weight], shapes.HOST_TOKENS)
+    for tokens in shapes.HOST_TOKENS:
+        x, calls = peers.normal(tokens, weight.shape[1]), {}
+        for contender in contenders:
+            with results.attempt(*contender, section="host"):
+                layer = peers.make_linear(contender, weight)
+                peers.check_linear(layer, contender[1], x, weight)
+                calls[contender] = partial(layer, x)
+        times = timing.host_microseconds(calls)
+        results.record_times(times, section="host", tokens=tokens)
+        rows, plain = {}, times[peers.CUBLAS]
+        for scheme in *options.schemes, _ONE_SCALE:
+            ours = times.get((OURS, scheme))
+            cells = map(cell, (ours, times.get(("Humming", scheme)), plain))
+            rows[f"`{scheme}`"] = [*cells, cell(ours and ours / plain, "**{:.2f}**")]
+        columns = OURS, "Humming", "`torch.nn.Linear`", "qlayers over `torch.nn.Linear`"
+        print_table(f"{tokens} tokens", columns, rows)
 
 
 def startup(results, options):

@@ -17,6 +17,7 @@ _TOLERANCES = {
     "mxfp4": 0.2,
     "block_wise_fp8": 0.06,
     "wfp8afp8": 0.06,
+    "tensor_wise_fp8": 0.06,
 }
 
 

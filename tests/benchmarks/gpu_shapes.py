@@ -23,7 +23,7 @@ CLIFF_MODELS = {
 CLIFF_TOKENS = 2, 8, 17, 32, 100, 128, 512, 1000
 
 # So small that the GPU keeps up with the host.
-HOST_SHAPE, HOST_TOKENS = (1024, 1024), 4
+HOST_SHAPE, HOST_TOKENS = (1024, 1024), (4, 256)
 STARTUP_SHAPE, STARTUP_TOKENS = LLAMA["o"], 16
 
 # The rest of Llama-3-8B, and the tokens that a decoding step attends to.

@@ -45,6 +45,7 @@ def dense(scheme):
     layer = ql.Linear.from_float(linear(), scheme)
     yield layer.dequantized_weight()
     yield layer(floats(TOKENS, K + 1)[:, 1:])
+    yield layer(floats(9, K))
 
 
 def experts(scheme):

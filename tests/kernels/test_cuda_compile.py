@@ -49,6 +49,7 @@ def problem_for(chip, config, dtype, n, k):
         ("wint4-g128", "bfloat16"),
         ("wint8-g32-zeros", "float32"),
         ("block_wise_fp8", "bfloat16"),
+        ("tensor_wise_fp8", "float16"),
         ("w8a8", "float16"),
         ("mxfp6", "float16"),
         ("nvfp4", "bfloat16"),
@@ -57,8 +58,9 @@ def problem_for(chip, config, dtype, n, k):
 def test_kernels_compile(chip, name, dtype):
     problem = problem_for(chip, CONFIGS[name], dtype, 4096, 4096)
     format = problem.layout.format
+    teams = {conversion.team_for(chip, format, "nothing", n, 4096) for n in (1, 100)}
     programs = [
-        conversion.quantize_program(format, dtype, "nothing", 4096),
+        *(conversion.quantize_program(format, dtype, "nothing", team) for team in teams),
         conversion.dequantize_program(format, dtype),
         conversion.copy_program(2),
         problem.layout.program(),

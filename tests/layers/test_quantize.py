@@ -46,6 +46,18 @@ def test_every_framework_and_device_stores_the_same_bytes(kit, rng, config, dtyp
         assert (abs(stored - weight.astype(np.float64)) <= step * (0.5 + slack)).all()
 
 
+@pytest.mark.parametrize("shape", [(1, 5), (3, 1001), (32, 4096), (33, 4099), (5000, 3)], ids=str)
+def test_a_scale_per_tensor_follows_its_largest_value_wherever_it_lies(kit, rng, shape):
+    config = CONFIGS["tensor_wise_fp8"]
+    for place in (0, rng.integers(shape[0] * shape[1]), -1):
+        weight = random(rng, shape, "bfloat16")
+        weight.flat[place] = -77
+        state = kit.state(kit.ql.quantize(kit.weight(weight), config))
+        planes = cpu_quantize(weight_format(config, "bfloat16"), weight)
+        assert state["weight_scale"].item() == np.float32(77) / 448
+        assert same_bytes(state["weight"], planes.codes)
+
+
 def load_planes(kit, config, dtype, planes, k):
     layer = kit.layer(
         np.ones((len(planes.codes), k), reference.dtype(dtype)), get_config(config, activations=None)

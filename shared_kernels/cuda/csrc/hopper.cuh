@@ -1,5 +1,6 @@
-// Hopper's asynchronous machinery: barriers in shared memory, TMA, wgmma and clusters.
+// Hopper's asynchronous machinery: barriers in shared memory, TMA and wgmma.
 #pragma once
+#include "cluster.cuh"
 #include "gemm.cuh"
 
 struct alignas(64) TensorMap {
@@ -116,16 +117,4 @@ inline bool elected() {
 inline bool all_producers(u32 holds) {
   asm volatile("{ .reg .pred all; setp.ne.u32 all, %0, 0; bar.red.and.pred all, 2, 128, all; selp.u32 %0, 1, 0, all; }" : "+r"(holds));
   return __all_sync(~0u, holds);  // so that the compiler knows the lanes agree
-}
-inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-// For when nothing written needs to be seen, which spares waiting for stores in flight.
-inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
-inline float4 load_from_block(const float4* local, int rank) {
-  float4 v;
-  asm volatile(
-      "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [remote]; }"
-      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(shared_address(local)), "r"(rank));
-  return v;
 }

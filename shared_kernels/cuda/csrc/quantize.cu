@@ -1,26 +1,38 @@
 // Floats to the plain layout, with the arithmetic of the CPU kernels, bit for bit.
 // Compile-time: Float (the source's type), THREADS, TEAM (threads that share a block), KEPT (runs
-// that a thread keeps in registers between its two passes), GIVEN, ROUNDING.
+// that a thread keeps in registers between its two passes), GIVEN, ROUNDING, and ONE_TEAM (whether
+// a matrix with one scale is small enough to be one team's block, which spares find_range).
+// Such a team may be a cluster.
+#include "cluster.cuh"
 #include "floats.cuh"
 #include "overlap.cuh"
 #include "scaling.cuh"
 
 enum class Given { nothing, outer, scales };
-constexpr bool PER_TENSOR = !BLOCK_ROWS && !BLOCK_COLUMNS;
+constexpr bool PER_TENSOR = !BLOCK_ROWS && !BLOCK_COLUMNS && !ONE_TEAM;
 constexpr bool FINDS_SCALES = Given::GIVEN != Given::scales;
 constexpr bool NEEDS_WHOLE_RANGE = Given::GIVEN == Given::nothing && (PER_TENSOR || OUTER_SCALE);
-constexpr int HEIGHT = BLOCK_ROWS ? BLOCK_ROWS : 1;  // a scale per tensor is applied row by row
+constexpr bool TALL = ONE_TEAM || BLOCK_ROWS > 1;
 
 template <int SIZE> void merge(Range& range) {
 #pragma unroll
   for (int distance = 1; distance < min(SIZE, 32); distance *= 2)
     range.include({__shfl_xor_sync(~0u, range.low, distance), __shfl_xor_sync(~0u, range.high, distance)});
   if constexpr (SIZE > 32) {
-    static_assert(SIZE == THREADS);
+    static_assert(SIZE % THREADS == 0);
     __shared__ float2 warps[THREADS / 32];
     warps[threadIdx.x / 32] = {range.low, range.high};
     __syncthreads();
     for (const float2 warp : warps) range.include({warp.x, warp.y});
+  }
+  if constexpr (SIZE > THREADS) {
+    __shared__ float4 mine;
+    if (threadIdx.x == 0) mine = {range.low, range.high};
+    sync_cluster();
+    const float4 theirs = load_from_block(&mine, threadIdx.x % (SIZE / THREADS));
+    range.include({theirs.x, theirs.y});
+    merge<SIZE / THREADS>(range);
+    meet_cluster();  // nobody leaves while another may use its memory
   }
 }
 
@@ -44,19 +56,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 quantize(Plain plain, Floats source, const Range* ranges, int range_count, float eps) {
   let_next_kernel_start();
   const u32 width = BLOCK_COLUMNS ? BLOCK_COLUMNS : plain.k, runs = ceil_div(width, RUN);
+  const int height = ONE_TEAM ? plain.n : max(BLOCK_ROWS, 1);  // PER_TENSOR goes row by row
   const u32 across = BLOCK_COLUMNS ? ceil_div(plain.k, width) : 1;
-  const u32 block = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, member = threadIdx.x % TEAM;
-  const int top = block / across * HEIGHT, left = block % across * width;
+  const u32 block = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, member = (blockIdx.x * THREADS + threadIdx.x) % TEAM;
+  const int top = block / across * height, left = block % across * width;
   // Calls work(slot, row, column) for this thread's runs. The first KEPT have a slot; the rest have -1.
   auto for_each_run = [&](auto work) {
     auto visit = [&](int slot, u32 index) {
-      const int row = top + (HEIGHT > 1 ? index / runs : 0), column = left + (HEIGHT > 1 ? index % runs : index) * RUN;
-      if (index < HEIGHT * runs && row < plain.n && column < plain.k) work(slot, row, column);
+      if (index >= height * runs) return;
+      const int row = top + (TALL ? index / runs : 0), column = left + (TALL ? index % runs : index) * RUN;
+      if (row < plain.n && column < plain.k) work(slot, row, column);
     };
 #pragma unroll
     for (int slot = 0; slot < KEPT; slot++) visit(slot, member + slot * TEAM);
 #pragma unroll 1
-    for (u32 index = member + KEPT * TEAM; index < HEIGHT * runs; index += TEAM) visit(-1, index);
+    for (u32 index = member + KEPT * TEAM; index < height * runs; index += TEAM) visit(-1, index);
   };
   wait_for_previous_kernel();
 
