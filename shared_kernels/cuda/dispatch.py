@@ -12,6 +12,7 @@ from shared_kernels.mapping import Routing, Tiles
 
 _THREADS, _TILING_THREADS = 128, 1024
 _MOST_TOKENS = 4096  # that one block of `assign` keeps track of
+_MOST_EXPERTS = 4096  # whose counts fit the shared memory of `group`
 _INDICES, _TILES = "Pqii", "PPii"  # the structs of tiles.cu
 
 
@@ -69,6 +70,11 @@ def route_program(routing: Routing, experts: int, dtype: str) -> Program:
 
 
 def tiles_program(experts: int) -> Program:
+    if experts > _MOST_EXPERTS:
+        raise ValueError(
+            f"the cuda method serves at most {_MOST_EXPERTS} experts on one GPU, got {experts}; "
+            'spread them over more ranks, or use method="triton"'
+        )
     return Program("tiles.cu", {"THREADS": _TILING_THREADS, "EXPERTS": experts, "MOST_TOKENS": _MOST_TOKENS})
 
 

@@ -90,6 +90,12 @@ def test_mapping_kernels_compile(chip):
         assert program.binary(chip.capability).startswith(b"\x7fELF")
 
 
+def test_more_experts_than_the_kernel_can_count_are_refused():
+    assert dispatch.tiles_program(4096).binary(90).startswith(b"\x7fELF")
+    with pytest.raises(ValueError, match="at most 4096 experts on one GPU, got 4097"):
+        dispatch.tiles_program(4097)
+
+
 def test_a_compile_error_shows_the_log():
     with pytest.raises(RuntimeError, match='identifier "Item" is undefined'):
         Program("copy.cu", {"AXES": 2}).binary(90)
