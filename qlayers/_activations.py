@@ -5,7 +5,7 @@ from functools import cache
 from math import prod
 
 from qlayers._engine import Engine
-from qlayers._framework import Tensor, check_shape, check_tensor
+from qlayers._framework import Tensor, check_shape, check_tensor, float_dtype
 from qlayers._mapping.product import QuantizedRows
 from qlayers._schemes import ACTIVATIONS
 from shared_kernels.formats import E2M3, E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format, Planes
@@ -40,8 +40,7 @@ def quantized_rows(
     k, sources = column_map or (k, None)
     if len(x) not in (2, 3):
         raise ValueError(f"quantized activations are (codes, scales), or NVFP4's three; got {len(x)} items")
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"out_dtype must be {' or '.join(FLOAT_DTYPES)}, got {dtype}")
+    float_dtype(framework, "out_dtype", dtype)
     codes, scales = x[:2]
     outer = x[2] if len(x) == 3 else None
     check_tensor(framework, codes, "x's codes", (E4M3.storage, "int8", "uint8"), device)

@@ -4,7 +4,7 @@ from math import prod
 from numbers import Real
 
 from qlayers._engine import Engine
-from qlayers._framework import Device, Framework, Tensor, check_tensor
+from qlayers._framework import Device, Framework, Tensor, check_tensor, float_dtype
 from qlayers._methods import make_engine
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE, Format, Planes, ceil_div, round_up
@@ -68,7 +68,7 @@ def quantize_weight(framework: Framework, weight: Tensor, format: Format) -> tup
 def dequantize_rows(
     framework: Framework, format: Format, given: Planes[Tensor], out_dtype: object, k: int | None = None
 ) -> Tensor:
-    codes, dtype = given.codes, float_dtype(framework, out_dtype, "float32")
+    codes, dtype = given.codes, result_dtype(framework, out_dtype, "float32")
     check_codes(framework, codes, "codes", format)
     bits, width = format.element.bits, codes.shape[-1]
     if k is None:
@@ -83,7 +83,7 @@ def dequantize_rows(
 def dequantize_weight(
     framework: Framework, format: Format, given: Planes[Tensor], out_dtype: object
 ) -> Tensor:
-    codes, dtype = given.codes, float_dtype(framework, out_dtype, "float32")
+    codes, dtype = given.codes, result_dtype(framework, out_dtype, "float32")
     check_codes(framework, codes, "codes", format)
     check_matrix(codes, "codes")
     n, k = codes.shape
@@ -122,11 +122,8 @@ def match_scales(
     )
 
 
-def float_dtype(framework: Framework, out_dtype: object, default: str) -> str:
-    dtype = default if out_dtype is None else framework.dtype_name(out_dtype)
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"out_dtype must be {' or '.join(FLOAT_DTYPES)}, got {dtype}")
-    return dtype
+def result_dtype(framework: Framework, out_dtype: object, default: str) -> str:
+    return float_dtype(framework, "out_dtype", default if out_dtype is None else out_dtype)
 
 
 def check_codes(framework: Framework, codes: Tensor, name: str, format: Format) -> None:

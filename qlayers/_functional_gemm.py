@@ -4,7 +4,7 @@ from functools import partial
 
 from qlayers._engine import check_operands
 from qlayers._framework import Device, Framework, Tensor, check_shape, check_tensor
-from qlayers._functional_codes import check_beside, check_codes, check_matrix, float_dtype, match_scales
+from qlayers._functional_codes import check_beside, check_codes, check_matrix, match_scales, result_dtype
 from qlayers._methods import make_engine
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import E4M3, FLOAT_DTYPES, WHOLE, Format, Planes
@@ -31,7 +31,7 @@ def gemm(
     a_format, x = match_scales(framework, _A_FORMATS, Planes(a, a_scale), k, "a_scale")
     if bias is not None:
         check_tensor(framework, bias, "bias", FLOAT_DTYPES)
-    dtype = float_dtype(framework, out_dtype, "bfloat16" if bias is None else framework.dtype(bias))
+    dtype = result_dtype(framework, out_dtype, "bfloat16" if bias is None else framework.dtype(bias))
     if bias is not None:
         check_beside(framework, bias, "bias", dtype, device)
         check_shape(bias, "bias", [n])

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from qlayers._engine import Engine
 from qlayers._framework import Device, Framework, Tensor
 from qlayers._kernel_shortcut import Shortcut, shortcut_for
-from qlayers._kernel_staging import Staging, exact_dtype
+from qlayers._kernel_staging import Staging
 from qlayers._mapping.dispatcher import Dispatcher, KernelDispatcher
 from qlayers._mapping.kernel_product import Bindings, KernelProduct
 from qlayers._mapping.product import Product, Request
 from shared_kernels.backend import Given, ManyKernels, MappingBackend, Matrix
 from shared_kernels.dlpack import View, pointer
-from shared_kernels.formats import Format, Planes, TensorSpec
+from shared_kernels.formats import Format, Planes, TensorSpec, exact_dtype
 
 if TYPE_CHECKING:
     from qlayers._methods import Method

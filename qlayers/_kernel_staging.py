@@ -6,7 +6,7 @@ from math import prod
 from qlayers._framework import Device, Framework, Tensor
 from shared_kernels.backend import SCRATCH_FLOATS, Backend, Given
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes, pointer
-from shared_kernels.formats import FLOAT_DTYPES, WHOLE, Format, Planes, round_up
+from shared_kernels.formats import WHOLE, Format, Planes, exact_dtype, round_up
 
 
 class Staging:
@@ -99,11 +99,6 @@ class Staging:
     def _new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         self._held.append(self._framework.empty(shape, dtype, self._device))
         return self._held[-1]
-
-
-def exact_dtype(format: Format) -> str:
-    """A small float times a small scale is exact in bf16, and anything else needs float32."""
-    return "float32" if format.outer_scale or format.scale_dtype in FLOAT_DTYPES else "bfloat16"
 
 
 def spans_rows(format: Format) -> bool:

@@ -132,3 +132,8 @@ class Format:
 def unquantized_format(dtype: str) -> Format:
     """Its one scale is 1. Back ends keep and multiply such a matrix, but never quantize or dequantize it."""
     return Format(WIDE_ELEMENTS[dtype], (WHOLE, WHOLE), "float32")
+
+
+def exact_dtype(format: Format) -> str:
+    """A small float times a small scale is exact in bf16, and anything else needs float32."""
+    return "float32" if format.outer_scale or format.scale_dtype in FLOAT_DTYPES else "bfloat16"

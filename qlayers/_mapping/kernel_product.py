@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from qlayers._framework import Tensor
-from qlayers._kernel_staging import Staging, exact_dtype
+from qlayers._kernel_staging import Staging
 from qlayers._mapping.dispatcher import tiles_of
 from qlayers._mapping.product import Product, QuantizedRows, Request, RowMap, dense
 from shared_kernels.backend import MappingBackend
 from shared_kernels.dlpack import ITEM_BYTES, View, dense_strides, pointer
-from shared_kernels.formats import Format, Planes
+from shared_kernels.formats import Format, Planes, exact_dtype
 from shared_kernels.mapping import Load, MappedGemm
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from math import prod
 from typing import get_args
 
 from qlayers._engine import Engine, check_alike, check_operands
-from qlayers._framework import Tensor, check_shape, check_tensor
+from qlayers._framework import Tensor, check_shape, check_tensor, float_dtype
 from qlayers._kernel_staging import spans_rows
 from qlayers._mapping.product import QuantizedRows, Request, Weights, dense
 from shared_kernels.formats import FLOAT_DTYPES, ceil_div
@@ -96,8 +96,7 @@ def check_input(engine: Engine, x: Tensor | QuantizedRows) -> tuple[tuple[int, .
     if not isinstance(x, QuantizedRows):
         check_operands(framework, device, n, k, x, None)
         return tuple(x.shape[:-1]), framework.dtype(x)
-    if x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"out_dtype must be {' or '.join(FLOAT_DTYPES)}, got {x.dtype}")
+    float_dtype(framework, "out_dtype", x.dtype)
     if (own := engine.matrix.activations) and own.element != x.format.element:
         raise ValueError(f"this layer takes {own.element.name} activations, not {x.format.element.name}")
     tokens = x.planes.codes.shape[0]

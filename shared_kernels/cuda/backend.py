@@ -10,7 +10,7 @@ from shared_kernels.cuda.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
 from shared_kernels.cuda.problem import Problem
 from shared_kernels.dlpack import View
-from shared_kernels.formats import E8M0, Format, Planes
+from shared_kernels.formats import Format, Planes, exact_dtype
 from shared_kernels.gpu import driver
 from shared_kernels.mapping import Gate, Load, MappedGemm
 
@@ -37,7 +37,7 @@ class CudaBackend(Conversions):
         chip, x = self.device.chip, matrix.activations
         problem = problem_of(chip, matrix, x or dtype, dtype)
         if x and not problem:
-            problem = problem_of(chip, matrix, "bfloat16" if x.scale_dtype == E8M0 else "float32", dtype)
+            problem = problem_of(chip, matrix, exact_dtype(x), dtype)
         assert problem
         return tile_width(chip, problem._replace(mapped=True), load)
 
