@@ -11,7 +11,7 @@ from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
-_THREADS, _COPY_AXES = 256, 9
+_THREADS, _MOST_THREADS, _LARGEST_CLUSTER, _COPY_AXES = 256, 512, 8, 9
 _MANY_VALUES = 2**23  # from which a quantizer is bound by throughput, not latency
 
 
@@ -54,7 +54,8 @@ class Conversions:
         find_range, encode = _quantizer(self.device, format, source.dtype, given, team)
         teams = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
         blocks = team.cluster if team.alone else ceil_div(teams, team.threads // team.size)
-        most_ranges, plain = 0 if team.alone else min(n, SCRATCH_FLOATS // 2), plain_arguments(out, n, k)
+        most_ranges = 0 if team.alone else min(n, SCRATCH_FLOATS // 2)
+        plain = plain_arguments(out, n, k)
         after_codes, after_scales = plain[1:3], plain[4:]
 
         def quantize(source: int, codes: int, scales: int, scratch: int, stream: int) -> None:
@@ -91,7 +92,7 @@ def quantize_program(format: Format, dtype: str, given: Given, team: Team) -> Pr
         "THREADS": team.threads,
         "TEAM": team.size,
         "KEPT": team.kept,
-        "ONE_TEAM": team.alone,
+        "ALONE": team.alone,
         "GIVEN": given,
         "ROUNDING": format.scale_rounding,
     }
@@ -110,14 +111,15 @@ def copy_program(item_bytes: int) -> Program:
 
 def team_for(chip: Chip, format: Format, given: Given, n: int, k: int) -> Team:
     if format.block == (WHOLE, WHOLE) and given == "nothing":
-        only = Team(512 * (8 if chip.capability == 90 else 1), 4, 512, alone=True)
-        if n * ceil_div(k, RUN) <= only.size * only.kept:  # It beats a second launch for what it can keep.
-            return only
+        for cluster in (1, _LARGEST_CLUSTER) if chip.capability == 90 else (1,):
+            team = Team(cluster * _MOST_THREADS, kept=4, threads=_MOST_THREADS, alone=True)
+            if n * ceil_div(k, RUN) <= team.size * team.kept:  # For what it keeps, it beats a second launch.
+                return team
     rows, columns = format.block
     runs = max(rows, 1) * ceil_div(k if columns == WHOLE else columns, RUN)
     spans = columns == WHOLE or runs > 64
     kept = (8 if n * k >= _MANY_VALUES else 4) if spans else 2
-    size = min(1 << (ceil_div(runs, kept) - 1).bit_length(), 2 * _THREADS)
+    size = min(1 << (ceil_div(runs, kept) - 1).bit_length(), _MOST_THREADS)
     return Team(size, min(kept, ceil_div(runs, size)), size if size > 32 else _THREADS)
 
 

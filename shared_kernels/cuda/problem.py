@@ -89,8 +89,14 @@ class WgmmaTiling(NamedTuple):
 
     def shared_bytes(self, problem: Problem) -> int:
         partial_sums = self.rows * self.tokens * 4 + self.stages * 16 if self.split > 1 else 0
-        row_terms = self.consumers * self.rows * 8 if self.tokens_left else 0
-        return max(self.stages * self.stage_bytes(problem), partial_sums) + row_terms
+        return max(self.stages * self.stage_bytes(problem), partial_sums) + self._row_term_bytes
+
+    def stages_in(self, problem: Problem, shared_bytes: int) -> int:
+        return (shared_bytes - self._row_term_bytes) // self.stage_bytes(problem)
+
+    @property
+    def _row_term_bytes(self) -> int:
+        return self.consumers * (self.rows // 2 if self.tokens_left else 1) * 16
 
 
 Tiling = MmaTiling | WgmmaTiling

@@ -56,10 +56,10 @@ def _mma_tiling(chip: Chip, problem: Problem, tokens: int, width: int) -> MmaTil
 def _wgmma_tiling(chip: Chip, problem: Problem, tokens: int, widths: tuple[int, ...]) -> WgmmaTiling:
     candidates = _wgmma_candidates(chip, problem, tokens, widths)
     best = min(candidates, key=lambda tiling: microseconds(chip, problem, tokens, tiling))
-    return _with_twins(chip, problem, tokens, best)
+    return _sharing_x(chip, problem, tokens, best)
 
 
-def _with_twins(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling) -> WgmmaTiling:
+def _sharing_x(chip: Chip, problem: Problem, tokens: int, tiling: WgmmaTiling) -> WgmmaTiling:
     """Fetching a wide tile of 16-bit x once for two blocks saves power, unless it costs a round."""
     narrowest, fewest_rounds = (128, 2) if problem.layout.step < STEP else (256, 4)
     if problem.x_format or tiling.tokens < narrowest or tiling.consumers == 1 or tiling.split > 1:
@@ -90,14 +90,15 @@ def _wgmma_candidates(
         room = 1 if sums > 32 or consumers * tiles > 2 else 4 - consumers
         resident = min(room, ceil_div(tiling.blocks(problem, tokens), _usable(chip, split)))
         budget = (chip.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
-        tiling = tiling._replace(stages=min(budget // tiling.stage_bytes(problem), 16), resident=resident)
+        tiling = tiling._replace(stages=min(tiling.stages_in(problem, budget), 16), resident=resident)
         if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
             yield tiling
     if 128 in widths and _takes_tokens_left(problem):
-        twins = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2  # which need the same weights
+        # These twins share weights, so they need tiles of tokens that pair up, and of one expert.
+        twins = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2
         for tiles in (1, 2):
             tiling = WgmmaTiling(128, 2, tiles, 0, 2, 1, 1, tokens_left=True, twins=twins)
-            yield tiling._replace(stages=chip.shared_bytes // tiling.stage_bytes(problem))
+            yield tiling._replace(stages=tiling.stages_in(problem, chip.shared_bytes))
 
 
 def _takes_tokens_left(problem: Problem) -> bool:
@@ -135,7 +136,7 @@ def microseconds(chip: Chip, problem: Problem, tokens: int, tiling: Tiling, expe
         rounds = (filled + rounds) / 2 * (1 + 1200 / outputs)
     if tiling.tokens_left:
         # The tensor cores are the limit, or L2 if a small tile fetches all of its operands.
-        cycles: float = slabs * (315 if slabs * tiling.twins == 2 else 295)
+        cycles: float = slabs * (315 if tiling.tiles == tiling.twins == 1 else 295)
     elif problem.x_format:
         # Shared memory is the limit: TMA fills it, wgmma reads it, and so may a scale for each token.
         scale_reads = problem.x_format.block[1] == STEP

@@ -26,7 +26,7 @@ def host(results, options):
     for tokens in shapes.HOST_TOKENS:
         x, calls = peers.normal(tokens, weight.shape[1]), {}
         for contender in contenders:
-            with results.attempt(*contender, section="host"):
+            with results.attempt(*contender, section="host", tokens=tokens):
                 layer = peers.make_linear(contender, weight)
                 peers.check_linear(layer, contender[1], x, weight)
                 calls[contender] = partial(layer, x)

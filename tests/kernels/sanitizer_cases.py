@@ -11,7 +11,7 @@ import qlayers.torch as ql
 from shared_kernels.cuda import backend, gemm, mapped
 from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
 
-N, K, TOKENS = 152, 600, 267
+K, TOKENS = 600, 267
 TOKENS_LEFT = WgmmaTiling(128, 2, 2, 2, 2, 1, 1, tokens_left=True)
 # Rings of two stages, so that every stage is refilled.
 DENSE = [
@@ -37,15 +37,16 @@ def floats(*shape):
     return torch.randn(shape).bfloat16().cuda()
 
 
-def linear():
-    return torch.nn.Linear(K, N).bfloat16().cuda()
+def linear(n=150):
+    return torch.nn.Linear(K, n).bfloat16().cuda()
 
 
 def dense(scheme):
     layer = ql.Linear.from_float(linear(), scheme)
     yield layer.dequantized_weight()
     yield layer(floats(TOKENS, K + 1)[:, 1:])
-    yield layer(floats(9, K))
+    yield layer(floats(41, K))
+    yield ql.Linear.from_float(linear(152), scheme)(floats(TOKENS, K))  # whose rows leave in wider stores
 
 
 def experts(scheme):

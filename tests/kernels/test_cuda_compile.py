@@ -58,13 +58,13 @@ def problem_for(chip, config, dtype, n, k):
 def test_kernels_compile(chip, name, dtype):
     problem = problem_for(chip, CONFIGS[name], dtype, 4096, 4096)
     format = problem.layout.format
-    teams = {conversion.team_for(chip, format, "nothing", n, 4096) for n in (1, 100)}
+    teams = {conversion.team_for(chip, format, "nothing", n, 4096) for n in (1, 16, 100)}
     programs = [
         *(conversion.quantize_program(format, dtype, "nothing", team) for team in teams),
         conversion.dequantize_program(format, dtype),
         conversion.copy_program(2),
         problem.layout.program(),
-        *(gemm.program(problem, choose_tiling(chip, problem, tokens)) for tokens in (1, 300)),
+        *(gemm.program(problem, choose_tiling(chip, problem, tokens)) for tokens in (1, 300, 4096)),
     ]
     for program in programs:
         assert program.binary(chip.capability).startswith(b"\x7fELF")

@@ -1,5 +1,7 @@
 """Each CUDA GEMM at the edges of its pipeline, with tilings forced and any code at all."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 
@@ -60,9 +62,9 @@ CASES = [
 ]
 
 
-def check(kit, rng, config, dtype, n, k, tokens, tiling_for):
+def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     backend, framework = CudaBackend(0), kit.framework
-    format, x_format = weight_format(config, dtype), activation_format(config)
+    format, x_format = weight_format(config, dtype), activation_format(x_config or config)
     matrix, x_dtype = Matrix(format, n, k, x_format), x_format.element.name if x_format else dtype
     problem = problem_of(backend.device.chip, matrix, x_format or dtype, dtype)
     tiling = tiling_for(problem)
@@ -110,6 +112,13 @@ def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
         (4400, 144, 9 * tiling.tokens - 1),
     ]:
         check(cuda_kit, rng, CONFIGS[name], dtype, n, k, tokens, lambda _: tiling)
+
+
+@pytest.mark.parametrize("tiles", [1, 2])
+@pytest.mark.parametrize("names", [*permutations(["block_wise_fp8", "wfp8afp8"])], ids="-by-".join)
+def test_weights_and_tokens_scaled_at_different_grains(cuda_kit, rng, names, tiles):
+    (config, x_config), tiling = map(CONFIGS.get, names), TOKENS_LEFT._replace(tiles=tiles, twins=2)
+    check(cuda_kit, rng, config, "bfloat16", 296, 656, 300, lambda _: tiling, x_config)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -62,5 +62,8 @@ def test_runs_gaps_and_few_tokens(cuda_kit, rng, forced):
 
 def test_gated_experts(cuda_kit, rng, forced):
     kind, tiling = forced
-    block = Block(cuda_kit, rng, kind, "bfloat16", hidden=392, inner=320)
-    block.check(*block.inputs(3 * tiling.tokens + 9))
+    # Gates with block scales take this kernel only in whole blocks.
+    narrow_stores = [322] if getattr(tiling, "tokens_left", False) and "block" not in kind else []
+    for inner in 320, *narrow_stores:
+        block = Block(cuda_kit, rng, kind, "bfloat16", hidden=392, inner=inner)
+        block.check(*block.inputs(3 * tiling.tokens + 9))

@@ -139,10 +139,11 @@ def test_nan_stays_in_its_token(kit, rng, scheme, dtype, tokens):
 
 
 @pytest.mark.parametrize("config", ["tensor_wise_fp8", CONFIGS["nvfp4-a4"]], ids=["fp8", "nvfp4"])
-def test_nan_reaches_its_token_through_a_shared_scale(kit, rng, config):
-    x = random(rng, (5, 200), "bfloat16")
-    x[1, 7] = np.nan
-    assert np.isnan(kit.array(kit.layer(random(rng, (48, 200), "bfloat16"), config)(kit.tensor(x)))[1]).all()
+@pytest.mark.parametrize("tokens", [5, 150, 700])
+def test_nan_reaches_its_token_through_a_shared_scale(kit, rng, config, tokens):
+    x = random(rng, (tokens, 200), "bfloat16")
+    x[-2, 7] = np.nan
+    assert np.isnan(kit.array(kit.layer(random(rng, (48, 200), "bfloat16"), config)(kit.tensor(x)))[-2]).all()
 
 
 @few_and_many

@@ -46,7 +46,7 @@ def test_every_framework_and_device_stores_the_same_bytes(kit, rng, config, dtyp
         assert (abs(stored - weight.astype(np.float64)) <= step * (0.5 + slack)).all()
 
 
-@pytest.mark.parametrize("shape", [(1, 5), (3, 1001), (32, 4096), (33, 4099), (5000, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 5), (3, 1001), (9, 2049), (32, 4096), (33, 4099), (5000, 3)], ids=str)
 def test_a_scale_per_tensor_follows_its_largest_value_wherever_it_lies(kit, rng, shape):
     config = CONFIGS["tensor_wise_fp8"]
     for place in (0, rng.integers(shape[0] * shape[1]), -1):

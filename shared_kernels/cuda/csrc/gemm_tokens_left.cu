@@ -3,7 +3,7 @@
 // a tile of 256 rows, as each half's fresh sums reuse the same registers.
 // Compile-time: as in pipeline.cuh. A warpgroup has 64 tokens and all the rows, in TILES blocks.
 //
-// The warpgroups take turns: one adds its fresh sums while the other multiplies.
+// Sharing the tensor cores, the warpgroups fall into turns: one adds its fresh sums while the other multiplies.
 #include "step8.cuh"
 #include "token_outputs.cuh"
 
@@ -46,7 +46,7 @@ inline Step next_step(Consumer& me, bool exists) {
   return Step(me, exists);
 }
 
-// Each of these returns the step that follows, which exists if there is `more`.
+// The take_ functions return the step that follows, which exists if there is `more`.
 
 // With nothing to scale, the first step's fresh sums are the sums.
 inline Step take_first_step(Consumer& me, const Step& step, Sums (&sums)[TILES], bool more) {
@@ -97,9 +97,12 @@ inline void multiply(Consumer& me, const Tile& tile) {
   const Epilogue epilogue(me, tile);
   Sums sums[TILES] = {};
 
-  int left = tile.end_step;
+  int left = tile.end_step;  // at least one, as K is not split
   Step step(me);
-  if (!Step::SCALED) step = take_first_step(me, step, sums, --left);
+  if (!Step::SCALED) {
+    step = take_first_step(me, step, sums, left > 1);
+    left--;
+  }
   if constexpr (TILES == 1) {
 #pragma unroll 1
     for (; left >= 2; left -= 2) step = take_two_steps(me, step, sums[0], left > 2);

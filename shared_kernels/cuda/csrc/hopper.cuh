@@ -107,14 +107,18 @@ template <int COUNT> void pin(u32 (&values)[COUNT]) {
 template <int COUNT> void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-template <int THREADS> void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
-inline void sync_warpgroup(int index) { asm volatile("bar.sync %0, 128;" ::"r"(3 + index) : "memory"); }
+// Named barriers. 0 is that of __syncthreads.
+constexpr int OF_CONSUMERS = 1, OF_PRODUCERS = 2, OF_FIRST_WARPGROUP = 3;
+
+template <int THREADS> void sync_consumers() { asm volatile("bar.sync %0, %1;" ::"n"(OF_CONSUMERS), "n"(THREADS) : "memory"); }
+inline void sync_warpgroup(int index) { asm volatile("bar.sync %0, 128;" ::"r"(OF_FIRST_WARPGROUP + index) : "memory"); }
 inline bool elected() {
   u32 chosen;
   asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; selp.u32 %0, 1, 0, chosen; }" : "=r"(chosen));
   return chosen;
 }
 inline bool all_producers(u32 holds) {
-  asm volatile("{ .reg .pred all; setp.ne.u32 all, %0, 0; bar.red.and.pred all, 2, 128, all; selp.u32 %0, 1, 0, all; }" : "+r"(holds));
+  asm volatile("{ .reg .pred all; setp.ne.u32 all, %0, 0; bar.red.and.pred all, %1, 128, all; selp.u32 %0, 1, 0, all; }"
+               : "+r"(holds) : "n"(OF_PRODUCERS));
   return __all_sync(~0u, holds);  // so that the compiler knows the lanes agree
 }

@@ -17,7 +17,7 @@ constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES + EIGHT_BIT) * TO
 // Every block leaves its sums in its own shared memory, then adds up a share of everyone's, in
 // rank order so that the bits never vary.
 template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES][TOKENS / 2], Store store) {
-  sync_threads<CONSUMER_THREADS>();
+  sync_consumers<CONSUMER_THREADS>();
 #pragma unroll
   for (int i = 0; i < TILES * OCTETS; i++) {
     const float* sum = &sums[i / OCTETS][i % OCTETS * 4];

@@ -1,6 +1,6 @@
 // Floats to the plain layout, with the arithmetic of the CPU kernels, bit for bit.
 // Compile-time: Float (the source's type), THREADS, TEAM (threads that share a block), KEPT (runs
-// that a thread keeps in registers between its two passes), GIVEN, ROUNDING, and ONE_TEAM (whether
+// that a thread keeps in registers between its two passes), GIVEN, ROUNDING, and ALONE (whether
 // a matrix with one scale is small enough to be one team's block, which spares find_range).
 // Such a team may be a cluster.
 #include "cluster.cuh"
@@ -9,10 +9,11 @@
 #include "scaling.cuh"
 
 enum class Given { nothing, outer, scales };
-constexpr bool PER_TENSOR = !BLOCK_ROWS && !BLOCK_COLUMNS && !ONE_TEAM;
+constexpr bool SPANS_TEAMS = !BLOCK_ROWS && !BLOCK_COLUMNS && !ALONE;  // one scale, and a team for each row
 constexpr bool FINDS_SCALES = Given::GIVEN != Given::scales;
-constexpr bool NEEDS_WHOLE_RANGE = Given::GIVEN == Given::nothing && (PER_TENSOR || OUTER_SCALE);
-constexpr bool TALL = ONE_TEAM || BLOCK_ROWS > 1;
+constexpr bool NEEDS_WHOLE_RANGE = Given::GIVEN == Given::nothing && (SPANS_TEAMS || OUTER_SCALE);
+constexpr bool TALL = ALONE || BLOCK_ROWS > 1;
+static_assert(!(ALONE && OUTER_SCALE));
 
 template <int SIZE> void merge(Range& range) {
 #pragma unroll
@@ -56,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 quantize(Plain plain, Floats source, const Range* ranges, int range_count, float eps) {
   let_next_kernel_start();
   const u32 width = BLOCK_COLUMNS ? BLOCK_COLUMNS : plain.k, runs = ceil_div(width, RUN);
-  const int height = ONE_TEAM ? plain.n : max(BLOCK_ROWS, 1);  // PER_TENSOR goes row by row
+  const int height = ALONE ? plain.n : max(BLOCK_ROWS, 1);
   const u32 across = BLOCK_COLUMNS ? ceil_div(plain.k, width) : 1;
   const u32 block = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, member = (blockIdx.x * THREADS + threadIdx.x) % TEAM;
   const int top = block / across * height, left = block % across * width;
@@ -79,13 +80,13 @@ quantize(Plain plain, Floats source, const Range* ranges, int range_count, float
   for_each_run([&](int slot, int row, int column) {
     const FloatRun run(source, row, column, plain.k);
     if (slot >= 0) kept[slot] = run;
-    else if (FINDS_SCALES && !PER_TENSOR) include(range, run);
+    else if (FINDS_SCALES && !SPANS_TEAMS) include(range, run);
   });
   if (NEEDS_WHOLE_RANGE) {
     for (int i = threadIdx.x; i < range_count; i += THREADS) whole.include(ranges[i]);
     merge<THREADS>(whole);
   }
-  if (FINDS_SCALES && !PER_TENSOR) {
+  if (FINDS_SCALES && !SPANS_TEAMS) {
 #pragma unroll
     for (const FloatRun& run : kept) include(range, run);
     merge<TEAM>(range);
@@ -93,10 +94,10 @@ quantize(Plain plain, Floats source, const Range* ranges, int range_count, float
   if (top >= plain.n) return;
 
   const float outer = !OUTER_SCALE ? 1 : NEEDS_WHOLE_RANGE ? outer_scale_for(whole) : plain.outer_at(top);
-  const Scale::Bits scale = FINDS_SCALES ? scale_for(PER_TENSOR ? whole : range, outer) : plain.scale_at(top, left);
+  const Scale::Bits scale = FINDS_SCALES ? scale_for(SPANS_TEAMS ? whole : range, outer) : plain.scale_at(top, left);
   const float zero = !ZERO_POINT ? 0 : FINDS_SCALES ? zero_point_for(range, scale) : plain.zero_at(top, left);
   if (FINDS_SCALES && member == 0) {
-    if (!PER_TENSOR || block == 0) plain.scale_at(top, left) = scale;
+    if (!SPANS_TEAMS || block == 0) plain.scale_at(top, left) = scale;
     if (ZERO_POINT) plain.zero_at(top, left) = zero;
     if (OUTER_SCALE && NEEDS_WHOLE_RANGE && block == 0) *plain.outer = outer;
   }

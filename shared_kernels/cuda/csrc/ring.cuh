@@ -36,9 +36,9 @@ struct Shared {
     float4 partial_sums[SPLIT > 1 ? TILES * OCTETS : 1][CONSUMER_THREADS];
   };
   Barrier full[STAGES], empty[STAGES];
-  float4 row_terms[CONSUMERS][ROWS / 2];  // last, as only gemm_tokens_left.cu has room for them
+  float4 row_terms[CONSUMERS][TOKENS_LEFT ? ROWS / 2 : 1];
 };
-static_assert(sizeof(Shared) - !TOKENS_LEFT * sizeof(Shared::row_terms) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 struct Cursor {
   int stage = 0, phase = 0;
