@@ -71,8 +71,11 @@ def gpu_microseconds(graphs, rounds=9):
     }
 
 
-def host_microseconds(calls, rounds=15, repeats=200):
-    """The median time that Python spends issuing one eager call, for each call of a dict."""
+def host_microseconds(calls, rounds=80, repeats=100):
+    """The time that Python spends issuing one eager call, for each call of a dict.
+
+    It is the best round's: other work on the host only adds time, and can do so for most of the rounds.
+    """
     times = {name: [] for name in calls}
     for name in _turns(calls, rounds):
         call = calls[name]
@@ -81,7 +84,7 @@ def host_microseconds(calls, rounds=15, repeats=200):
         for _ in range(repeats):
             call()
         times[name].append((time.perf_counter() - began) / repeats * 1e6)
-    return {name: median(each) for name, each in times.items()}
+    return {name: min(each) for name, each in times.items()}
 
 
 @cache
