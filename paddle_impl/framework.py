@@ -77,6 +77,9 @@ class PaddleFramework:
         # paddle.empty spends three times as long on its arguments as on the allocation.
         return paddle._C_ops.empty(shape, _DTYPES[dtype], _native(device))  # type: ignore[arg-type]
 
+    def scratch(self, device: Device) -> None:
+        return None
+
     def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
         if isinstance(device, Device) and device == _META:
             return self.empty(tuple(tensor.shape), dtype or self.dtype(tensor), _META)

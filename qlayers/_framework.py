@@ -19,6 +19,13 @@ class Device(NamedTuple):
         return "cpu" if self.platform == "cpu" else f"{self.platform}:{self.number}"
 
 
+class Scratch(NamedTuple):
+    """Bare memory for one call. It can be given back as soon as the call's kernels are launched."""
+
+    take: Callable[[int, int], int]  # from a size and the current stream to an address
+    give_back: Callable[[int], object]
+
+
 class Framework(Hashable, Protocol):
     """Dtypes are named as in NumPy."""
 
@@ -58,6 +65,9 @@ class Framework(Hashable, Protocol):
         """The caller's current stream on a GPU."""
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor: ...
+
+    def scratch(self, device: Device) -> Scratch | None:
+        """Where that costs the host less than a tensor does."""
 
     def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
         """A dense copy outside any autograd graph. `device` is a Device or the framework's own kind."""

@@ -7,7 +7,7 @@ then settled here, so that the next call that looks the same needs only their ad
 from collections.abc import Callable
 from functools import partial
 
-from qlayers._framework import Device, Framework, Tensor
+from qlayers._framework import Device, Framework, Scratch, Tensor
 from qlayers._kernel_staging import input_layout, readable_rows, spans_rows
 from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Matrix, QuantizedGemm
 from shared_kernels.dlpack import ITEM_BYTES, View
@@ -51,16 +51,31 @@ def shortcut_for(
         planes.scales.strides[1],
     )
     scratch_at = round_up(size, 16) if spans_rows(format) and not static else 0
-    total = (scratch_at + SCRATCH_FLOATS * ITEM_BYTES["float32"] if scratch_at else size,)
+    total = scratch_at + SCRATCH_FLOATS * ITEM_BYTES["float32"] if scratch_at else size
+    take, give_back = framework.scratch(device) or _scratch_of_tensors(framework, device)
     source = x._replace(shape=(tokens, matrix.k), strides=(stride, 1))
     quantize = backend.quantizer(format, source, planes, "scales" if static else "nothing")
 
     def quantize_and_multiply(x: int, bias: int, scale: int) -> Tensor:
-        y, memory, stream = empty(y_shape, dtype, device), empty(total, "uint8", device), current_stream()
-        codes = address(memory)
-        scales = scale or codes + scales_at
-        quantize(x, codes, scales, scratch_at and codes + scratch_at, stream)
-        launch(codes, tokens, codes_stride, bias, address(y), stream, scales, scales_stride)
+        y, stream = empty(y_shape, dtype, device), current_stream()
+        codes = take(total, stream)
+        try:
+            scales = scale or codes + scales_at
+            quantize(x, codes, scales, scratch_at and codes + scratch_at, stream)
+            launch(codes, tokens, codes_stride, bias, address(y), stream, scales, scales_stride)
+        finally:
+            give_back(codes)
         return y
 
     return quantize_and_multiply
+
+
+def _scratch_of_tensors(framework: Framework, device: Device) -> Scratch:
+    held: dict[int, Tensor] = {}
+
+    def take(size: int, _: int) -> int:
+        memory = framework.empty((size,), "uint8", device)
+        held[address := framework.address(memory)] = memory
+        return address
+
+    return Scratch(take, held.pop)

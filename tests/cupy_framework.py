@@ -42,6 +42,9 @@ class CupyFramework:
     def empty(self, shape, dtype, device):
         return cupy.full((*shape[:-1], shape[-1] * np.dtype(dtype).itemsize), 255, np.uint8).view(dtype)
 
+    def scratch(self, device):
+        return None
+
     def all_finite(self, tensor):
         return bool(cupy.isfinite(tensor).all())
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers._framework import Device
+from qlayers._framework import Device, Scratch
 from qlayers._framework_ops import Ops
 from qlayers._platforms import hip_platform
 from shared_kernels import dlpack
@@ -68,6 +68,19 @@ class TorchFramework:
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor:
         # Loose sizes are parsed in half the time of a tuple.
         return torch.empty(*(shape or [()]), dtype=_DTYPES[dtype], device=_native(device))
+
+    def scratch(self, device: Device) -> Scratch | None:
+        if device.platform != "gpu":
+            return None
+        number, current_device = device.number, torch._C._cuda_getDevice
+        allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+
+        def take(size: int, stream: int) -> int:
+            if current_device() == number:  # which spares most of what the public function costs
+                return allocate(size, stream)
+            return torch.cuda.caching_allocator_alloc(size, number, stream)
+
+        return Scratch(take, torch._C._cuda_cudaCachingAllocator_raw_delete)
 
     def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
         device = _native(device) if isinstance(device, Device) else device

@@ -1,6 +1,7 @@
 """Launches the kernels that quantize, dequantize and copy."""
 
 from functools import cache, partial
+from struct import Struct
 from typing import NamedTuple
 
 from shared_kernels.backend import SCRATCH_FLOATS, Given, Quantizer
@@ -13,6 +14,10 @@ from shared_kernels.gpu.launcher import Kernel
 
 _THREADS, _MOST_THREADS, _LARGEST_CLUSTER, _COPY_AXES = 256, 512, 8, 9
 _MANY_VALUES = 2**23  # from which a quantizer is bound by throughput, not latency
+# The quantizer runs on every call, so its structs are packed ahead, but for their pointers.
+_STRIDES, _AFTER_SCALES = Struct(MATRIX[1:]), Struct(PLAIN[4:])
+_PACKED_MATRIX = f"P{_STRIDES.size}s"
+_PACKED_PLAIN = f"{_PACKED_MATRIX}P{_AFTER_SCALES.size}s"
 
 
 class Team(NamedTuple):
@@ -49,21 +54,32 @@ class Conversions:
     def quantizer(
         self, format: Format, source: View, out: Planes[View], given: Given, eps: float = 0.0
     ) -> Quantizer:
-        (n, k), (row_stride, column_stride), (rows, columns) = source.shape, source.strides, format.block
+        (n, k), (rows, columns), strides = source.shape, format.block, _STRIDES.pack(*source.strides)
         team = team_for(self.device.chip, format, given, n, k)
         find_range, encode = _quantizer(self.device, format, source.dtype, given, team)
         teams = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
         blocks = team.cluster if team.alone else ceil_div(teams, team.threads // team.size)
         most_ranges = 0 if team.alone else min(n, SCRATCH_FLOATS // 2)
         plain = plain_arguments(out, n, k)
-        after_codes, after_scales = plain[1:3], plain[4:]
+        after_codes, after_scales = _STRIDES.pack(*plain[1:3]), _AFTER_SCALES.pack(*plain[4:])
 
         def quantize(source: int, codes: int, scales: int, scratch: int, stream: int) -> None:
-            floats, ranges = (source, row_stride, column_stride), scratch and most_ranges
+            ranges = scratch and most_ranges
             if ranges:
-                find_range(ranges, 1, stream, *floats, n, k, scratch)
+                find_range(ranges, 1, stream, source, strides, n, k, scratch)
             encode(
-                blocks, 1, stream, codes, *after_codes, scales, *after_scales, *floats, scratch, ranges, eps
+                blocks,
+                1,
+                stream,
+                codes,
+                after_codes,
+                scales,
+                after_scales,
+                source,
+                strides,
+                scratch,
+                ranges,
+                eps,
             )
 
         return quantize
@@ -128,8 +144,8 @@ def _quantizer(device: Device, format: Format, dtype: str, given: Given, team: T
     binary = quantize_program(format, dtype, given, team).binary(device.chip.capability)
     kernel = partial(Kernel, device, binary, threads=team.threads, overlap=True)
     return (
-        kernel("find_range", [MATRIX, "i", "i", "P"]),
-        kernel("quantize", [PLAIN, MATRIX, "P", "i", "f"], cluster=team.cluster),
+        kernel("find_range", [_PACKED_MATRIX, "i", "i", "P"]),
+        kernel("quantize", [_PACKED_PLAIN, _PACKED_MATRIX, "P", "i", "f"], cluster=team.cluster),
     )
 
 

@@ -13,6 +13,7 @@ _CLUSTER_SHAPE, _DEPENDENT_LAUNCH = 4, 6  # CUlaunchAttributeID
 _Attribute = struct.Struct("I4x3I52x")
 # A CUlaunchConfig has the grid and the stream, which change, around fields that do not.
 _CONFIG, _FIXED_BEFORE, _FIXED_AFTER = "II20sP16s", struct.Struct("5I"), struct.Struct("PI4x")
+_KEEPING_THE_GIL = ctypes.PYFUNCTYPE(ctypes.c_int)  # for a call that is quicker than releasing it
 
 
 class _Frame(threading.local):
@@ -22,7 +23,8 @@ class _Frame(threading.local):
         memory = ctypes.create_string_buffer(size)
         context = c_void_p()
         parameters = (c_void_p * len(offsets))(*(addressof(memory) + offset for offset in offsets))
-        self.parts = memory, parameters, context, byref(context)
+        # ctypes passes references as they are, and converts anything else on every call.
+        self.parts = memory, byref(memory), byref(parameters), context, byref(context)
 
 
 class Kernel:
@@ -43,7 +45,7 @@ class Kernel:
         overlap: bool = False,
     ) -> None:
         self._device, self._name = device, name
-        self._function = device.load(binary, name, shared_bytes)
+        self._function = c_void_p.from_param(device.load(binary, name, shared_bytes).value)
         attributes = [_Attribute.pack(_CLUSTER_SHAPE, cluster, 1, 1)] if cluster > 1 else []
         if overlap and device.chip.capability >= 90:
             attributes.append(_Attribute.pack(_DEPENDENT_LAUNCH, 1, 0, 0))
@@ -56,19 +58,17 @@ class Kernel:
             layout += parameter + "0q"  # the next one starts aligned
         self._describe = struct.Struct(layout).pack_into
         self._frame = _Frame(struct.calcsize(layout), offsets)
-        self._current_context, self._launch = (
-            driver.library().cuCtxGetCurrent,
-            driver.library().cuLaunchKernelEx,
-        )
+        self._launch = driver.library().cuLaunchKernelEx
+        self._current_context = _KEEPING_THE_GIL(("cuCtxGetCurrent", driver.library()))
 
     def __call__(self, grid_x: int, grid_y: int, stream: int, *arguments: Any) -> None:
-        memory, parameters, context, context_out = self._frame.parts
+        memory, config, parameters, context, context_out = self._frame.parts
         self._describe(memory, 0, grid_x, grid_y, self._before, stream, self._after, *arguments)
         self._current_context(context_out)
         if context.value == self._device.context:
-            status = self._launch(memory, self._function, parameters, None)
+            status = self._launch(config, self._function, parameters, None)
         else:
             with self._device.current():
-                status = self._launch(memory, self._function, parameters, None)
+                status = self._launch(config, self._function, parameters, None)
         if status:
             driver.check(status, f"the launch of {self._name}")

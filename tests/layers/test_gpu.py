@@ -1,6 +1,7 @@
 """Streams, graphs, contexts and sizes, which only a GPU has."""
 
 import ctypes
+import gc
 import os
 import threading
 from contextlib import contextmanager
@@ -192,6 +193,26 @@ def test_only_the_prepack_stays_allocated(torch_gpu, torch):
     for tokens in (1, 512):
         model(torch.ones(tokens, 4096, device="cuda", dtype=torch.bfloat16))
     assert torch.cuda.memory_allocated() - before <= 1.03 * 14336 * (4096 // 2 + 32 * 2)
+
+
+@pytest.mark.parametrize("device_is_current", [True, False])
+def test_repeated_calls_give_their_scratch_back(cuda_kit, rng, monkeypatch, device_is_current):
+    torch, layer = cuda_kit.lib, cuda_kit.layer(random(rng, (256, 512), "bfloat16"), "wfp8afp8")
+    with monkeypatch.context() as patch:
+        if not device_is_current:
+            patch.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+        scratch = cuda_kit.framework.scratch(layer._weight._engine.device)
+    monkeypatch.setattr(type(cuda_kit.framework), "scratch", lambda *_: scratch)
+    x = cuda_kit.tensor(random(rng, (40, 512), "bfloat16"))
+    expected = cuda_kit.array(layer(x))
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    assert same_bytes(cuda_kit.array(layer(x)), expected)
+    monkeypatch.setattr(Kernel, "__call__", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        layer(x)
+    gc.collect()  # the traceback holds y
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_cupy_runs_with_no_torch(torch_gpu):
