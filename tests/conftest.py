@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def make_kit(kind, device, forced, monkeypatch):
-    """A kit whose every allocation is poisoned: all bits set is NaN in each float type."""
+    """A kit whose every new tensor is poisoned: all bits set is NaN in each float type."""
     kit = kind(device)
     if not kit.available():
         pytest.skip(f"this {kit.name} has no GPU")

@@ -129,7 +129,7 @@ def team_for(chip: Chip, format: Format, given: Given, n: int, k: int) -> Team:
     if format.block == (WHOLE, WHOLE) and given == "nothing":
         for cluster in (1, _LARGEST_CLUSTER) if chip.capability == 90 else (1,):
             team = Team(cluster * _MOST_THREADS, kept=4, threads=_MOST_THREADS, alone=True)
-            if n * ceil_div(k, RUN) <= team.size * team.kept:  # For what it keeps, it beats a second launch.
+            if n * ceil_div(k, RUN) <= team.size * team.kept:  # Past that, so few SMs would be too slow.
                 return team
     rows, columns = format.block
     runs = max(rows, 1) * ceil_div(k if columns == WHOLE else columns, RUN)
