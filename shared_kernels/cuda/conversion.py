@@ -1,6 +1,6 @@
 """Launches the kernels that quantize, dequantize and copy."""
 
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from struct import Struct
 from typing import NamedTuple
 
@@ -125,6 +125,7 @@ def copy_program(item_bytes: int) -> Program:
     return Program("copy.cu", {"Item": f"u{8 * item_bytes}", "AXES": _COPY_AXES})
 
 
+@lru_cache(maxsize=4096)
 def team_for(chip: Chip, format: Format, given: Given, n: int, k: int) -> Team:
     if format.block == (WHOLE, WHOLE) and given == "nothing":
         for cluster in (1, _LARGEST_CLUSTER) if chip.capability == 90 else (1,):
