@@ -54,7 +54,7 @@ def test_runs_gaps_and_few_tokens(cuda_kit, rng, forced):
         (np.full(tiling.tokens, -1), order[::-1]),
     ]
     # K below one step, then several turns of the ring and a ragged step; then more tiles than SMs.
-    for n, k in [(4, 24), (tiling.rows + 8, 1240), (40 * tiling.rows - 4, 272)]:
+    for n, k in [(4, 24), (tiling.rows + 4, 1240), (tiling.rows + 8, 1240), (40 * tiling.rows - 4, 272)]:
         pair, x = Pair(cuda_kit, rng, kind, "bfloat16", n, k), random(rng, (tokens, k), "bfloat16")
         for lists in layouts if n < 1000 else layouts[::2]:
             pair.check(x, lists)
