@@ -5,7 +5,7 @@ from collections.abc import Callable
 import paddle
 
 from paddle_impl.framework import PaddleFramework, _native
-from qlayers._framework import Device
+from qlayers._framework.protocol import Device
 
 
 def present() -> list[Device]:

@@ -10,9 +10,10 @@ from paddle.base.framework import EagerParamBase
 
 from paddle_impl.autograd import float_matmul, needs_gradient, with_gradient
 from paddle_impl.ops import PaddleOps
-from qlayers._framework import Device
-from qlayers._framework_ops import Ops
-from qlayers._platforms import device_target, hip_platform, platform_name
+from qlayers._config.platforms import hip_platform, platform_name
+from qlayers._engines.selection import device_target
+from qlayers._framework.ops import Ops
+from qlayers._framework.protocol import Device
 from shared_kernels import dlpack
 
 _DTYPES = {name: getattr(paddle, name) for name in dlpack.ITEM_BYTES if hasattr(paddle, name)}

@@ -11,8 +11,8 @@ from paddle_impl.framework import PaddleFramework
 from paddle_impl.graphs.calls import recordable
 from paddle_impl.models import PaddleModels
 from paddle_impl.modes import PaddleModes
-from qlayers._layer import LinearMixin
-from qlayers._stamp import STAMP
+from qlayers._layers.linear import LinearMixin
+from qlayers._weight.stamp import STAMP
 
 
 class Linear(LinearMixin, nn.Layer):

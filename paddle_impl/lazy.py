@@ -6,8 +6,7 @@ from paddle import Tensor, nn
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from paddle_impl.framework import PaddleFramework, lacks_memory
-from qlayers._framework import Device
-from qlayers._lazy import Lazy
+from qlayers._framework.protocol import Device, Lazy
 
 
 class PaddleLazy:

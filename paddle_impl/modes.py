@@ -5,7 +5,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.base import core
 
-from qlayers._weight import QuantizedWeight
+from qlayers._weight.weight import QuantizedWeight
 
 _OFF = core.AmpLevel.O0
 _state = core._get_amp_attrs  # type: ignore[attr-defined]

@@ -12,8 +12,8 @@ from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.graphs.calls import recordable
 from paddle_impl.layers import Linear, _divert_set_value
 from paddle_impl.lazy import Deferring
-from qlayers._moe.forward import NO_GRADIENT
-from qlayers._moe.layer import MoEMixin
+from qlayers._layers.moe.forward import NO_GRADIENT
+from qlayers._layers.moe.layer import MoEMixin
 
 
 class _RefusingBackward(paddle.autograd.PyLayer):

@@ -2,7 +2,7 @@
 
 from paddle_impl import parallel
 from paddle_impl.graphs.calls import recordable
-from qlayers._mot import layers
+from qlayers._layers import mot as layers
 
 
 class _Routed(layers.MoTMixin):

@@ -6,7 +6,7 @@ from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.graphs.calls import recordable
 from paddle_impl.layers import Linear
 from paddle_impl.lazy import Deferring
-from qlayers._parallel import layers
+from qlayers._layers import parallel as layers
 
 
 class _Parallel(Deferring, layers.ParallelMixin, Linear):

@@ -27,9 +27,9 @@ from paddle_impl.parallel import (
     RowParallelLinear,
 )
 from qlayers import get_config
-from qlayers._functional import Functional as _Functional
-from qlayers._functions import Functions as _Functions
-from qlayers._weight import QuantizedWeight
+from qlayers._api.functional import Functional as _Functional
+from qlayers._api.functions import Functions as _Functions
+from qlayers._weight.weight import QuantizedWeight
 
 __all__ = [
     "BlockWiseFP8Config",

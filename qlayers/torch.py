@@ -3,9 +3,9 @@
 from typing import Any as _Any
 
 from qlayers import get_config
-from qlayers._functional import Functional as _Functional
-from qlayers._functions import Functions as _Functions
-from qlayers._weight import QuantizedWeight
+from qlayers._api.functional import Functional as _Functional
+from qlayers._api.functions import Functions as _Functions
+from qlayers._weight.weight import QuantizedWeight
 from torch_impl.layers import Linear
 from torch_impl.lazy import TorchLazy as _Lazy
 from torch_impl.modes import outside_graphs as _outside_graphs

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from shared_kernels.dlpack import View
-from shared_kernels.formats import Format, Planes
-from shared_kernels.mapping import Dispatch, Gate, Load, MappedGemm
+from shared_kernels.formats import Format, QuantTensors
+from shared_kernels.mapping import Dispatch, ExpertLoad, Gate, MappedGemm
 
 SCRATCH_FLOATS = 2048
 
-# Which planes a caller of `quantize` has filled in already.
+# Which tensors a caller of `quantize` has filled in already.
 Given = Literal["nothing", "outer", "scales"]
 
 
@@ -59,9 +59,9 @@ class Prepack(Protocol):
 
     def size(self, matrix: Matrix) -> int: ...
 
-    def pack(self, matrix: Matrix, planes: Planes[View], out: View, stream: int) -> None: ...
+    def pack(self, matrix: Matrix, tensors: QuantTensors[View], out: View, stream: int) -> None: ...
 
-    def unpack(self, matrix: Matrix, packed: View, out: Planes[View], stream: int) -> None: ...
+    def unpack(self, matrix: Matrix, packed: View, out: QuantTensors[View], stream: int) -> None: ...
 
 
 class Backend(Protocol):
@@ -77,7 +77,7 @@ class Backend(Protocol):
         self,
         format: Format,
         source: View,
-        out: Planes[View],
+        out: QuantTensors[View],
         stream: int,
         given: Given = "nothing",
         eps: float = 0.0,
@@ -88,28 +88,28 @@ class Backend(Protocol):
         `scratch` points at SCRATCH_FLOATS floats when a scale for the whole matrix must be found.
         """
 
-    def quantizer(self, format: Format, source: View, out: Planes[View], given: Given) -> Quantizer:
+    def quantizer(self, format: Format, source: View, out: QuantTensors[View], given: Given) -> Quantizer:
         """`quantize` for views like these at other addresses, which are as aligned."""
 
         def quantize(source_at: int, codes: int, scales: int, scratch: int, stream: int) -> None:
             assert out.scales
-            planes = out._replace(
+            tensors = out._replace(
                 codes=out.codes._replace(pointer=codes), scales=out.scales._replace(pointer=scales)
             )
-            self.quantize(format, source._replace(pointer=source_at), planes, stream, given, 0.0, scratch)
+            self.quantize(format, source._replace(pointer=source_at), tensors, stream, given, 0.0, scratch)
 
         return quantize
 
-    def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None: ...
+    def dequantize(self, format: Format, tensors: QuantTensors[View], out: View, stream: int) -> None: ...
 
     def copy(self, source: View, out: View, stream: int) -> None:
         """Gathers a tensor with any strides into the matrix of its last axis, whose rows are dense."""
 
-    def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
+    def gemm(self, matrix: Matrix, weight: QuantTensors[View], dtype: str, out_dtype: str) -> Gemm:
         """Binds a weight to float activations. A prepacked weight is all in `codes`."""
 
     def quantized_gemm(
-        self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str
+        self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
         """Binds a weight to quantized activations. On None, the caller decodes them and uses `gemm`."""
 
@@ -119,13 +119,13 @@ class MappingBackend(Backend, Protocol):
     def dispatch(self) -> Dispatch | None:
         """None if the framework's own ops must route, sort and combine."""
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
         """The width of Tiles that suits x of this float dtype. It serves any matrix of the same formats."""
 
     def mapped_gemm(
         self,
         matrix: Matrix,
-        experts: tuple[Planes[View], Planes[View]],
+        experts: tuple[QuantTensors[View], QuantTensors[View]],
         x: str | Format,
         out_dtype: str,
         gate: Gate | None,

@@ -85,7 +85,7 @@ class TensorSpec(NamedTuple):
     dtype: str
 
 
-class Planes(NamedTuple, Generic[T]):
+class QuantTensors(NamedTuple, Generic[T]):
     """The tensors of one quantized `[N, K]` matrix, or something said about each of them."""
 
     codes: T
@@ -93,11 +93,11 @@ class Planes(NamedTuple, Generic[T]):
     zeros: T | None = None
     outer: T | None = None
 
-    def map(self, function: Callable[[T], U]) -> "Planes[U]":
-        return Planes._make(None if plane is None else function(plane) for plane in self)
+    def map(self, function: Callable[[T], U]) -> "QuantTensors[U]":
+        return QuantTensors._make(None if tensor is None else function(tensor) for tensor in self)
 
     def present(self) -> list[T]:
-        return [plane for plane in self if plane is not None]
+        return [tensor for tensor in self if tensor is not None]
 
 
 @dataclass(frozen=True)
@@ -116,11 +116,11 @@ class Format:
         rows, columns = self.block
         return max(n, 1) if rows == WHOLE else rows, max(k, 1) if columns == WHOLE else columns
 
-    def planes(self, n: int, k: int) -> Planes[TensorSpec]:
+    def tensor_specs(self, n: int, k: int) -> QuantTensors[TensorSpec]:
         """The plain layout, which no device or framework changes."""
         rows, columns = self.block
         blocks = (1 if rows == WHOLE else ceil_div(n, rows), 1 if columns == WHOLE else ceil_div(k, columns))
-        return Planes(
+        return QuantTensors(
             codes=TensorSpec((n, ceil_div(k * self.element.bits, 8)), self.element.storage),
             # Paddle has no E8M0 dtype.
             scales=TensorSpec(blocks, "uint8" if self.scale_dtype == E8M0 else self.scale_dtype),
@@ -137,3 +137,8 @@ def unquantized_format(dtype: str) -> Format:
 def exact_dtype(format: Format) -> str:
     """A small float times a small scale is exact in bf16, and anything else needs float32."""
     return "float32" if format.outer_scale or format.scale_dtype in FLOAT_DTYPES else "bfloat16"
+
+
+def spans_rows(format: Format) -> bool:
+    """Whether it has a scale for the whole matrix."""
+    return format.outer_scale or format.block == (WHOLE, WHOLE)

@@ -8,7 +8,7 @@ from math import inf
 from typing import Literal, NamedTuple, Protocol
 
 from shared_kernels.dlpack import View
-from shared_kernels.formats import Planes, ceil_div
+from shared_kernels.formats import QuantTensors, ceil_div
 
 GateFunction = Literal["silu", "gelu", "gelu_tanh", "swigluoai"]
 
@@ -41,7 +41,7 @@ class Routing(NamedTuple):
     scale: float = 1.0
 
 
-class Load(NamedTuple):
+class ExpertLoad(NamedTuple):
     """What the host knows of how slots fall on experts."""
 
     slots: int  # expected on these experts
@@ -66,7 +66,7 @@ def most_tiles(slots: int, experts: int, width: int) -> int:
 class MappedGemm(Protocol):
     def __call__(
         self,
-        x: Planes[View],
+        x: QuantTensors[View],
         tiles: Tiles,
         fanout: int,
         factors: int,

@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 
 from qlayers import get_config
-from qlayers._config import activation_format, weight_format
-from qlayers._schemes import SCHEMES
+from qlayers._config.config import activation_format, weight_format
+from qlayers._config.schemes import SCHEMES
 from shared_kernels import cpu
-from shared_kernels.formats import Planes
+from shared_kernels.formats import QuantTensors
 from tests import reference
 
 ROOT = Path(__file__).parents[1]
@@ -38,19 +38,23 @@ CONFIGS = {
 
 
 def cpu_quantize(format, source, scales=None, outer=None):
-    """The CPU kernels' planes, which their own tests check against the written rules."""
-    planes = format.planes(*source.shape).map(lambda spec: np.empty(spec.shape, spec.dtype))
-    given = {name: plane for name, plane in {"scales": scales, "outer": outer}.items() if plane is not None}
-    planes = planes._replace(**given)
-    cpu.quantize(format, source, planes, given=next(iter(given), "nothing"))
-    return planes
+    """The CPU kernels' tensors, which their own tests check against the written rules."""
+    tensors = format.tensor_specs(*source.shape).map(lambda spec: np.empty(spec.shape, spec.dtype))
+    given = {
+        name: tensor for name, tensor in {"scales": scales, "outer": outer}.items() if tensor is not None
+    }
+    tensors = tensors._replace(**given)
+    cpu.quantize(format, source, tensors, given=next(iter(given), "nothing"))
+    return tensors
 
 
 def stored_weight(state, config, k):
     """The float64 weight that a state dict stands for, by the independent decoder."""
     scales = state.get("weight_scale", state.get("weight_scale_inv"))
-    planes = Planes(state["weight"], scales, state.get("weight_zero_point"), state.get("weight_outer_scale"))
-    return reference.dequantize(weight_format(get_config(config), scales.dtype.name), planes, k)
+    tensors = QuantTensors(
+        state["weight"], scales, state.get("weight_zero_point"), state.get("weight_outer_scale")
+    )
+    return reference.dequantize(weight_format(get_config(config), scales.dtype.name), tensors, k)
 
 
 def seen_input(state, config, x):
@@ -61,8 +65,8 @@ def seen_input(state, config, x):
     static = {}
     if (scale := state.get("input_scale")) is not None:
         static = {"outer": scale} if format.outer_scale else {"scales": scale.reshape(1, 1)}
-    planes = cpu_quantize(format, x.reshape(-1, x.shape[-1]), **static)
-    return reference.dequantize(format, planes, x.shape[-1]).reshape(x.shape)
+    tensors = cpu_quantize(format, x.reshape(-1, x.shape[-1]), **static)
+    return reference.dequantize(format, tensors, x.shape[-1]).reshape(x.shape)
 
 
 def assert_product(y, x, weight, bias=None, rounded_weights=True, fp8_sums=False):

@@ -10,8 +10,8 @@ import sys
 import cupy
 import numpy as np
 
-from qlayers._framework import Device
-from qlayers._weight import quantize
+from qlayers._framework.protocol import Device
+from qlayers._weight.weight import quantize
 from shared_kernels import dlpack
 from tests.checks import CONFIGS, assert_product, seen_input, stored_weight
 from tests.kits import random
@@ -57,7 +57,7 @@ class CupyFramework:
 
 def plain(q):
     """`state_dict()`, less the `detach()` that CuPy does not have."""
-    return q._recipe.by_name(q._engine.plain(q._resident))
+    return q._spec.by_name(q._engine.plain(q._resident))
 
 
 def main():

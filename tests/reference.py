@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from shared_kernels.formats import E8M0, Element, Format, Planes
+from shared_kernels.formats import E8M0, Element, Format, QuantTensors
 
 
 def dtype(name: str) -> np.dtype:
@@ -35,21 +35,21 @@ def spread(format: Format, per_block: np.ndarray, n: int, k: int) -> np.ndarray:
     return per_block[np.arange(n) // rows][:, np.arange(k) // columns]
 
 
-def dequantize(format: Format, planes: Planes[np.ndarray], k: int) -> np.ndarray:
-    n = len(planes.codes)
-    values = decode(format.element, unpack(format.element, planes.codes, k))
-    if planes.zeros is not None:
-        values -= spread(format, planes.zeros, n, k)
-    scales = planes.scales.view(dtype(format.scale_dtype)).astype(np.float64)
+def dequantize(format: Format, tensors: QuantTensors[np.ndarray], k: int) -> np.ndarray:
+    n = len(tensors.codes)
+    values = decode(format.element, unpack(format.element, tensors.codes, k))
+    if tensors.zeros is not None:
+        values -= spread(format, tensors.zeros, n, k)
+    scales = tensors.scales.view(dtype(format.scale_dtype)).astype(np.float64)
     values *= spread(format, scales, n, k)
-    if planes.outer is not None:
-        values *= planes.outer.astype(np.float64)[:, None]
+    if tensors.outer is not None:
+        values *= tensors.outer.astype(np.float64)[:, None]
     return values
 
 
-def random_planes(format: Format, n: int, k: int, rng: np.random.Generator) -> Planes[np.ndarray]:
+def random_planes(format: Format, n: int, k: int, rng: np.random.Generator) -> QuantTensors[np.ndarray]:
     """Any finite code, under scales that differ from block to block and keep weights near 1 or below."""
-    element, specs = format.element, format.planes(n, k)
+    element, specs = format.element, format.tensor_specs(n, k)
     fields = np.arange(2**element.bits, dtype=np.uint8)
     codes = pack(element, rng.choice(fields[np.isfinite(decode(element, fields))], (n, k)))
 
@@ -62,4 +62,4 @@ def random_planes(format: Format, n: int, k: int, rng: np.random.Generator) -> P
         outer = (rng.uniform(1, 2, 1) / (256 * element.high)).astype(np.float32)
         scales /= outer
     stored = scales.astype(np.float32).astype(dtype(format.scale_dtype))
-    return Planes(codes, stored.view(np.uint8) if format.scale_dtype == E8M0 else stored, zeros, outer)
+    return QuantTensors(codes, stored.view(np.uint8) if format.scale_dtype == E8M0 else stored, zeros, outer)

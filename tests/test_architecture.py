@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 
 import pytest
 
@@ -44,6 +45,37 @@ def test_import_direction(package):
             forbidden |= {"qlayers.cli"}
         found = [name for name in imports(path) if any(f"{name}.".startswith(f"{f}.") for f in forbidden)]
         assert not found, f"{path} imports {found}"
+
+
+def import_graph():
+    """Each module, and those of ours that it imports: at the top, in a function, or only for its types."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for package in FORBIDDEN
+        for path in (ROOT / package).rglob("*.py")
+    }
+    return {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)} & paths.keys()
+        for module, path in paths.items()
+    }
+
+
+def test_each_folder_imports_only_from_those_below_it_in_the_manual():
+    order = re.findall(r"^  (\w+)/ ", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert set(order) == {path.parent.name for path in ROOT.glob("qlayers/*/__init__.py")}
+    depth = {f"qlayers.{folder}": index for index, folder in enumerate(order)}
+    for module, imported in import_graph().items():
+        if own := depth.get(".".join(module.split(".")[:2])):
+            above = [
+                name
+                for name in imported
+                if name.startswith("qlayers") and depth.get(".".join(name.split(".")[:2]), -1) < own
+            ]
+            assert not above, f"{module} imports {above}"
+
+
+def test_few_files_lie_loose():
+    assert len([path for path in (ROOT / "qlayers").iterdir() if path.is_file()]) <= 8
 
 
 def test_the_twins_have_the_same_files():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from qlayers._framework import Device
+from qlayers._framework.protocol import Device
 from torch_impl.framework import _device, _native
 
 

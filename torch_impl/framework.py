@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers._framework import Device, Scratch
-from qlayers._framework_ops import Ops
-from qlayers._platforms import hip_platform
+from qlayers._config.platforms import hip_platform
+from qlayers._framework.ops import Ops
+from qlayers._framework.protocol import Device, Scratch
 from shared_kernels import dlpack
 from torch_impl.autograd import needs_gradient, with_gradient
 from torch_impl.ops import TorchOps

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from qlayers._layer import LinearMixin
+from qlayers._layers.linear import LinearMixin
 from torch_impl.graphs.ops import FRAMEWORK
 from torch_impl.models import TorchModels
 from torch_impl.modes import TorchModes

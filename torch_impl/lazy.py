@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from qlayers._framework import Device
+from qlayers._framework.protocol import Device
 
 
 class TorchLazy:

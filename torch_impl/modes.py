@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
-from qlayers._functional import Functional
-from qlayers._weight import QuantizedWeight
+from qlayers._api.functional import Functional
+from qlayers._weight.weight import QuantizedWeight
 from torch_impl.graphs.linear import TracedWeight
 from torch_impl.graphs.ops import FRAMEWORK
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from qlayers._engine import Engine
-from qlayers._moe.forward import NO_GRADIENT
-from qlayers._moe.layer import MoEMixin
-from qlayers._moe.steps import Mixture, Router, choose, mix
+from qlayers._engines.engine import Engine
+from qlayers._layers.moe.forward import NO_GRADIENT
+from qlayers._layers.moe.layer import MoEMixin
+from qlayers._ops.steps import Mixture, Router, choose, mix
 from torch_impl.collectives import TorchCollectives
 from torch_impl.graphs.moe import refusing_backward, traced_mix, traced_route
 from torch_impl.layers import Linear

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from qlayers._mot import layers
-from qlayers._mot.product import Expert, Lists, routed_linear, routed_quantized_linear
+from qlayers._layers import mot as layers
+from qlayers._layers.mot_matmul import Expert, Lists, routed_linear, routed_quantized_linear
 from torch_impl import parallel
 from torch_impl.graphs.linear import traced_routed_linear, traced_routed_quantized_linear
 

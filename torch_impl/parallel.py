@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qlayers._parallel import layers
+from qlayers._layers import parallel as layers
 from torch_impl.collectives import TorchCollectives
 from torch_impl.layers import Linear
 from torch_impl.lazy import TorchLazy

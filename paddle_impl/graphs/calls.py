@@ -15,7 +15,7 @@ from paddle.pir import Value
 from paddle.utils import flatten, pack_sequence_as
 
 from paddle_impl.graphs.ops import amp_as, amp_state, eager, python_op
-from qlayers._weight import RELOADED, QuantizedWeight
+from qlayers._weight.weight import RELOADED, QuantizedWeight
 
 _set_translator = core.set_eval_frame
 core.eval_frame_skip_file_prefix((__file__,))

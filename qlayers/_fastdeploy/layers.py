@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from qlayers._framework import Module
-from qlayers._parallel.sharding import Shard, by_columns, by_heads, by_rows
+from qlayers._framework.protocol import Module
+from qlayers._sharding.shard import Shard, by_columns, by_heads, by_rows
 
 # FastDeploy's names for the parts of a merged layer, and of an expert.
 LINEAR_PARTS = {"gate": 0, "up": 1, "q_a": 0, "kv_a": 1}

@@ -2,9 +2,9 @@
 
 import os
 
-from qlayers._framework import Device
-from qlayers._paddle_layouts import check_arch
-from qlayers._platforms import device_target
+from qlayers._engines.selection import device_target
+from qlayers._framework.protocol import Device
+from qlayers._packing.paddle_layouts import check_arch
 from shared_kernels.formats import WHOLE
 
 ARCH_FLAG = "FLAGS_weight_only_linear_arch"

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qlayers._config import QuantConfig, weight_format
+from qlayers._config.config import QuantConfig, weight_format
 from qlayers._fastdeploy.settings import stored_arch
-from qlayers._fields import to_plain
-from qlayers._framework import Device, Framework, Tensor, check_tensor
-from qlayers._host import to_array, to_tensor
-from qlayers._paddle_layouts import unpack_weight_only
+from qlayers._framework.host import to_array, to_tensor
+from qlayers._framework.protocol import Device, Framework, Tensor, check_tensor
+from qlayers._packing.fields import to_plain
+from qlayers._packing.paddle_layouts import unpack_weight_only
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE
 
 _HOST = Device("cpu")
@@ -58,7 +58,7 @@ class Stored(NamedTuple):
             values = values.T
         return to_tensor(self.framework, values, _HOST)
 
-    def plane(self, name: str, tensor: Tensor, label: str) -> Tensor:
+    def tensor(self, name: str, tensor: Tensor, label: str) -> Tensor:
         return self.codes(tensor, label) if name == "weight" else self.scales(tensor, label)
 
     @property

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from qlayers import QuantConfig
-from qlayers._framework import Device, Tensor
-from qlayers._platforms import METHODS, device_target
+from qlayers._config.platforms import METHODS
+from qlayers._engines.selection import device_target
+from qlayers._framework.protocol import Device, Tensor
 from qlayers.cli import options
 from qlayers.cli.runtime import FRAMEWORKS, NO_FRAMEWORK, Runtime, installed_frameworks, random
 from qlayers.cli.text import Report, progress, scheme_label, table

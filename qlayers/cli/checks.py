@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from qlayers import Method, QuantConfig
-from qlayers._arrays import dequantize_array, quantize_array
-from qlayers._config import activation_format, weight_format
-from qlayers._framework import Device, Tensor
+from qlayers._config.config import activation_format, weight_format
+from qlayers._framework.protocol import Device, Tensor
+from qlayers._packing.quantize import dequantize_array, quantize_array
 from qlayers.cli.runtime import Runtime, random
 from shared_kernels.formats import Format
 

@@ -9,8 +9,8 @@ from ctypes import c_int
 from importlib.metadata import PackageNotFoundError, version
 
 import qlayers
-from qlayers._platforms import LAYERS
-from qlayers._schemes import SCHEMES
+from qlayers._config.platforms import LAYERS
+from qlayers._config.schemes import SCHEMES
 from qlayers.cli.examination import Request, examine
 from qlayers.cli.options import positive
 from qlayers.cli.runtime import FRAMEWORKS, NO_FRAMEWORK, installed_frameworks

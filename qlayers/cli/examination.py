@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qlayers import get_config
-from qlayers._platforms import device_target
+from qlayers._engines.selection import device_target
 from qlayers.cli.checks import CHECKS, Case
 from qlayers.cli.runtime import Runtime
 from qlayers.cli.text import Report, describe_error, one_line, progress

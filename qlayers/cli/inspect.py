@@ -6,15 +6,15 @@ from math import prod, sqrt
 
 import numpy as np
 
-from qlayers._arrays import dequantize_array
-from qlayers._checkpoints.checkpoint import Checkpoint
-from qlayers._checkpoints.folder import find_folder
-from qlayers._checkpoints.plain import Plain
-from qlayers._checkpoints.stored import StoredLinear
-from qlayers._checkpoints.survey import ExpertStack, expert_stacks, quantized_paths, read_layer
-from qlayers._checkpoints.tensors import Tensors
-from qlayers._config import QuantConfig, weight_format
-from qlayers._fields import from_plain, to_plain
+from qlayers._checkpoints.files.folder import find_folder
+from qlayers._checkpoints.files.tensors import Tensors
+from qlayers._checkpoints.formats.checkpoint import Checkpoint
+from qlayers._checkpoints.formats.plain import Plain
+from qlayers._checkpoints.formats.stored import StoredLinear
+from qlayers._checkpoints.formats.survey import ExpertStack, expert_stacks, quantized_paths, read_layer
+from qlayers._config.config import QuantConfig, weight_format
+from qlayers._packing.fields import from_plain, to_plain
+from qlayers._packing.quantize import dequantize_array
 from qlayers.cli.quantize import open_float
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size, table
 from shared_kernels.formats import FLOAT_DTYPES
@@ -121,15 +121,15 @@ def _read_stack(tensors: Tensors, stack: ExpertStack, errors: _Errors | None) ->
 
 
 def _dequantize(stored: StoredLinear, plain: Plain) -> np.ndarray:
-    planes, k = plain.planes, stored.k
-    assert planes.scales is not None
-    format = weight_format(plain.config, planes.scales.dtype.name)
+    tensors, k = plain.tensors, stored.k
+    assert tensors.scales is not None
+    format = weight_format(plain.config, tensors.scales.dtype.name)
     if stored.g_idx is None:
-        return dequantize_array(format, planes, k)
+        return dequantize_array(format, tensors, k)
     # An act-order weight is an ordinary one once its columns are sorted by group.
     order, bits = stored.g_idx.argsort(kind="stable"), format.element.bits
-    codes = to_plain(from_plain(planes.codes, bits, k).take(order, 1), bits)
-    return dequantize_array(format, planes._replace(codes=codes), k).take(order.argsort(), 1)
+    codes = to_plain(from_plain(tensors.codes, bits, k).take(order, 1), bits)
+    return dequantize_array(format, tensors._replace(codes=codes), k).take(order.argsort(), 1)
 
 
 def _cells(item: Report, scheme: str) -> list[str | None]:

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from qlayers._checkpoints.tensors import Tensors
-from qlayers._model import _matches
+from qlayers._checkpoints.files.tensors import Tensors
+from qlayers._models.quantize import _matches
 from shared_kernels.formats import FLOAT_DTYPES
 
 

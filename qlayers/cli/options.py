@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from qlayers import QuantConfig, get_config
-from qlayers._schemes import SCHEMES
+from qlayers._config.schemes import SCHEMES
 
 SCHEME_NAMES = ", ".join(SCHEMES)
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from qlayers._checkpoints.commit import commit_written
-from qlayers._checkpoints.folder import find_folder, read_config
-from qlayers._checkpoints.record import settings_for
-from qlayers._checkpoints.streaming import Conversion
-from qlayers._checkpoints.survey import quantized_paths
-from qlayers._checkpoints.tensors import Tensors
+from qlayers._checkpoints.files.commit import commit_written
+from qlayers._checkpoints.files.folder import find_folder, read_config
+from qlayers._checkpoints.files.record import settings_for
+from qlayers._checkpoints.files.tensors import Tensors
+from qlayers._checkpoints.formats.survey import quantized_paths
+from qlayers._checkpoints.save.streaming import Conversion
 from qlayers.cli import linears, options
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size
 

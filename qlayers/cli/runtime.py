@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from qlayers._framework import Device, Framework, Tensor
-from qlayers._host import to_array, to_tensor
-from qlayers._platforms import platform_name
+from qlayers._config.platforms import platform_name
+from qlayers._framework.host import to_array, to_tensor
+from qlayers._framework.protocol import Device, Framework, Tensor
 
 FRAMEWORKS = "torch", "paddle"
 NO_FRAMEWORK = "neither torch nor paddle is installed"

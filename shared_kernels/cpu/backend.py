@@ -6,8 +6,8 @@ from shared_kernels import cpu
 from shared_kernels.backend import Backend, Gemm, Given, Matrix
 from shared_kernels.cpu.mapped import CpuMappedGemm
 from shared_kernels.dlpack import CPU, View
-from shared_kernels.formats import Format, Planes
-from shared_kernels.mapping import Gate, Load, MappedGemm
+from shared_kernels.formats import Format, QuantTensors
+from shared_kernels.mapping import ExpertLoad, Gate, MappedGemm
 
 
 class CpuBackend(Backend):
@@ -19,7 +19,7 @@ class CpuBackend(Backend):
         self,
         format: Format,
         source: View,
-        out: Planes[View],
+        out: QuantTensors[View],
         stream: int,
         given: Given = "nothing",
         eps: float = 0.0,
@@ -27,20 +27,20 @@ class CpuBackend(Backend):
     ) -> None:
         cpu.quantize(format, source.numpy(), out.map(View.numpy), given=given, eps=eps)
 
-    def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None:
-        cpu.dequantize(format, planes.map(View.numpy), out.numpy())
+    def dequantize(self, format: Format, tensors: QuantTensors[View], out: View, stream: int) -> None:
+        cpu.dequantize(format, tensors.map(View.numpy), out.numpy())
 
     def copy(self, source: View, out: View, stream: int) -> None:
         np.copyto(out.numpy(), source.numpy().reshape(out.shape))
 
-    def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
+    def gemm(self, matrix: Matrix, weight: QuantTensors[View], dtype: str, out_dtype: str) -> Gemm:
         format, n, k = matrix[:3]
-        planes = weight.map(View.numpy)
+        tensors = weight.map(View.numpy)
 
         def multiply(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:
             cpu.gemm(
                 format,
-                planes,
+                tensors,
                 View(x, (CPU, 0), dtype, (tokens, k), (x_stride, 1)).numpy(),
                 View(bias, (CPU, 0), out_dtype, (n,), (1,)).numpy() if bias else None,
                 View(y, (CPU, 0), out_dtype, (tokens, n), (n, 1)).numpy(),
@@ -48,17 +48,19 @@ class CpuBackend(Backend):
 
         return multiply
 
-    def quantized_gemm(self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str) -> None:
+    def quantized_gemm(
+        self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
+    ) -> None:
         """Decoding the activations costs little beside the product."""
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
         """Any will do, as an expert's tiles are multiplied together."""
         return 16
 
     def mapped_gemm(
         self,
         matrix: Matrix,
-        experts: tuple[Planes[View], Planes[View]],
+        experts: tuple[QuantTensors[View], QuantTensors[View]],
         x: str | Format,
         out_dtype: str,
         gate: Gate | None,

@@ -1,4 +1,4 @@
-"""Quantized planes to a float matrix."""
+"""Quantized tensors to a float matrix."""
 
 import numpy as np
 
@@ -17,17 +17,17 @@ from shared_kernels.cpu.memory import (
 )
 from shared_kernels.cpu.threads import Worker, claim, run, threads_for
 from shared_kernels.cpu.weight import Weight, decode_row, describe, outer_scale
-from shared_kernels.formats import Element, Format, Planes
+from shared_kernels.formats import Element, Format, QuantTensors
 
 ROWS, COLUMNS = 32, 512  # of a tile, which is small enough to transpose in cache
 PITCH = COLUMNS + STEP  # Not a power of two, so that a column spreads over the cache's sets.
 
 
-def dequantize(format: Format, planes: Planes[np.ndarray], out: np.ndarray) -> None:
+def dequantize(format: Format, tensors: QuantTensors[np.ndarray], out: np.ndarray) -> None:
     """Fill `out`, `[N, K]` with any strides, with `(decode(code) - zero) * scale * outer` in float32."""
     target = float_matrix("out", out)
     check_writable(out)
-    weight = describe(format, planes, *out.shape)
+    weight = describe(format, tensors, *out.shape)
     by_columns = is_column_major(target)
     arguments = weight, transposed(target) if by_columns else target, by_columns
     if out.size:

@@ -10,19 +10,23 @@ from shared_kernels.cpu.matmul import gemm
 from shared_kernels.cpu.memory import address_of, floats_at
 from shared_kernels.cpu.threads import Worker, run
 from shared_kernels.dlpack import CPU, View, dense_strides
-from shared_kernels.formats import Planes
+from shared_kernels.formats import QuantTensors
 from shared_kernels.mapping import Gate, Tiles
 
 
 class CpuMappedGemm:
     def __init__(
-        self, matrix: Matrix, experts: tuple[Planes[View], Planes[View]], out_dtype: str, gate: Gate | None
+        self,
+        matrix: Matrix,
+        experts: tuple[QuantTensors[View], QuantTensors[View]],
+        out_dtype: str,
+        gate: Gate | None,
     ) -> None:
         self._matrix, self._experts, self._out_dtype, self._gate = matrix, experts, out_dtype, gate
 
     def __call__(
         self,
-        x: Planes[View],
+        x: QuantTensors[View],
         tiles: Tiles,
         fanout: int,
         factors: int,
@@ -40,7 +44,7 @@ class CpuMappedGemm:
             slots = used[owners == expert]
             slots = slots[slots >= 0]
             sums = np.empty((len(slots), n), np.float32)
-            gemm(format, self._planes(expert), inputs[slots // fanout], None, sums)
+            gemm(format, self._quantized(expert), inputs[slots // fanout], None, sums)
             with np.errstate(all="ignore"):
                 if factors:
                     sums *= _array(factors, "float32", slot_count)[slots, None]
@@ -48,8 +52,8 @@ class CpuMappedGemm:
                     sums += _array(bias, self._out_dtype, n).astype(np.float32)
                 out[slots] = _join(self._gate, sums) if self._gate else sums
 
-    def _planes(self, expert: int) -> Planes[np.ndarray]:
-        return Planes._make(
+    def _quantized(self, expert: int) -> QuantTensors[np.ndarray]:
+        return QuantTensors._make(
             first
             and second
             and first._replace(pointer=_address(first.pointer, second.pointer, expert)).numpy()

@@ -33,7 +33,7 @@ from shared_kernels.cpu.weight import (
     read_blocks,
     stored_zero,
 )
-from shared_kernels.formats import Element, Format, Planes, ceil_div, round_up
+from shared_kernels.formats import Element, Format, QuantTensors, ceil_div, round_up
 
 # A tile's 12 sums, 3 tokens and 1 weight fill AVX2's 16 registers, or Arm's 32 of half the width.
 TILE_ROWS, TILE_TOKENS = 4, 3
@@ -49,7 +49,11 @@ GEMV_ROWS = 64  # of a task
 
 
 def gemm(
-    format: Format, planes: Planes[np.ndarray], x: np.ndarray, bias: np.ndarray | None, y: np.ndarray
+    format: Format,
+    tensors: QuantTensors[np.ndarray],
+    x: np.ndarray,
+    bias: np.ndarray | None,
+    y: np.ndarray,
 ) -> None:
     """Fill `y`, `[M, N]`, from `x`, `[M, K]`. Scaling and accumulation are in float32."""
     source, target = float_matrix("x", x), float_matrix("y", y)
@@ -58,7 +62,7 @@ def gemm(
     if target.rows != m or (bias is not None and bias.shape != (n,)):
         given = f"{y.shape} and {None if bias is None else bias.shape}"
         raise ValueError(f"expected y of shape ({m}, N) and a bias of shape (N,), got {given}")
-    weight = describe(format, planes, n, k)
+    weight = describe(format, tensors, n, k)
     arguments = weight, source, ABSENT if bias is None else float_matrix("bias", bias[None]), target
     if not y.size:
         return

@@ -1,4 +1,4 @@
-"""A float matrix to quantized planes, in two passes: one for the scales and one for the codes."""
+"""A float matrix to quantized tensors, in two passes: one for the scales and one for the codes."""
 
 from typing import Literal, NamedTuple
 
@@ -39,7 +39,7 @@ from shared_kernels.cpu.scales import (
 from shared_kernels.cpu.simd import I32, Pointer, Value, clamp, fold, is_nan, math, maximum, switch, where
 from shared_kernels.cpu.threads import Worker, claim, run, threads_for
 from shared_kernels.cpu.weight import Weight, bytes_for, describe, outer_scale, read_blocks
-from shared_kernels.formats import E4M3, Element, Format, Planes, round_up
+from shared_kernels.formats import E4M3, Element, Format, QuantTensors, round_up
 
 STRIP = 32  # Rows of a task. In a column-major source they span whole cache lines.
 
@@ -54,7 +54,7 @@ class Source(NamedTuple):
 def quantize(
     format: Format,
     source: np.ndarray,
-    out: Planes[np.ndarray],
+    out: QuantTensors[np.ndarray],
     *,
     given: Literal["nothing", "outer", "scales"] = "nothing",
     eps: float = 0.0,

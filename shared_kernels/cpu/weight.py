@@ -20,7 +20,7 @@ from shared_kernels.cpu.memory import (
     store,
 )
 from shared_kernels.cpu.simd import Pointer, Value
-from shared_kernels.formats import Element, Format, Planes
+from shared_kernels.formats import Element, Format, QuantTensors
 
 
 class Weight(NamedTuple):
@@ -37,22 +37,22 @@ class Weight(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _layout(format: Format, n: int, k: int) -> tuple[tuple[int, int], Planes]:
+def _layout(format: Format, n: int, k: int) -> tuple[tuple[int, int], QuantTensors]:
     rows, columns = format.block_shape(n, k)
     if columns >= k:  # A lone block may as well end on a whole step.
         columns = (k // STEP + 1) * STEP
-    specs = format.planes(n, k)
+    specs = format.tensor_specs(n, k)
     return (rows, columns), specs.map(lambda s: (s.shape, np.dtype(getattr(ml_dtypes, s.dtype, s.dtype))))
 
 
-def describe(format: Format, planes: Planes[np.ndarray], n: int, k: int) -> Weight:
-    """Kernels trust addresses, so this refuses planes that are not those of an `[n, k]` matrix."""
+def describe(format: Format, tensors: QuantTensors[np.ndarray], n: int, k: int) -> Weight:
+    """Kernels trust addresses, so this refuses tensors that are not those of an `[n, k]` matrix."""
     block, layout = _layout(format, n, k)
-    codes, scales, zeros, outer = planes
-    given = tuple([None if plane is None else (plane.shape, plane.dtype) for plane in planes])
+    codes, scales, zeros, outer = tensors
+    given = tuple([None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors])
     if given != layout and not (layout.outer and given == (*layout[:3], ((n,), np.float32))):
         name, expected, actual = next(
-            p for p in zip(Planes._fields, layout, given, strict=True) if p[1] != p[2]
+            p for p in zip(QuantTensors._fields, layout, given, strict=True) if p[1] != p[2]
         )
         raise ValueError(f"expected {name} of a [{n}, {k}] matrix to be {expected}, got {actual}")
     if codes.strides[1] != 1 and codes.shape[1] > 1 and n:

@@ -10,9 +10,9 @@ from shared_kernels.cuda.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
 from shared_kernels.cuda.problem import Problem
 from shared_kernels.dlpack import View
-from shared_kernels.formats import Format, Planes, exact_dtype
+from shared_kernels.formats import Format, QuantTensors, exact_dtype
 from shared_kernels.gpu import driver
-from shared_kernels.mapping import Gate, Load, MappedGemm
+from shared_kernels.mapping import ExpertLoad, Gate, MappedGemm
 
 
 class CudaBackend(Conversions):
@@ -22,18 +22,18 @@ class CudaBackend(Conversions):
         super().__init__(driver.device(index))
         self.prepack, self.dispatch = CudaPrepack(self.device), CudaDispatch(self.device)
 
-    def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
+    def gemm(self, matrix: Matrix, weight: QuantTensors[View], dtype: str, out_dtype: str) -> Gemm:
         problem = problem_of(self.device.chip, matrix, dtype, out_dtype)
         assert problem
         return CudaGemm(self.device, problem, weight.codes.pointer)
 
     def quantized_gemm(
-        self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str
+        self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
         problem = problem_of(self.device.chip, matrix, x_format, out_dtype)
         return problem and CudaGemm(self.device, problem, weight.codes.pointer)
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
         chip, x = self.device.chip, matrix.activations
         problem = problem_of(chip, matrix, x or dtype, dtype)
         if x and not problem:
@@ -44,7 +44,7 @@ class CudaBackend(Conversions):
     def mapped_gemm(
         self,
         matrix: Matrix,
-        experts: tuple[Planes[View], Planes[View]],
+        experts: tuple[QuantTensors[View], QuantTensors[View]],
         x: str | Format,
         out_dtype: str,
         gate: Gate | None,

@@ -8,7 +8,7 @@ from shared_kernels.backend import SCRATCH_FLOATS, Given, Quantizer
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.plain import MATRIX, PLAIN, RUN, matrix_arguments, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
-from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
+from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
@@ -41,7 +41,7 @@ class Conversions:
         self,
         format: Format,
         source: View,
-        out: Planes[View],
+        out: QuantTensors[View],
         stream: int,
         given: Given = "nothing",
         eps: float = 0.0,
@@ -52,7 +52,7 @@ class Conversions:
         quantize(source.pointer, out.codes.pointer, out.scales.pointer, scratch, stream)
 
     def quantizer(
-        self, format: Format, source: View, out: Planes[View], given: Given, eps: float = 0.0
+        self, format: Format, source: View, out: QuantTensors[View], given: Given, eps: float = 0.0
     ) -> Quantizer:
         (n, k), (rows, columns), strides = source.shape, format.block, _STRIDES.pack(*source.strides)
         team = team_for(self.device.chip, format, given, n, k)
@@ -84,13 +84,13 @@ class Conversions:
 
         return quantize
 
-    def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None:
+    def dequantize(self, format: Format, tensors: QuantTensors[View], out: View, stream: int) -> None:
         n, k = out.shape
         kernel, blocks = (
             _dequantizer(self.device, format, out.dtype),
             ceil_div(n * ceil_div(k, RUN), _THREADS),
         )
-        kernel(blocks, 1, stream, *plain_arguments(planes, n, k), *matrix_arguments(out))
+        kernel(blocks, 1, stream, *plain_arguments(tensors, n, k), *matrix_arguments(out))
 
     def copy(self, source: View, out: View, stream: int) -> None:
         axes = merged_axes(source.shape, source.strides)

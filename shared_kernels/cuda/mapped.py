@@ -8,10 +8,10 @@ from shared_kernels.cuda.gemm import Variant, grid, variant
 from shared_kernels.cuda.problem import Problem, WgmmaTiling
 from shared_kernels.cuda.tiling import WIDTHS, choose_mapped_tiling, microseconds, takes_wgmma
 from shared_kernels.dlpack import ITEM_BYTES, View
-from shared_kernels.formats import Planes, ceil_div
+from shared_kernels.formats import QuantTensors, ceil_div
 from shared_kernels.gpu.driver import Chip, Device, tensor_map
 from shared_kernels.gpu.launcher import Kernel
-from shared_kernels.mapping import Load, Tiles
+from shared_kernels.mapping import ExpertLoad, Tiles
 
 # Tilings are chosen for these alone, so that all can be compiled ahead.
 _CAPACITIES = (*range(1, 64), *(step << shift for shift in range(4, 10) for step in range(4, 8)))
@@ -25,7 +25,7 @@ class CudaMappedGemm:
 
     def __call__(
         self,
-        x: Planes[View],
+        x: QuantTensors[View],
         tiles: Tiles,
         fanout: int,
         factors: int,
@@ -83,7 +83,7 @@ def _plan(
 
 
 @lru_cache(maxsize=4096)
-def tile_width(chip: Chip, problem: Problem, load: Load) -> int:
+def tile_width(chip: Chip, problem: Problem, load: ExpertLoad) -> int:
     if not takes_wgmma(chip, problem):
         return 16 if load.slots <= 12 * load.experts else 32
 
@@ -101,7 +101,7 @@ def _widths(chip: Chip, problem: Problem) -> list[int]:
     return [width for width in WIDTHS if width <= widest]
 
 
-def _expected_tiles(load: Load, width: int) -> int:
+def _expected_tiles(load: ExpertLoad, width: int) -> int:
     if load.counts:
         return max(sum(ceil_div(count, width) for count in load.counts), 1)
     # The chance that an expert has slots for one more tile. Real routers are less even than chance.

@@ -1,7 +1,7 @@
 """Kernel arguments for the structs of csrc/matrix.cuh and csrc/plain.cuh."""
 
 from shared_kernels.dlpack import View
-from shared_kernels.formats import Planes
+from shared_kernels.formats import QuantTensors
 
 RUN = 8
 MATRIX = "Pqq"
@@ -12,6 +12,6 @@ def matrix_arguments(view: View | None) -> tuple[int, ...]:
     return (view.pointer, *view.strides) if view else (0, 0, 0)
 
 
-def plain_arguments(planes: Planes[View], n: int, k: int) -> tuple[int, ...]:
-    codes, scales, zeros = map(matrix_arguments, planes[:3])
-    return *codes, *scales, *zeros, planes.outer.pointer if planes.outer else 0, n, k
+def plain_arguments(tensors: QuantTensors[View], n: int, k: int) -> tuple[int, ...]:
+    codes, scales, zeros = map(matrix_arguments, tensors[:3])
+    return *codes, *scales, *zeros, tensors.outer.pointer if tensors.outer else 0, n, k

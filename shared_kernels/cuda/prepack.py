@@ -7,7 +7,7 @@ from shared_kernels.backend import Matrix
 from shared_kernels.cuda.compiler import Program, format_constants
 from shared_kernels.cuda.plain import PLAIN, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View
-from shared_kernels.formats import WHOLE, Format, Planes, ceil_div, round_up
+from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div, round_up
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
@@ -81,14 +81,14 @@ class CudaPrepack:
     def size(self, matrix: Matrix) -> int:
         return layout_of(matrix, self._device.chip).size(matrix.n, matrix.k)
 
-    def pack(self, matrix: Matrix, planes: Planes[View], out: View, stream: int) -> None:
+    def pack(self, matrix: Matrix, tensors: QuantTensors[View], out: View, stream: int) -> None:
         layout, (n, k) = layout_of(matrix, self._device.chip), matrix[1:3]
-        arguments = stream, *plain_arguments(planes, n, k), out.pointer
+        arguments = stream, *plain_arguments(tensors, n, k), out.pointer
         _kernel(self._device, "pack_rows", layout)(ceil_div(n, _THREADS), 1, *arguments)
         _kernel(self._device, "pack", layout)(layout.records(n, k), 1, *arguments)
         _kernel(self._device, "separate", layout)(1, 1, stream)
 
-    def unpack(self, matrix: Matrix, packed: View, out: Planes[View], stream: int) -> None:
+    def unpack(self, matrix: Matrix, packed: View, out: QuantTensors[View], stream: int) -> None:
         layout, (n, k) = layout_of(matrix, self._device.chip), matrix[1:3]
         arguments = stream, *plain_arguments(out, n, k), packed.pointer
         _kernel(self._device, "unpack", layout)(layout.records(n, k), 1, *arguments)

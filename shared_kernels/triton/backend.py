@@ -6,8 +6,8 @@ from functools import partial
 
 from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Given, Matrix, QuantizedGemm
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
-from shared_kernels.formats import WHOLE, Format, Planes, ceil_div
-from shared_kernels.mapping import Gate, Load, MappedGemm, Tiles
+from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div
+from shared_kernels.mapping import ExpertLoad, Gate, MappedGemm, Tiles
 from shared_kernels.triton import programs
 from shared_kernels.triton.codec import Rule, block_rule, outer_rule
 from shared_kernels.triton.device import device
@@ -38,7 +38,7 @@ class TritonBackend(Backend):
         self,
         format: Format,
         source: View,
-        out: Planes[View],
+        out: QuantTensors[View],
         stream: int,
         given: Given = "nothing",
         eps: float = 0.0,
@@ -56,11 +56,11 @@ class TritonBackend(Backend):
         )
         self._launch(program, _tiles(n, k), stream, *strided(source), *quantized(out, n, k))
 
-    def dequantize(self, format: Format, planes: Planes[View], out: View, stream: int) -> None:
+    def dequantize(self, format: Format, tensors: QuantTensors[View], out: View, stream: int) -> None:
         n, k = out.shape
-        aligned = is_aligned(planes.codes, k) and is_aligned(out, k)
+        aligned = is_aligned(tensors.codes, k) and is_aligned(out, k)
         program = programs.dequantize(format, out.dtype, aligned, self._ptx)
-        self._launch(program, _tiles(n, k), stream, *quantized(planes, n, k), *strided(out))
+        self._launch(program, _tiles(n, k), stream, *quantized(tensors, n, k), *strided(out))
 
     def copy(self, source: View, out: View, stream: int) -> None:
         lengths, strides = zip(*reversed(merged_axes(source.shape, source.strides) or [(1, 0)]), strict=True)
@@ -69,7 +69,7 @@ class TritonBackend(Backend):
         arguments = source.pointer, *lengths, *strides, *strided(out), columns, rows * columns
         self._launch(program, ceil_div(rows * columns, programs.ITEMS), stream, *arguments)
 
-    def gemm(self, matrix: Matrix, weight: Planes[View], dtype: str, out_dtype: str) -> Gemm:
+    def gemm(self, matrix: Matrix, weight: QuantTensors[View], dtype: str, out_dtype: str) -> Gemm:
         product = self._bind(matrix, weight, dtype, out_dtype)
 
         def multiply(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:
@@ -78,7 +78,7 @@ class TritonBackend(Backend):
         return multiply
 
     def quantized_gemm(
-        self, matrix: Matrix, weight: Planes[View], x_format: Format, out_dtype: str
+        self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
         if not programs.takes_codes(matrix.format, x_format):
             return None
@@ -93,7 +93,7 @@ class TritonBackend(Backend):
 
         return multiply
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: Load) -> int:
+    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
         widths = [tile.tokens for tile in programs.gemm_tiles(matrix.format, dtype)]
         share = max(load.counts) if load.counts else load.slots / load.experts
         return next((width for width in widths if share <= 2 * width), widths[-1])
@@ -101,7 +101,7 @@ class TritonBackend(Backend):
     def mapped_gemm(
         self,
         matrix: Matrix,
-        experts: tuple[Planes[View], Planes[View]],
+        experts: tuple[QuantTensors[View], QuantTensors[View]],
         x: str | Format,
         out_dtype: str,
         gate: Gate | None,
@@ -115,7 +115,7 @@ class TritonBackend(Backend):
         variant = partial(programs.mapped_gemm, format, x, out_dtype, function)
 
         def multiply(
-            x: Planes[View],
+            x: QuantTensors[View],
             tiles: Tiles,
             fanout: int,
             factors: int,
@@ -132,7 +132,7 @@ class TritonBackend(Backend):
         return multiply
 
     def _bind(
-        self, matrix: Matrix, weight: Planes[View], x: str | Format, out_dtype: str
+        self, matrix: Matrix, weight: QuantTensors[View], x: str | Format, out_dtype: str
     ) -> Callable[[tuple[int, ...], int, int, int, int], None]:
         format, n, k = matrix[:3]
         tiles, aligned = programs.gemm_tiles(format, x), is_aligned(weight.codes, k)
@@ -152,7 +152,7 @@ class TritonBackend(Backend):
         format: Format,
         rule: Rule,
         source: View,
-        out: Planes[View],
+        out: QuantTensors[View],
         stream: int,
         eps: float,
         scratch: int,

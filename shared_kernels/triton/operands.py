@@ -7,7 +7,7 @@ counts bytes. A launch passes the fields of all structs in one flat list.
 from typing import Any, NamedTuple
 
 from shared_kernels.dlpack import ITEM_BYTES, View
-from shared_kernels.formats import Format, Planes
+from shared_kernels.formats import Format, QuantTensors
 
 POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
 
@@ -30,7 +30,7 @@ class Quantized(NamedTuple):
 
 
 class Distances(NamedTuple):
-    """From one expert's planes to the next's, in items."""
+    """From one expert's tensors to the next's, in items."""
 
     codes: Any
     scales: Any
@@ -75,12 +75,12 @@ def strided(matrix: View | None) -> tuple[int, ...]:
     return (matrix.pointer, *matrix.strides) if matrix else (0, 0, 0)
 
 
-def distances(first: Planes[View], second: Planes[View]) -> list[int]:
+def distances(first: QuantTensors[View], second: QuantTensors[View]) -> list[int]:
     pairs = zip(first, second, strict=True)
     return [(b.pointer - a.pointer) // ITEM_BYTES[a.dtype] if a and b else 0 for a, b in pairs]
 
 
-def quantized(planes: Planes[View], rows: int, columns: int) -> tuple[int, ...]:
-    codes, scales, zeros, outer = planes
+def quantized(tensors: QuantTensors[View], rows: int, columns: int) -> tuple[int, ...]:
+    codes, scales, zeros, outer = tensors
     outer_fields = (outer.pointer, outer.strides[0] if outer.shape > (1,) else 0) if outer else (0, 0)
     return codes.pointer, codes.strides[0], *strided(scales), *strided(zeros), *outer_fields, rows, columns

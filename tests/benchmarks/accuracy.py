@@ -8,7 +8,7 @@ from transformers.utils import logging
 
 import qlayers.torch as ql
 from docs.examples import demo
-from qlayers._schemes import SCHEMES
+from qlayers._config.schemes import SCHEMES
 
 VARIANTS = {
     "wint4": [

@@ -6,7 +6,7 @@ import time
 import torch
 
 import qlayers.torch as ql
-from qlayers._schemes import SCHEMES
+from qlayers._config.schemes import SCHEMES
 from shared_kernels import cpu
 
 ROUNDS = 5

@@ -20,7 +20,7 @@ from tests.checkpoints.files import (
 )
 from tests.checks import assert_layer
 from tests.kits import random, same_bytes
-from tests.parallel.loads import assert_rank
+from tests.layers.parallel.loads import assert_rank
 from tests.reference import dtype
 
 # The scheme and the activations of each sample.

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from qlayers import get_config
-from qlayers._paddle_layouts import pack_weight_only
+from qlayers._packing.paddle_layouts import pack_weight_only
 from tests.checkpoints.files import GPTQ, SAMPLES, gptq, holder, linear, read, sample, under, weight_of, write
 from tests.checkpoints.test_refusals import assert_refused
 from tests.checks import CONFIGS
 from tests.kits import random, same_bytes
-from tests.parallel.loads import assert_holds, assert_rank, uneven
+from tests.layers.parallel.loads import assert_holds, assert_rank, uneven
 
 pytestmark = pytest.mark.filterwarnings("error:.*has no place")
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.checkpoints.files import GPTQ, SAMPLES, gptq, read, under, words, write
-from tests.checkpoints.test_paddle_layouts import real
 from tests.checks import stored_weight
 from tests.cli.models import float_folder, small_model, small_tensors
+from tests.packing.test_paddle_layouts import real
 
 SAVED = SAMPLES.parent / "saved"
 

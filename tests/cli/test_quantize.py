@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from qlayers._checkpoints import streaming
+from qlayers._checkpoints.save import streaming
 from tests.checkpoints.files import SAMPLES, read
 from tests.checks import CONFIGS, DTYPES, assert_layer, run_python
 from tests.cli.models import files_of, float_folder, small_model, small_tensors

@@ -7,9 +7,9 @@ import numpy as np
 
 from tests.checks import CONFIGS
 from tests.kits import random, same_bytes
-from tests.moe.mixtures import Mixture
-from tests.mot import pairs
-from tests.parallel.loads import act_order, load, quantized, uneven
+from tests.layers.moe.mixtures import Mixture
+from tests.layers.mot import pairs
+from tests.layers.parallel.loads import act_order, load, quantized, uneven
 
 N, K = pairs.N, pairs.K
 

@@ -16,7 +16,7 @@ from tests.compilers.cases import (
     share_tables,
 )
 from tests.kits import random
-from tests.parallel.loads import load, quantized
+from tests.layers.parallel.loads import load, quantized
 
 torch = pytest.importorskip("torch")
 

@@ -67,7 +67,7 @@ sys.path.append({str(tmp_path)!r})
 import paddle
 paddle.enable_compat()
 import qlayers.paddle as ql
-from tests.integrations import fastdeploy_layers as fd
+from tests.fastdeploy import layers as fd
 layer = fd.build(fd.ReplicatedLinear, fd.settings(ql.WINT8Config(True)), 128, 32, dtype="float32")
 weight, x = paddle.randn([128, 32]) / 11, paddle.randn([3, 128])
 fd.load_weights(layer, [("weight", weight, {{}})])

@@ -20,7 +20,7 @@ from shared_kernels.formats import (
     WHOLE,
     Element,
     Format,
-    Planes,
+    QuantTensors,
     ScaleRounding,
 )
 from tests import reference
@@ -35,18 +35,18 @@ FLOAT_SCALED = [
 ]
 
 
-def poisoned(format: Format, n: int, k: int) -> Planes:
-    return format.planes(n, k).map(lambda spec: np.full(spec.shape, 13, dtype(spec.dtype)))
+def poisoned(format: Format, n: int, k: int) -> QuantTensors:
+    return format.tensor_specs(n, k).map(lambda spec: np.full(spec.shape, 13, dtype(spec.dtype)))
 
 
-def quantize(format: Format, source: np.ndarray, **options: Any) -> Planes:
+def quantize(format: Format, source: np.ndarray, **options: Any) -> QuantTensors:
     out = poisoned(format, *source.shape)
     cpu.quantize(format, source, out, **options)
     return out
 
 
-def assert_same_bytes(actual: Planes, expected: Planes) -> None:
-    for field, ours, theirs in zip(Planes._fields, actual, expected, strict=True):
+def assert_same_bytes(actual: QuantTensors, expected: QuantTensors) -> None:
+    for field, ours, theirs in zip(QuantTensors._fields, actual, expected, strict=True):
         assert (ours is None) == (theirs is None)
         if ours is not None and theirs is not None:
             unsigned = f"u{ours.itemsize}"
@@ -63,9 +63,9 @@ def weights(n: int, k: int, exponents: tuple[int, int] = (-26, 8)) -> np.ndarray
     return (values * 2.0 ** rng.integers(*exponents, (n, 1))).astype(np.float32)
 
 
-def by_the_rules(format: Format, w: np.ndarray, eps: float = 0) -> Planes:
+def by_the_rules(format: Format, w: np.ndarray, eps: float = 0) -> QuantTensors:
     element, (n, k), scale_dtype = format.element, w.shape, dtype(format.scale_dtype)
-    (rows, columns), blocks = format.block_shape(n, k), format.planes(n, k).scales.shape
+    (rows, columns), blocks = format.block_shape(n, k), format.tensor_specs(n, k).scales.shape
     padded = np.zeros((blocks[0] * rows, blocks[1] * columns), np.float32)
     padded[:n, :k] = w
     tiles = padded.reshape(blocks[0], rows, blocks[1], columns)
@@ -92,7 +92,7 @@ def by_the_rules(format: Format, w: np.ndarray, eps: float = 0) -> Planes:
     typed = (
         codes.astype(np.int8) + element.offset if element.is_integer else codes.astype(dtype(element.name))
     )
-    return Planes(reference.pack(element, typed.view(np.uint8)), stored, zeros)
+    return QuantTensors(reference.pack(element, typed.view(np.uint8)), stored, zeros)
 
 
 @pytest.mark.parametrize("format", FLOAT_SCALED, ids=name)
@@ -146,7 +146,7 @@ def test_a_non_finite_value_flags_only_its_block(format: Format, bad: float) -> 
         255 if format.scale_dtype == E8M0 else 127
     )
     assert out.zeros is None or out.zeros[-1, -1] == 0
-    before, after = (reference.unpack(format.element, planes.codes, 150) for planes in (clean, out))
+    before, after = (reference.unpack(format.element, tensors.codes, 150) for tensors in (clean, out))
     assert (
         after == np.where(reference.spread(format, flagged, 130, 150), format.element.offset, before)
     ).all()
@@ -155,8 +155,8 @@ def test_a_non_finite_value_flags_only_its_block(format: Format, bad: float) -> 
 @every_format
 @pytest.mark.parametrize("size", [0, 1e-44, 1e-36])
 def test_vanishing_matrices_stay_finite(format: Format, size: float) -> None:
-    planes = quantize(format, np.eye(40, dtype=np.float32) * np.float32(size))
-    assert abs(reference.dequantize(format, planes, 40)).max() <= (1e-7 if size else 0)
+    tensors = quantize(format, np.eye(40, dtype=np.float32) * np.float32(size))
+    assert abs(reference.dequantize(format, tensors, 40)).max() <= (1e-7 if size else 0)
 
 
 @pytest.mark.parametrize("element", [INT8, INT4, *FLOAT_ELEMENTS], ids=lambda element: element.name)
@@ -203,7 +203,9 @@ def test_mx_matches_torchao(element: Element, rounding: ScaleRounding, mode: str
     theirs = mx.to_mx(torch.from_numpy(w), target[element], 32, mx.ScaleCalculationMode[mode])
     scales, codes = (tensor.view(torch.uint8).numpy() for tensor in theirs)
     ours = quantize(Format(element, (1, 32), E8M0, scale_rounding=rounding), w)
-    assert_same_bytes(ours, Planes(reference.pack(element, codes) if element.bits == 6 else codes, scales))
+    assert_same_bytes(
+        ours, QuantTensors(reference.pack(element, codes) if element.bits == 6 else codes, scales)
+    )
 
 
 @pytest.mark.parametrize("outer", [None, "found", 0.013])
@@ -217,4 +219,4 @@ def test_nvfp4_matches_torchao(outer: str | float | None) -> None:
         scale, ours.outer[0] = torch.tensor(outer), outer
     cpu.quantize(format, w, ours, given="outer" if isinstance(outer, float) else "nothing")
     scales, codes = (t.view(torch.uint8).numpy() for t in nv.nvfp4_quantize(torch.from_numpy(w), 16, scale))
-    assert_same_bytes(ours, Planes(codes, scales, None, None if scale is None else scale.numpy()[None]))
+    assert_same_bytes(ours, QuantTensors(codes, scales, None, None if scale is None else scale.numpy()[None]))

@@ -24,8 +24,8 @@ import numpy as np
 from shared_kernels import cpu
 from tests.kernels.test_cpu_decode import WINT4, gemm, random_planes
 cpu.set_num_threads(3)
-planes = random_planes(WINT4, {N}, {K}, np.random.default_rng(0))
-def run(): return gemm(WINT4, planes, np.ones((1, {K}), np.float32)).tobytes()
+tensors = random_planes(WINT4, {N}, {K}, np.random.default_rng(0))
+def run(): return gemm(WINT4, tensors, np.ones((1, {K}), np.float32)).tobytes()
 expected = run()
 """
 
@@ -56,20 +56,20 @@ def test_thread_count_changes_no_bit() -> None:
 
     def results(threads: int) -> list[bytes]:
         cpu.set_num_threads(threads)
-        planes = quantize(NVFP4, np.asfortranarray(w))
-        products = [gemm(NVFP4, planes, x[:m]) for m in (1, 2, 70)]
-        return [array.tobytes() for array in (*planes[:2], dequantize(NVFP4, planes, K), *products)]
+        tensors = quantize(NVFP4, np.asfortranarray(w))
+        products = [gemm(NVFP4, tensors, x[:m]) for m in (1, 2, 70)]
+        return [array.tobytes() for array in (*tensors[:2], dequantize(NVFP4, tensors, K), *products)]
 
     assert results(1) == results(2) == results(7)
 
 
 def test_concurrent_callers() -> None:
-    planes, x = quantize(WINT4, weights(N, K)), weights(8, K)
-    check_gemm(WINT4, planes, x)
+    tensors, x = quantize(WINT4, weights(N, K)), weights(8, K)
+    check_gemm(WINT4, tensors, x)
     inputs = [x[start : start + m] for start in range(4) for m in (1, 4)] * 8
 
     def product(tokens: np.ndarray) -> bytes:
-        return gemm(WINT4, planes, tokens).tobytes()
+        return gemm(WINT4, tensors, tokens).tobytes()
 
     with ThreadPoolExecutor(6) as callers:
         assert list(callers.map(product, inputs)) == list(map(product, inputs))
@@ -90,12 +90,12 @@ def before_a_guard_page(array: np.ndarray) -> np.ndarray:
 @pytest.mark.parametrize("k", [1, 32, 531])
 def test_nothing_is_touched_past_an_array(format: Format, k: int) -> None:
     w, bias = before_a_guard_page(weights(7, k)), before_a_guard_page(np.ones(7, np.float32))
-    planes = quantize(format, w).map(before_a_guard_page)
+    tensors = quantize(format, w).map(before_a_guard_page)
     for view in (w, before_a_guard_page(w.T).T):
-        cpu.quantize(format, view, planes)
-        cpu.dequantize(format, planes, view)
+        cpu.quantize(format, view, tensors)
+        cpu.dequantize(format, tensors, view)
     for x in (w[-1:], w):
-        cpu.gemm(format, planes, x, bias, before_a_guard_page(np.zeros((len(x), 7), np.float32)))
+        cpu.gemm(format, tensors, x, bias, before_a_guard_page(np.zeros((len(x), 7), np.float32)))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

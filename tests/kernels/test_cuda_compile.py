@@ -5,7 +5,7 @@ from math import prod
 
 import pytest
 
-from qlayers._config import activation_format, weight_format
+from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
 from shared_kernels.cuda import compiler, conversion, dispatch, gemm
 from shared_kernels.cuda.backend import problem_of
@@ -15,7 +15,7 @@ from shared_kernels.cuda.tiling import choose_mapped_tiling, choose_tiling
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import unquantized_format
 from shared_kernels.gpu.driver import Chip
-from shared_kernels.mapping import Load, Routing, most_tiles
+from shared_kernels.mapping import ExpertLoad, Routing, most_tiles
 from tests.checks import CONFIGS, DTYPES
 
 pytest.importorskip("cuda.bindings")
@@ -71,7 +71,7 @@ def test_kernels_compile(chip, name, dtype):
 
 
 def mapped_tiling(chip, problem, slots, experts):
-    width = tile_width(chip, problem, Load(slots, experts))
+    width = tile_width(chip, problem, ExpertLoad(slots, experts))
     return choose_mapped_tiling(chip, problem, width, most_tiles(slots, experts, width))
 
 
@@ -127,6 +127,6 @@ def test_the_prepack_adds_under_3_percent(config):
     for n, k in LLAMA:
         layout = problem_for(CHIPS[2], config, "bfloat16", n, k).layout
         plain = sum(
-            prod(spec.shape) * ITEM_BYTES[spec.dtype] for spec in layout.format.planes(n, k).present()
+            prod(spec.shape) * ITEM_BYTES[spec.dtype] for spec in layout.format.tensor_specs(n, k).present()
         )
         assert plain <= layout.size(n, k) <= 1.03 * plain

@@ -5,7 +5,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from qlayers._config import activation_format, weight_format
+from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
 from shared_kernels.cuda import gemm
 from shared_kernels.cuda.backend import CudaBackend, problem_of
@@ -71,9 +71,9 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     if isinstance(tiling, WgmmaTiling) and backend.device.chip.capability != 90:
         pytest.skip("wgmma needs sm_90")
 
-    planes = reference.random_planes(format, n, k, rng)
+    matrices = reference.random_planes(format, n, k, rng)
     x, bias = random(rng, (tokens, k), dtype), random(rng, n, dtype)
-    tensors, x_tensor, bias_tensor = planes.map(kit.tensor), kit.tensor(x), kit.tensor(bias)
+    tensors, x_tensor, bias_tensor = matrices.map(kit.tensor), kit.tensor(x), kit.tensor(bias)
     scales = 0, 0
     if x_format:
         quantized, stride = cpu_quantize(x_format, x), round_up(tokens, 16)
@@ -84,9 +84,9 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     device = framework.device(x_tensor)
     packed = framework.empty((backend.prepack.size(matrix),), "uint8", device)
     backend.prepack.pack(matrix, tensors.map(view), view(packed), 0)
-    unpacked = format.planes(n, k).map(lambda spec: framework.empty(*spec, device))
+    unpacked = format.tensor_specs(n, k).map(lambda spec: framework.empty(*spec, device))
     backend.prepack.unpack(matrix, view(packed), unpacked.map(view), 0)
-    assert all(map(same_bytes, unpacked.map(kit.array).present(), planes.present()))
+    assert all(map(same_bytes, unpacked.map(kit.array).present(), matrices.present()))
 
     y = framework.empty((tokens + 2, n), dtype, device)
     launch = gemm.plan(backend.device, problem, tokens, tiling)
@@ -94,7 +94,7 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     y = kit.array(y)
     assert np.isnan(y[[0, -1]]).all(), "wrote outside y"
     rounded = isinstance(tiling, WgmmaTiling) and format.block[1] != -1
-    weight = reference.dequantize(format, planes, k)
+    weight = reference.dequantize(format, matrices, k)
     assert_product(y[1:-1], x, weight, bias, rounded, fp8_sums=x_dtype.startswith("float8"))
 
 

@@ -6,7 +6,7 @@ import pytest
 from shared_kernels.cuda import backend, mapped
 from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
 from tests.kits import random
-from tests.mapping.harness import Block, Pair, split
+from tests.ops.harness import Block, Pair, split
 
 pytestmark = pytest.mark.gpu
 

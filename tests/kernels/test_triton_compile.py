@@ -19,7 +19,7 @@ from shared_kernels.formats import (
     INT8,
     WHOLE,
     Format,
-    Planes,
+    QuantTensors,
     unquantized_format,
 )
 from shared_kernels.gpu import driver, launcher
@@ -161,7 +161,7 @@ def test_the_nvidia_launcher_gets_the_chosen_branch(monkeypatch, variable, ptx, 
         View(512, (2, 0), "bfloat16", (40, 1), (1, 1)),
     )
     gemm = TritonBackend("gpu", 0, ptx=ptx).gemm(
-        Matrix(WINT8, 40, 64), Planes(codes, scales), "float16", "float16"
+        Matrix(WINT8, 40, 64), QuantTensors(codes, scales), "float16", "float16"
     )
     gemm(1024, 3, 64, 0, 2048, 77)
 

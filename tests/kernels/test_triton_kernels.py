@@ -22,7 +22,7 @@ from shared_kernels.formats import (
     INT8,
     WHOLE,
     Format,
-    Planes,
+    QuantTensors,
     round_up,
 )
 from shared_kernels.triton.compiler import Target
@@ -134,7 +134,7 @@ def backend(monkeypatch):
 
 def assert_quantizes_as_the_cpu(backend, format, source, start=None, **options):
     start = start or poisoned(format, *source.shape)
-    ours, expected = start.map(lambda plane: plane.copy("F")), start.map(np.copy)
+    ours, expected = start.map(lambda tensor: tensor.copy("F")), start.map(np.copy)
     ours = ours._replace(codes=start.codes.copy())
     scratch = view(np.full(SCRATCH_FLOATS, np.nan, np.float32)).pointer
     backend.quantize(format, view(source), ours.map(view), 0, scratch=scratch, **options)
@@ -187,17 +187,17 @@ def test_given_scales_round_and_saturate(backend, element):
     assert_quantizes_as_the_cpu(backend, format, halves, start, given="scales")
 
 
-def dequantize(backend, format, planes, k, out_dtype="float32", order="C"):
-    out = np.full((len(planes.codes), k), 12288, dtype(out_dtype), order)
-    backend.dequantize(format, planes.map(view), view(out), 0)
+def dequantize(backend, format, tensors, k, out_dtype="float32", order="C"):
+    out = np.full((len(tensors.codes), k), 12288, dtype(out_dtype), order)
+    backend.dequantize(format, tensors.map(view), view(out), 0)
     return out
 
 
 @every_element
 def test_every_code_decodes_in_every_lane(backend, element):
     fields = ((np.arange(5)[:, None] + np.arange(259)) % 2**element.bits).astype(np.uint8)
-    planes = Planes(reference.pack(element, fields), np.ones((1, 1), np.float32))
-    out = dequantize(backend, Format(element, (WHOLE, WHOLE), "float32"), planes, 259)
+    tensors = QuantTensors(reference.pack(element, fields), np.ones((1, 1), np.float32))
+    out = dequantize(backend, Format(element, (WHOLE, WHOLE), "float32"), tensors, 259)
     assert_same_floats(out, reference.decode(element, fields))
 
 
@@ -205,16 +205,18 @@ def test_every_code_decodes_in_every_lane(backend, element):
 def test_every_scale_decodes(backend, scale_dtype):
     size = dtype(scale_dtype).itemsize
     scales = np.arange(256**size, dtype=f"u{size}").view(dtype(scale_dtype)).reshape(-1, 256)
-    planes = Planes(np.ones(scales.shape, np.int8), scales.view(np.uint8) if scale_dtype == E8M0 else scales)
-    assert_same_floats(dequantize(backend, Format(INT8, (1, 1), scale_dtype), planes, 256), scales)
+    tensors = QuantTensors(
+        np.ones(scales.shape, np.int8), scales.view(np.uint8) if scale_dtype == E8M0 else scales
+    )
+    assert_same_floats(dequantize(backend, Format(INT8, (1, 1), scale_dtype), tensors, 256), scales)
 
 
 @every_format
 @pytest.mark.parametrize(("out_dtype", "order", "k"), [("float32", "C", 288), ("bfloat16", "F", 259)])
 def test_dequantize_gives_the_values_of_the_cpu(backend, rng, format, out_dtype, order, k):
-    planes, expected = random_planes(format, 7, k, rng), np.empty((7, k), dtype(out_dtype))
-    cpu.dequantize(format, planes, expected)
-    assert_same_floats(dequantize(backend, format, planes, k, out_dtype, order), expected)
+    tensors, expected = random_planes(format, 7, k, rng), np.empty((7, k), dtype(out_dtype))
+    cpu.dequantize(format, tensors, expected)
+    assert_same_floats(dequantize(backend, format, tensors, k, out_dtype, order), expected)
 
 
 @pytest.mark.parametrize("item", ["uint8", "float16", "float32", "int64"])
@@ -241,10 +243,10 @@ def aligned_rows(array):
     return view(rows)
 
 
-def multiply(backend, format, planes, x, bias=None):
-    (tokens, k), n, rows = x.shape, len(planes.codes), aligned_rows(x)
+def multiply(backend, format, tensors, x, bias=None):
+    (tokens, k), n, rows = x.shape, len(tensors.codes), aligned_rows(x)
     y = np.full((tokens, n), 12288, x.dtype)
-    gemm = backend.gemm(Matrix(format, n, k), planes.map(view), x.dtype.name, x.dtype.name)
+    gemm = backend.gemm(Matrix(format, n, k), tensors.map(view), x.dtype.name, x.dtype.name)
     gemm(rows.pointer, tokens, rows.strides[0], 0 if bias is None else view(bias).pointer, view(y).pointer, 0)
     return y
 
@@ -253,27 +255,27 @@ def multiply(backend, format, planes, x, bias=None):
 @pytest.mark.parametrize("x_dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize(("tokens", "n", "k"), [(1, 1, 1), (17, 33, 160), (70, 131, 135), (257, 5, 67)])
 def test_gemm(backend, rng, format, x_dtype, tokens, n, k):
-    planes, x = random_planes(format, n, k, rng), rng.standard_normal((tokens, k)).astype(dtype(x_dtype))
+    tensors, x = random_planes(format, n, k, rng), rng.standard_normal((tokens, k)).astype(dtype(x_dtype))
     bias = rng.standard_normal(n).astype(x.dtype) if tokens < 100 else None
-    y = multiply(backend, format, planes, x, bias)
-    assert_product(y, x, reference.dequantize(format, planes, k), bias, rounded_weights=False)
+    y = multiply(backend, format, tensors, x, bias)
+    assert_product(y, x, reference.dequantize(format, tensors, k), bias, rounded_weights=False)
 
 
 def test_gemm_takes_an_outer_scale_for_each_row(backend, rng):
-    planes = random_planes(NVFP4, 35, 48, rng)._replace(outer=rng.uniform(0, 1e-3, 35).astype(np.float32))
+    tensors = random_planes(NVFP4, 35, 48, rng)._replace(outer=rng.uniform(0, 1e-3, 35).astype(np.float32))
     x = rng.standard_normal((2, 48)).astype(np.float16)
-    y = multiply(backend, NVFP4, planes, x)
-    assert_product(y, x, reference.dequantize(NVFP4, planes, 48), rounded_weights=False)
+    y = multiply(backend, NVFP4, tensors, x)
+    assert_product(y, x, reference.dequantize(NVFP4, tensors, 48), rounded_weights=False)
 
 
 @pytest.mark.parametrize("x_dtype", FLOAT_DTYPES)
 def test_nan_reaches_only_its_own_token_or_output(backend, rng, x_dtype):
     format = Format(E4M3, (1, 32), E8M0)
-    planes, x = random_planes(format, 6, 70, rng), np.zeros((3, 70), dtype(x_dtype))
-    planes.codes.view(np.uint8)[1, 69], planes.scales[4, 0], x[2, 5] = 0xFF, 255, np.nan
+    tensors, x = random_planes(format, 6, 70, rng), np.zeros((3, 70), dtype(x_dtype))
+    tensors.codes.view(np.uint8)[1, 69], tensors.scales[4, 0], x[2, 5] = 0xFF, 255, np.nan
     expected = np.zeros((3, 6))
     expected[2], expected[:, [1, 4]] = np.nan, np.nan
-    np.testing.assert_array_equal(multiply(backend, format, planes, x).astype(np.float64), expected)
+    np.testing.assert_array_equal(multiply(backend, format, tensors, x).astype(np.float64), expected)
 
 
 @pytest.mark.parametrize(
@@ -289,16 +291,16 @@ def test_nan_reaches_only_its_own_token_or_output(backend, rng, x_dtype):
 @pytest.mark.parametrize("format", [WINT4, NVFP4, Format(E4M3, (128, 128), "float32")], ids=name)
 @pytest.mark.parametrize(("tokens", "n", "k"), [(3, 33, 288), (70, 130, 135)])
 def test_quantized_gemm(backend, rng, x_format, format, tokens, n, k):
-    planes, x = random_planes(format, n, k, rng), random_planes(x_format, tokens, k, rng)
+    tensors, x = random_planes(format, n, k, rng), random_planes(x_format, tokens, k, rng)
     bias, y = rng.standard_normal(n).astype(np.float32), np.full((tokens, n), np.nan, np.float32)
     codes, scales = aligned_rows(x.codes), aligned_rows(x.scales.T)
-    gemm = backend.quantized_gemm(Matrix(format, n, k), planes.map(view), x_format, "float32")
+    gemm = backend.quantized_gemm(Matrix(format, n, k), tensors.map(view), x_format, "float32")
     assert (gemm is None) == (format == NVFP4)  # its blocks are shorter than a step
     if gemm is None:
         return
     addresses = view(bias).pointer, view(y).pointer
     gemm(codes.pointer, tokens, codes.strides[0], *addresses, 0, scales.pointer, scales.strides[0])
-    assert_product(y, reference.dequantize(x_format, x, k), reference.dequantize(format, planes, k), bias)
+    assert_product(y, reference.dequantize(x_format, x, k), reference.dequantize(format, tensors, k), bias)
 
 
 def test_rows_may_lie_gigabytes_apart(backend, rng):
@@ -308,13 +310,13 @@ def test_rows_may_lie_gigabytes_apart(backend, rng):
         return memory[:, : array.shape[1]]
 
     w, x = weights(3, 64).astype(np.float16), far_apart(rng.standard_normal((3, 64)).astype(np.float16))
-    planes, y = poisoned(WINT4, 3, 64), np.full((3, 3), np.nan, np.float32)
-    planes = planes._replace(codes=far_apart(planes.codes))
-    backend.quantize(WINT4, view(far_apart(w)), planes.map(view), 0)
-    assert_same_bytes(planes, quantize(WINT4, w))
-    gemm = backend.gemm(Matrix(WINT4, 3, 64), planes.map(view), "float16", "float32")
+    tensors, y = poisoned(WINT4, 3, 64), np.full((3, 3), np.nan, np.float32)
+    tensors = tensors._replace(codes=far_apart(tensors.codes))
+    backend.quantize(WINT4, view(far_apart(w)), tensors.map(view), 0)
+    assert_same_bytes(tensors, quantize(WINT4, w))
+    gemm = backend.gemm(Matrix(WINT4, 3, 64), tensors.map(view), "float16", "float32")
     gemm(view(x).pointer, 3, view(x).strides[0], 0, view(y).pointer, 0)
-    assert_product(y, x, reference.dequantize(WINT4, planes, 64), rounded_weights=False)
+    assert_product(y, x, reference.dequantize(WINT4, tensors, 64), rounded_weights=False)
 
 
 def test_other_activations_are_left_to_the_caller(backend, rng):

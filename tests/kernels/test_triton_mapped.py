@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
-from qlayers import _kernel_engine, _kernel_staging, _methods
-from qlayers._mapping import dispatcher, kernel_product
+from qlayers._engines import selection
+from qlayers._engines.kernel import dispatcher, operands
+from qlayers._engines.kernel import engine as _kernel_engine
+from qlayers._engines.kernel import experts as kernel_product
 from shared_kernels.mapping import Gate
 from tests.checks import assert_product
 from tests.kernels.test_triton_kernels import ARRAYS, backend  # noqa: F401
 from tests.kits import random
-from tests.mapping import experts, harness
+from tests.ops import experts, harness
 
 
 @pytest.fixture
@@ -26,9 +28,9 @@ def kit(torch_cpu, backend, monkeypatch):  # noqa: F811
 
     framework = type(torch_cpu.framework)
     monkeypatch.setattr(framework, "view", watched(framework.view))
-    for module in _kernel_engine, _kernel_staging, dispatcher, kernel_product:
+    for module in _kernel_engine, operands, dispatcher, kernel_product:
         monkeypatch.setattr(module, "pointer", watched(module.pointer))
-    monkeypatch.setattr(_methods, "_backend", lambda *_: backend)
+    monkeypatch.setattr(selection, "_backend", lambda *_: backend)
     monkeypatch.setattr(harness, "numerics", lambda *a: experts.numerics(*a)._replace(rounded_weights=True))
     return torch_cpu
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from qlayers._schemes import SCHEMES
+from qlayers._config.schemes import SCHEMES
 from tests.checks import CONFIGS, DTYPES, assert_layer, assert_product, stored_weight
 from tests.kits import random, same_bytes
 

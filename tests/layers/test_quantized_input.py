@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from qlayers._config import activation_format
-from qlayers._schemes import ACTIVATIONS
+from qlayers._config.config import activation_format
+from qlayers._config.schemes import ACTIVATIONS
 from tests import reference
 from tests.checks import CONFIGS, assert_product, cpu_quantize, stored_weight
 from tests.kits import random, same_bytes
@@ -12,11 +12,11 @@ from tests.kits import random, same_bytes
 
 def quantized(kit, format, x):
     """What a layer takes, with x's leading dimensions, and the values that it stands for."""
-    planes = cpu_quantize(format, x.reshape(-1, x.shape[-1]))
-    values = reference.dequantize(format, planes, x.shape[-1]).reshape(x.shape)
-    scales = planes.scales if format.block[0] == -1 else planes.scales.reshape(*x.shape[:-1], -1)
-    planes = planes._replace(codes=planes.codes.reshape(*x.shape[:-1], -1), scales=scales)
-    return tuple(planes.map(kit.tensor).present()), values
+    tensors = cpu_quantize(format, x.reshape(-1, x.shape[-1]))
+    values = reference.dequantize(format, tensors, x.shape[-1]).reshape(x.shape)
+    scales = tensors.scales if format.block[0] == -1 else tensors.scales.reshape(*x.shape[:-1], -1)
+    tensors = tensors._replace(codes=tensors.codes.reshape(*x.shape[:-1], -1), scales=scales)
+    return tuple(tensors.map(kit.tensor).present()), values
 
 
 @pytest.mark.parametrize("name", [n for n, c in CONFIGS.items() if c.activations and not c.input_scale])

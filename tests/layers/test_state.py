@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 
-from qlayers import _weight
+from qlayers._weight import weight as _weight
 from tests.checks import CONFIGS, ROOT, assert_layer
 from tests.kits import random, same_bytes
 

@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers._forms import read_form
-from qlayers._mot.product import Expert, routed_linear, routed_quantized_linear
-from qlayers._weight_borrowed import borrowed_weight
-from qlayers._weight_kinds import Quantized
+from qlayers._layers.mot_matmul import Expert, routed_linear, routed_quantized_linear
+from qlayers._weight.borrowed import borrowed_weight
+from qlayers._weight.traced import read_traced
+from qlayers._weight.weight import EngineWeight
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
 
 
-def _weight(tensors: list[Tensor], form: str) -> Quantized:
+def _weight(tensors: list[Tensor], form: str) -> EngineWeight:
     return borrowed_weight(FRAMEWORK, form, tensors, tensors[0].data_ptr())
 
 
 def _outputs(form: str) -> int:
-    return read_form(FRAMEWORK, form).recipe.n
+    return read_traced(FRAMEWORK, form).spec.n
 
 
 def _linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
@@ -92,7 +92,7 @@ quantized_linear = define(
 input_gradient = define(
     "input_gradient",
     _input_gradient,
-    lambda grad, weight, form: rows_like(grad, read_form(FRAMEWORK, form).recipe.k),
+    lambda grad, weight, form: rows_like(grad, read_traced(FRAMEWORK, form).spec.k),
 )
 
 

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers._forms import read_form
-from qlayers._mapping.product import Weights
-from qlayers._moe.forward import NO_GRADIENT
-from qlayers._moe.steps import Mixture, Router, choose, mix
-from qlayers._weight_borrowed import borrowed_experts
+from qlayers._engines.experts import ExpertWeights
+from qlayers._layers.moe.forward import NO_GRADIENT
+from qlayers._ops.steps import Mixture, Router, choose, mix
+from qlayers._weight.borrowed import borrowed_experts
+from qlayers._weight.traced import read_traced
 from shared_kernels.mapping import Gate, Routing
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
 
 
-def _experts(tensors: list[Tensor], form: str, gated: bool) -> Weights:
+def _experts(tensors: list[Tensor], form: str, gated: bool) -> ExpertWeights:
     return borrowed_experts(FRAMEWORK, form, gated, tensors, tensors[0].data_ptr())
 
 
@@ -77,7 +77,7 @@ def _mix(
 
 
 def _fake_mix(x: list[Tensor], dtype: str, w13_form: str, w2_form: str, *rest: Any) -> Tensor:
-    return rows_like(x[0], read_form(FRAMEWORK, w2_form).recipe.n, dtype)
+    return rows_like(x[0], read_traced(FRAMEWORK, w2_form).spec.n, dtype)
 
 
 def _copy(y: Tensor, inputs: list[Tensor]) -> Tensor:

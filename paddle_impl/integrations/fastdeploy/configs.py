@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from paddle_impl.integrations.fastdeploy.linear import LinearMethod
 from paddle_impl.integrations.fastdeploy.moe import MoEMethod
-from qlayers._config import QuantConfig, get_config
+from qlayers._config.config import QuantConfig, get_config
 from qlayers._fastdeploy import layers, settings
 
 _ALGORITHMS = {"weight_only_int8": "wint8", "weight_only_int4": "wint4"}

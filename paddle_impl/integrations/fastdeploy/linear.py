@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from paddle_impl.integrations.fastdeploy.method import FRAMEWORK, QuantMethod, as_tensor, look_up
 from paddle_impl.parallel import _Parallel
 from qlayers._fastdeploy import layers
-from qlayers._parallel.sharding import ShardId
+from qlayers._sharding.shard import ShardId
 
 
 class QuantizedShard(_Parallel):
@@ -59,11 +59,13 @@ class LinearMethod(QuantMethod):
         scheme = self.quant_config._scheme(layer, prequantized=True)
         stored, keys = self._stored()._replace(config=scheme), (layer.weight_key, layer.weight_scale_key)
         names = "weight", stored.scale_name
-        planes = [stored.plane(name, look_up(state_dict, k), k) for name, k in zip(names, keys, strict=True)]
+        tensors = [
+            stored.tensor(name, look_up(state_dict, k), k) for name, k in zip(names, keys, strict=True)
+        ]
         layer.quantized._adopt(scheme)
         self.scheme = scheme
-        for name, plane in zip(names, planes, strict=True):
-            layer.quantized._load(name, plane)
+        for name, tensor in zip(names, tensors, strict=True):
+            layer.quantized._load(name, tensor)
         self._finish(layer)
         for key in keys:
             del state_dict[key]
@@ -117,8 +119,8 @@ class LinearMethod(QuantMethod):
     def _load_plane(
         self, quantized: QuantizedShard, name: str, param: Tensor, value: Any, loaded_shard_id: ShardId = None
     ) -> None:
-        plane = self._stored(self.model_format).plane(name, as_tensor(value), f"{quantized.prefix}.{name}")
-        quantized._load(name, plane, layers.LINEAR_PARTS.get(str(loaded_shard_id), loaded_shard_id))
+        tensor = self._stored(self.model_format).tensor(name, as_tensor(value), f"{quantized.prefix}.{name}")
+        quantized._load(name, tensor, layers.LINEAR_PARTS.get(str(loaded_shard_id), loaded_shard_id))
 
 
 def _refuse_reload(*arguments: Any, **options: Any) -> None:

@@ -8,12 +8,11 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_impl.layers import Linear
-from qlayers._config import QuantConfig
+from qlayers._config.config import QuantConfig
+from qlayers._engines.selection import device_target, select_method
 from qlayers._fastdeploy.stored import Stored
-from qlayers._framework import Device
-from qlayers._host import to_tensor
-from qlayers._methods import select_method
-from qlayers._platforms import device_target
+from qlayers._framework.host import to_tensor
+from qlayers._framework.protocol import Device
 from shared_kernels.dlpack import ITEM_BYTES
 
 if TYPE_CHECKING:

@@ -129,6 +129,6 @@ class MoEMethod(QuantMethod):
         elif 0 <= expert_id - self._first < count:  # the others are another layer's, as in ERNIE-VL
             stored, tensor = self._stored(self.model_format), as_tensor(loaded_weight)
             is_float = self.quant_config.is_checkpoint_bf16
-            tensor = stored.floats(tensor, label) if is_float else stored.plane(name, tensor, label)
+            tensor = stored.floats(tensor, label) if is_float else stored.tensor(name, tensor, label)
             part = layers.EXPERT_PARTS.get(str(shard_id), shard_id)
             experts._load(f"{projection}_{name}", tensor, part, expert_id - self._first)

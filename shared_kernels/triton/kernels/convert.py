@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shared_kernels.triton.kernels.planes import at, inside, load_codes, load_outer, load_scales, own_tile
+from shared_kernels.triton.kernels.plain import at, inside, load_codes, load_outer, load_scales, own_tile
 from shared_kernels.triton.operands import Quantized, Strided
 
 

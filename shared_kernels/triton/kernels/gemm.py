@@ -7,7 +7,7 @@ multiply its result in float32. One program sums all of K in order: every run gi
 import triton
 import triton.language as tl
 
-from shared_kernels.triton.kernels.planes import at, load_codes, load_floats, load_outer, load_scales
+from shared_kernels.triton.kernels.plain import at, load_codes, load_floats, load_outer, load_scales
 from shared_kernels.triton.operands import Quantized, Strided
 
 

@@ -1,4 +1,4 @@
-"""A float matrix to quantized planes, with the bytes of `shared_kernels.cpu.quantize`.
+"""A float matrix to quantized tensors, with the bytes of `shared_kernels.cpu.quantize`.
 
 Each operation is one IEEE float32 operation, so these are compiled without fused multiply-adds.
 A range is the bits of two magnitudes, `above` and `below` zero. Among bits, NaN is the largest.
@@ -17,7 +17,7 @@ from shared_kernels.triton.kernels.numbers import (
     float_of,
     nearest_integer,
 )
-from shared_kernels.triton.kernels.planes import (
+from shared_kernels.triton.kernels.plain import (
     at,
     inside,
     load_outer,

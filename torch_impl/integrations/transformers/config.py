@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qlayers._config import ConfigLike, get_config
+from qlayers._config.config import ConfigLike, get_config
 
 METHOD: Any = "qlayers"  # transformers annotates it with an enum of its own methods
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 
-from qlayers._checkpoints.folder import read_config
-from qlayers._config import QuantConfig, get_config
-from qlayers._model import count_users, plan, plan_experts, quantize_model, replace_linears
-from qlayers._weight import QuantizedWeight, quantize
+from qlayers._checkpoints.files.folder import read_config
+from qlayers._config.config import QuantConfig, get_config
+from qlayers._models.quantize import count_users, plan, plan_experts, quantize_model, replace_linears
+from qlayers._weight.weight import QuantizedWeight, quantize
 from torch_impl.integrations.transformers.placement import stand_in
 from torch_impl.layers import Linear
 from torch_impl.moe import FusedExperts

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qlayers._moe.foreign import holds_fused_experts
+from qlayers._models.experts import holds_fused_experts
 from torch_impl.layers import Linear
 
 DeviceMap = dict[str, Any] | str | None

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer
 
-from qlayers._config import QuantConfig
-from qlayers._recipe import Recipe
+from qlayers._config.config import QuantConfig
+from qlayers._weight.spec import WeightSpec
 from shared_kernels.dlpack import ITEM_BYTES
 from torch_impl.integrations.transformers.float_load import FloatLoad
 from torch_impl.integrations.transformers.placement import DeviceMap, check_device_map, hooks_lifted
@@ -65,5 +65,5 @@ class Quantizer(HfQuantizer):
 
 def _bytes_per_element(weight: Tensor, config: QuantConfig) -> float:
     (n, k), dtype = weight.shape[-2:], Linear._framework.dtype(weight)
-    specs = Recipe(Linear._framework, config, n, k, dtype).specs(dtype)
+    specs = WeightSpec(Linear._framework, config, n, k, dtype).state_specs(dtype)
     return sum(prod(shape) * ITEM_BYTES[stored] for shape, stored in specs.values()) / (n * k)

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qlayers._checkpoints.record import with_record
-from qlayers._checkpoints.saving import gather
-from qlayers._framework import Device
-from qlayers._host import to_tensor
+from qlayers._checkpoints.files.record import with_record
+from qlayers._checkpoints.save.saving import gather
+from qlayers._framework.host import to_tensor
+from qlayers._framework.protocol import Device
 from torch_impl.integrations.transformers.config import QLayersConfig
 from torch_impl.integrations.transformers.quantizer import Quantizer
 from torch_impl.layers import Linear

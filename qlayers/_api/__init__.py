@@ -1,0 +1,1 @@
+"""The public functions, which each entry point binds to its framework."""

@@ -1,0 +1,1 @@
+"""Folders, safetensors files, and replacing them safely."""

@@ -1,0 +1,1 @@
+"""What the tensors of each checkpoint format mean."""

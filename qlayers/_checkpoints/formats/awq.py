@@ -1,0 +1,34 @@
+"""AWQ's GEMM layout: codes and zero points packed along N, in an interleaved order."""
+
+import numpy as np
+
+from qlayers._checkpoints.files.settings import Settings
+from qlayers._checkpoints.files.tensors import Axis
+from qlayers._checkpoints.formats.plain import Plain, integer_weight
+from qlayers._checkpoints.formats.stored import StoredLinear
+from qlayers._packing.fields import pack, signed, unpack
+
+_NIBBLE_OF_COLUMN = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
+
+
+class AwqReader:
+    def __init__(self, settings: Settings) -> None:
+        settings.choice("bits", "w_bit", among=(4,))
+        settings.choice("version", "format", "checkpoint_format", among=("gemm",), default="gemm")
+        settings.choice("zero_point", among=(True,), default=True)
+        self.block = 1, settings.size("group_size", "q_group_size")
+
+    def read(self, layer: StoredLinear) -> Plain:
+        layer.widen(self.block)
+        groups = layer.grid(self.block)[1]
+        codes = pack(_fields(layer, "qweight", layer.columns), 4)
+        zeros = signed(_fields(layer, "qzeros", groups), 4)
+        return integer_weight(
+            layer, 4, self.block, codes, layer.scales("scales", (groups, layer.rows)).T, zeros
+        )
+
+
+def _fields(layer: StoredLinear, name: str, rows: Axis) -> np.ndarray:
+    """As `[N, rows]`."""
+    nibbles = unpack(layer.take(name, (rows, layer.rows.per(8)), "int32"), 4).reshape(rows.length, -1, 8)
+    return nibbles.take(_NIBBLE_OF_COLUMN, -1).reshape(rows.length, -1)[:, : layer.n].T

@@ -1,0 +1,1 @@
+"""Saves a model as a checkpoint."""

@@ -1,0 +1,1 @@
+"""Schemes, configs and the table of platforms."""

@@ -1,0 +1,148 @@
+"""Configs: a scheme with its options settled, and the number formats that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, overload
+
+from qlayers._config.schemes import ACTIVATION_ALIASES, ACTIVATIONS, ALIASES, ELEMENTS, SCHEMES
+from shared_kernels.formats import E8M0, Format, ScaleRounding
+
+_SCALE_RANGE = 2.0**-126, 2.0**127  # of a normal float32
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantConfig:
+    """A scheme with its options settled. Make one with `get_config`."""
+
+    name: str
+    element: str
+    group_size: int
+    symmetric: bool
+    scale_rounding: ScaleRounding | None
+    activations: str | None
+    input_scale: float | None
+
+    def __post_init__(self) -> None:
+        for option, choices in _choices(self.name).items():
+            value = getattr(self, option)
+            if not any(type(value) is type(choice) and value == choice for choice in choices):
+                raise ValueError(
+                    f"{self.name} takes {option} {' or '.join(map(repr, choices))}, not {value!r}"
+                )
+        if (scale := self.input_scale) is not None:
+            if self.activations not in ("fp8_per_tensor", "nvfp4"):
+                raise ValueError(
+                    f"input_scale needs activations='fp8_per_tensor' or 'nvfp4', not {self.activations!r}"
+                )
+            if type(scale) is not float or not _SCALE_RANGE[0] <= scale <= _SCALE_RANGE[1]:
+                raise ValueError(f"input_scale must be a positive, finite number, not {scale!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that `get_config` takes back, in any process."""
+        return asdict(self)
+
+
+ConfigLike = QuantConfig | str | Mapping[str, Any]
+_registered: dict[str, QuantConfig] = {}
+
+
+@overload
+def get_config(config: ConfigLike, /, **options: Any) -> QuantConfig: ...
+@overload
+def get_config(config: None, /) -> None: ...
+def get_config(config: ConfigLike | None, /, **options: Any) -> QuantConfig | None:
+    """The config for a scheme's name, a dict with a "name", or another config, with `options` changed.
+
+    The options are the fields of QuantConfig. None stays None, which means unquantized.
+    """
+    if config is None:
+        if options:
+            raise ValueError(f"an unquantized layer takes no options, but got {', '.join(options)}")
+        return None
+    if isinstance(config, QuantConfig):
+        config = config.to_dict()
+    elif isinstance(config, str):
+        config = {"name": config}
+    elif not isinstance(config, Mapping):
+        raise TypeError(f"expected a scheme's name, a dict or a QuantConfig, got {type(config).__name__}")
+
+    settings = {**config, **options}
+    known = [field.name for field in fields(QuantConfig)]
+    if unknown := [key for key in settings if key not in known]:
+        raise ValueError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+    name = settings.pop("name", None)
+    if not isinstance(name, str):
+        raise ValueError(f'a config needs a "name", one of {", ".join(SCHEMES)}; got {dict(config)!r}')
+    base = _defaults(ALIASES.get(name.lower(), name.lower()))
+    if isinstance(activations := settings.get("activations"), str):
+        settings["activations"] = ACTIVATION_ALIASES.get(activations.lower(), activations.lower())
+    if hasattr(scale := settings.get("input_scale"), "__float__") and not isinstance(scale, bool):
+        settings["input_scale"] = float(settings["input_scale"])
+    return replace(base, **settings)
+
+
+def register_scheme(name: str, config: ConfigLike, /, **options: Any) -> QuantConfig:
+    """Makes `name` stand for `get_config(config, **options)` wherever a config is taken."""
+    if not isinstance(name, str) or not name or config is None:
+        raise TypeError(f"expected a name and a config, got {name!r} and {config!r}")
+    key, settled = name.lower(), get_config(config, **options)
+    if key in SCHEMES or key in ALIASES or _registered.setdefault(key, settled) != settled:
+        raise ValueError(f"the name {name!r} is taken")
+    return settled
+
+
+def with_scale_of(config: QuantConfig | None, other: QuantConfig | None) -> QuantConfig | None:
+    """With the other's static input scale if both have one, as its value alone needs no new weight."""
+    if config and other and config.input_scale and other.input_scale:
+        return get_config(config, input_scale=other.input_scale)
+    return config
+
+
+def weight_format(config: QuantConfig, float_dtype: str) -> Format:
+    scheme = SCHEMES[config.name]
+    format = Format(
+        ELEMENTS[config.element],
+        (scheme.block_rows, config.group_size),
+        scheme.scale_dtype or float_dtype,
+        zero_point=not config.symmetric,
+        outer_scale=scheme.outer_scale,
+    )
+    return _rounded(format, config.scale_rounding)
+
+
+def activation_format(config: QuantConfig) -> Format | None:
+    if config.activations is None:
+        return None
+    format = ACTIVATIONS[config.activations]
+    # Activations of the weight's own kind follow its element and its rounding.
+    if config.activations == config.name:
+        format = replace(format, element=ELEMENTS[config.element])
+    if config.activations in (config.name, SCHEMES[config.name].activations):
+        format = _rounded(format, config.scale_rounding)
+    return format
+
+
+def _rounded(format: Format, rounding: ScaleRounding | None) -> Format:
+    return replace(format, scale_dtype=E8M0, scale_rounding=rounding) if rounding else format
+
+
+def _choices(name: str) -> dict[str, tuple[Any, ...]]:
+    """What each option of a scheme may be. The first is the default."""
+    if name not in SCHEMES:
+        raise ValueError(f"unknown scheme {name!r}; the schemes are {', '.join([*SCHEMES, *_registered])}")
+    scheme = SCHEMES[name]
+    return {
+        "element": scheme.elements,
+        "group_size": scheme.group_sizes,
+        "symmetric": (True, False) if scheme.scale_dtype is None else (True,),
+        "scale_rounding": scheme.roundings,
+        "activations": tuple(dict.fromkeys([scheme.activations, None, *ACTIVATIONS])),
+    }
+
+
+def _defaults(name: str) -> QuantConfig:
+    if name in _registered:
+        return _registered[name]
+    return QuantConfig(
+        name=name, input_scale=None, **{option: all[0] for option, all in _choices(name).items()}
+    )

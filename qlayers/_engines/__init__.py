@@ -1,0 +1,1 @@
+"""Engines serve one matrix by one method. `selection` chooses among them."""

@@ -1,0 +1,177 @@
+"""What a method does for one quantized matrix, on a framework's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from qlayers._engines.experts import Dispatcher, ExpertMatmul, ExpertRequest
+from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor
+from shared_kernels.backend import Matrix
+from shared_kernels.formats import FLOAT_DTYPES, WIDE_ELEMENTS, Format, QuantTensors, TensorSpec
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a layer is computed, and why."""
+
+    name: str
+    reason: str
+
+
+class Engine(ABC):
+    """Serves one `[n, k]` matrix on one device. It holds no tensor, and is cheap to make.
+
+    "Plain" tensors are as `Format.tensor_specs` says; scales may have any strides. "Resident" ones are
+    what a layer keeps: the plain ones, or a prepack alone as `codes`. Callers check their operands,
+    except those of `linear`. No method changes its inputs or waits for the device.
+
+    A matrix of an `unquantized_format` is served like any other: quantizing it is a cast.
+    """
+
+    def __init__(self, framework: Framework, device: Device, matrix: Matrix, method: Method) -> None:
+        self.framework, self.device, self.matrix, self.method = framework, device, matrix, method
+
+    def quantize(
+        self,
+        source: Tensor,
+        *,
+        transposed: bool = False,
+        scales: Tensor | None = None,
+        outer: Tensor | None = None,
+        eps: float = 0.0,
+        into: Tensor | None = None,
+    ) -> QuantTensors[Tensor]:
+        """Plain tensors of `source`: `[..., k]` with n rows in all, or `[k, n]` if `transposed`.
+
+        It may be empty and have any strides. `scales` and `outer` are used if given, else found.
+        Scales that are found go `into` that tensor, if there is one.
+        """
+        format, n, k = self.matrix[:3]
+        if format.element.name not in WIDE_ELEMENTS:
+            return self._quantize(source, transposed, scales, outer, eps, into)
+        framework, ops = self.framework, self.framework.ops
+        with ops.scope(source):
+            values = framework.reshape(
+                ops.cast(source.T if transposed else source, format.element.name), (n, k)
+            )
+            return QuantTensors(
+                framework.reinterpret(values, "uint8"), ops.full((1, 1), 1, "float32", source)
+            )
+
+    def dequantize(self, plain: QuantTensors[Tensor], dtype: str, *, transposed: bool = False) -> Tensor:
+        """A dense `[n, k]` tensor, or `[k, n]`. The tensors may be empty and have any strides."""
+        element = self.matrix.format.element
+        if element.name not in WIDE_ELEMENTS:
+            return self._dequantize(plain, dtype, transposed)
+        ops = self.framework.ops
+        with ops.scope(plain.codes):
+            values = self.framework.reinterpret(ops.cast(plain.codes, "uint8"), element.name)
+            return ops.cast(values.T if transposed else values, dtype)
+
+    @abstractmethod
+    def resident(self, plain: QuantTensors[Tensor]) -> QuantTensors[Tensor]:
+        """It may share memory with `plain`, which may have any strides."""
+
+    @abstractmethod
+    def overwrite(self, resident: QuantTensors[Tensor], plain: QuantTensors[Tensor]) -> None:
+        """In place, so that captured graphs see the new weights."""
+
+    @abstractmethod
+    def plain(self, resident: QuantTensors[Tensor]) -> QuantTensors[Tensor]:
+        """It may be `resident` itself."""
+
+    @abstractmethod
+    def linear(
+        self,
+        resident: QuantTensors[Tensor],
+        x: Tensor,
+        bias: Tensor | None,
+        input_scale: Tensor | None = None,
+    ) -> Tensor:
+        """x @ W^T + bias in x's dtype, x being quantized first if the matrix has `activations`.
+
+        `input_scale` is a static float32 scale of shape [1] for that: the outer one, if there is one.
+        """
+
+    @abstractmethod
+    def quantized_linear(
+        self,
+        resident: QuantTensors[Tensor],
+        x_format: Format,
+        x: QuantTensors[Tensor],
+        bias: Tensor | None,
+        dtype: str,
+    ) -> Tensor:
+        """The same in `dtype`, for the plain tensors of a `[tokens, k]` matrix."""
+
+    def stack(self, count: int) -> QuantTensors[Tensor]:
+        """Unwritten resident tensors of `count` such matrices, on a leading axis. See `expert`."""
+        return self._allocate(self._stacked_specs((count,)))
+
+    def expert(self, stack: QuantTensors[Tensor], index: int) -> QuantTensors[Tensor]:
+        """One matrix of a stack as resident tensors that share its memory, to `overwrite` or read back."""
+        if not 0 <= index < stack.codes.shape[0]:
+            raise IndexError(f"expert must be from 0 to {stack.codes.shape[0] - 1}, got {index}")
+        return stack.map(lambda tensor: tensor[index])
+
+    @abstractmethod
+    def product(self, request: ExpertRequest) -> ExpertMatmul:
+        """Checks and binds a mapped product for one call, and launches nothing."""
+
+    @property
+    @abstractmethod
+    def dispatcher(self) -> Dispatcher:
+        """Routes tokens, sorts them by expert and combines the experts' results."""
+
+    def variants(self, most_tokens: int) -> list[Callable[[], object]]:
+        """Each compiles a kernel that calls like those so far could take, with other numbers of tokens."""
+        return []
+
+    def resident_specs(self) -> QuantTensors[TensorSpec]:
+        return self.matrix.format.tensor_specs(self.matrix.n, self.matrix.k)
+
+    def check_resident(self, resident: QuantTensors[Tensor], leading: tuple[int, ...] = ()) -> None:
+        for tensor, spec in zip(resident.present(), self._stacked_specs(leading).present(), strict=True):
+            name = "a quantized tensor that was changed from outside its layer"
+            check_tensor(self.framework, tensor, name, [spec.dtype], self.device)
+            check_shape(tensor, name, spec.shape)
+
+    @abstractmethod
+    def _quantize(
+        self,
+        source: Tensor,
+        transposed: bool,
+        scales: Tensor | None,
+        outer: Tensor | None,
+        eps: float,
+        into: Tensor | None,
+    ) -> QuantTensors[Tensor]: ...
+
+    @abstractmethod
+    def _dequantize(self, plain: QuantTensors[Tensor], dtype: str, transposed: bool) -> Tensor: ...
+
+    def _stacked_specs(self, leading: tuple[int, ...]) -> QuantTensors[TensorSpec]:
+        return self.resident_specs().map(lambda spec: spec._replace(shape=leading + spec.shape))
+
+    def _allocate(self, specs: QuantTensors[TensorSpec]) -> QuantTensors[Tensor]:
+        return specs.map(lambda spec: self.framework.empty(spec.shape, spec.dtype, self.device))
+
+    def _check_operands(self, x: Tensor, bias: Tensor | None) -> None:
+        check_operands(self.framework, self.device, self.matrix.n, self.matrix.k, x, bias)
+
+
+def check_operands(
+    framework: Framework, device: Device, n: int, k: int, x: Tensor, bias: Tensor | None
+) -> None:
+    check_tensor(framework, x, "x", FLOAT_DTYPES, device)
+    if list(x.shape[-1:]) != [k]:
+        raise ValueError(f"x must have shape [..., {k}], got {list(x.shape)}")
+    if bias is not None:
+        check_tensor(framework, bias, "bias", [framework.dtype(x)], device)
+        check_shape(bias, "bias", [n])
+
+
+def check_alike(first: Engine, second: Engine, names: str) -> None:
+    if first.device != second.device or first.method.name != second.method.name:
+        where = " and ".join(f"{engine.method.name} on {engine.device}" for engine in (first, second))
+        raise ValueError(f"{names} must have one method and device, got {where}")

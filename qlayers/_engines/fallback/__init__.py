@@ -1,0 +1,1 @@
+"""The engine of the `framework` method, in the framework's own ops."""

@@ -1,0 +1,116 @@
+"""A mapped product as one launch of a back end's kernel."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from qlayers._engines.experts import ExpertMatmul, ExpertRequest, QuantizedRows, RowMap, dense
+from qlayers._engines.kernel.dispatcher import tiles_of
+from qlayers._engines.kernel.operands import Operands
+from qlayers._framework.protocol import Tensor
+from shared_kernels.backend import MappingBackend
+from shared_kernels.dlpack import ITEM_BYTES, View, dense_strides, pointer
+from shared_kernels.formats import Format, QuantTensors, exact_dtype
+from shared_kernels.mapping import ExpertLoad, MappedGemm
+
+if TYPE_CHECKING:
+    from qlayers._engines.engine import Engine
+
+
+class Binding(NamedTuple):
+    gemm: MappedGemm
+    dtype: str  # the float dtype that its tiles are chosen for
+    decodes: bool  # no kernel takes x's codes
+
+
+class Bindings:
+    """An engine's bound kernels, for as long as the experts stay where they are."""
+
+    def __init__(self, backend: MappingBackend) -> None:
+        self.backend = backend
+        self._addresses: list[int] = []
+        self._bound: dict[object, Binding] = {}
+
+    def gemms(self) -> list[MappedGemm]:
+        return [binding.gemm for binding in self._bound.values()]
+
+    def of(self, request: ExpertRequest) -> dict[object, Binding]:
+        addresses = [pointer(tensor) for expert in request.experts for tensor in expert.resident.present()]
+        if addresses != self._addresses:
+            self._bound, self._addresses = {}, addresses
+        return self._bound
+
+
+class KernelExpertMatmul(ExpertMatmul):
+    def __init__(self, engine: "Engine", request: ExpertRequest, bindings: Bindings) -> None:
+        super().__init__(engine, request)
+        self._backend, bound = bindings.backend, bindings.of(request)
+        key = self._x_format, request.dtype, request.gate, self.count
+        self._binding = bound.get(key) or bound.setdefault(key, self._bind())
+        self.kind = engine.matrix.format, engine.matrix.activations, self._binding.dtype
+
+    def tile_width(self, load: ExpertLoad) -> int:
+        return self._backend.tile_width(self._engine.matrix, self._binding.dtype, load)
+
+    def __call__(
+        self,
+        x: Tensor | QuantizedRows,
+        rows: RowMap,
+        y: Tensor,
+        fanout: int = 1,
+        factors: Tensor | None = None,
+    ) -> None:
+        framework, format = self._engine.framework, self._x_format
+        stage = Operands(framework, self._engine.device, self._backend)
+        if isinstance(x, QuantizedRows):
+            tensors = stage.quantized_input(x.tensors)
+        elif format:
+            source, scale = framework.view(x), self._static_scale(rows)
+            if self._scales_differ and fanout > 1:  # Each of a token's experts quantizes it anew.
+                source, fanout = _repeated(source, fanout), 1
+            tensors = stage.quantize_input(format, source, scale)
+        else:
+            tensors = QuantTensors(stage.aligned_matrix(framework.view(x)))
+        if format and self._binding.decodes:
+            tensors = QuantTensors(stage.decode(format, tensors, self._engine.matrix.k))
+
+        biases = [None if e.bias is None else dense(framework, e.bias) for e in self._request.experts]
+        first, second = (0 if bias is None else pointer(bias) for bias in (biases[0], biases[-1]))
+        if first and self._leading:
+            second += self._engine.matrix.n * ITEM_BYTES[self._request.dtype]
+        factors_at = 0 if factors is None else pointer(factors)
+        self._binding.gemm(
+            tensors, tiles_of(rows), fanout, factors_at, (first, second), pointer(y), stage.stream
+        )
+
+    def _bind(self) -> Binding:
+        (_, dtype, _, gate), format, experts = self._request, self._x_format, self._first_two()
+
+        def bind(x: str | Format) -> MappedGemm | None:
+            return self._backend.mapped_gemm(self._engine.matrix, experts, x, dtype, gate)
+
+        if gemm := bind(format or dtype):
+            return Binding(gemm, dtype, decodes=False)
+        assert format
+        gemm = bind(exact_dtype(format))
+        assert gemm
+        return Binding(gemm, exact_dtype(format), decodes=True)
+
+    def _first_two(self) -> tuple[QuantTensors[View], QuantTensors[View]]:
+        views = []
+        for expert in self._request.experts:
+            self._engine.check_resident(expert.resident, self._leading)
+            views.append(expert.resident.map(self._engine.framework.view))
+            if not all(view.is_dense for view in views[-1].present()):
+                raise ValueError("the resident tensors of experts must be contiguous")
+        if not self._leading:
+            return views[0], views[1]
+        return views[0].map(lambda stack: _item(stack, 0)), views[0].map(lambda stack: _item(stack, 1))
+
+
+def _item(stack: View, index: int) -> View:
+    distance, *strides = dense_strides(stack.shape)
+    address = stack.pointer + index * distance * ITEM_BYTES[stack.dtype]
+    return stack._replace(pointer=address, shape=stack.shape[1:], strides=tuple(strides))
+
+
+def _repeated(x: View, times: int) -> View:
+    return x._replace(shape=(*x.shape[:-1], times, x.shape[-1]), strides=(*x.strides[:-1], 0, x.strides[-1]))

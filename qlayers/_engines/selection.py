@@ -1,0 +1,218 @@
+"""Which method serves a layer on a device, and why.
+
+Back ends are imported late: Numba and Triton take a while to load, and a process may need neither.
+"""
+
+import os
+import warnings
+from functools import cache, lru_cache
+from importlib.util import find_spec
+
+from qlayers._config.config import ConfigLike, QuantConfig, activation_format, get_config, weight_format
+from qlayers._config.platforms import (
+    Target,
+    check_layer,
+    check_method,
+    named_target,
+    platform_name,
+    preferred_methods,
+    wrong_platform,
+)
+from qlayers._engines.engine import Engine, Method
+from qlayers._engines.kernel.engine import KernelEngine
+from qlayers._framework.protocol import Device, Framework
+from shared_kernels.backend import MappingBackend, Matrix
+from shared_kernels.cuda.prepack import multiplies_in_8_bits
+from shared_kernels.formats import E8M0, Format, unquantized_format
+
+_VARIABLE = "QLAYERS_METHOD"
+_warned: set[str] = set()
+
+
+UNQUANTIZED = Method("unquantized", "no config was given, so the framework's own matmul is used")
+
+
+def select_method(
+    config: ConfigLike | None,
+    platform: str,
+    *,
+    architecture: str | int | None = None,
+    layer: str = "linear",
+    method: str | None = None,
+) -> Method:
+    """The method that a layer would get on `platform`. It needs no device, and no package for one.
+
+    `architecture` is a name such as "sm_80" or "gfx942", or a compute capability such as 80; "gpu"
+    defaults to sm_90. `layer` is "linear", "mot" or "moe". `method` forces one.
+    """
+    config, target = get_config(config), named_target(platform, architecture)
+    check_layer(layer)
+    if config is None and layer == "linear":
+        return UNQUANTIZED
+    if config is None:
+        return _select(target, None, layer, unquantized_format("bfloat16"), None, method)[0]
+    formats = weight_format(config, "bfloat16"), activation_format(config)
+    return _select(target, config.name, layer, *formats, method)[0]
+
+
+def make_engine(
+    framework: Framework,
+    device: Device,
+    matrix: Matrix,
+    config: QuantConfig | None,
+    forced: str | None = None,
+    layer: str = "linear",
+) -> Engine:
+    """`config` is None for a matrix that is unquantized, or belongs to no layer.
+
+    `layer` is "linear", "mot" or "moe".
+    """
+    check_layer(layer)
+    scheme = config.name if config else None
+    method, refusals = _select(
+        device_target(device), scheme, layer, matrix.format, matrix.activations, forced
+    )
+    for refusal in refusals:
+        if refusal not in _warned:
+            _warned.add(refusal)
+            warnings.warn(f"qlayers falls back to {method.name}, as {refusal}", RuntimeWarning, stacklevel=2)
+    if method.name == "framework":
+        from qlayers._engines.fallback.engine import FrameworkEngine
+
+        return FrameworkEngine(framework, device, matrix, method)
+    ptx = os.environ.get("QLAYERS_TRITON_PTX") if method.name == "triton" else None
+    return KernelEngine(framework, device, matrix, method, _backend(method.name, device, ptx))
+
+
+def _select(
+    target: Target,
+    scheme: str | None,
+    layer: str,
+    weight: Format,
+    activations: Format | None,
+    forced: str | None,
+) -> tuple[Method, tuple[str, ...]]:
+    """The method, and why each one ahead of it was passed over."""
+    remark = None
+    if forced is not None:
+        check_method(forced, "method")
+        remark = f"forced by method={forced!r}"
+    elif forced := os.environ.get(_VARIABLE):
+        check_method(forced, _VARIABLE)
+        remark = f"forced by {_VARIABLE}={forced}"
+        # Models are built on the CPU and then moved.
+        if target.platform == "cpu" and wrong_platform(forced, "cpu"):
+            forced, remark = None, f"{_VARIABLE}={forced} applies once the weight is on a GPU"
+    methods = (forced,) if forced else preferred_methods(target.platform, scheme, layer)
+    return _first_that_serves(methods, target, weight, activations, remark)
+
+
+@lru_cache(maxsize=1024)
+def _first_that_serves(
+    methods: tuple[str, ...], target: Target, weight: Format, activations: Format | None, remark: str | None
+) -> tuple[Method, tuple[str, ...]]:
+    refusals: list[str] = []
+    for name in methods:
+        if obstacle := _obstacle(name, target):
+            refusals.append(f"{name} cannot serve: {obstacle}")
+            continue
+        parts = _describe(name, target, weight, activations), *refusals, remark
+        return Method(name, "; ".join(filter(None, parts))), tuple(refusals)
+    raise ValueError("; ".join(refusals) + (f" ({remark})" if remark else ""))
+
+
+@cache
+def _obstacle(method: str, target: Target) -> str | None:
+    if method in ("cpu", "framework"):
+        return wrong_platform(method, target.platform)
+    if obstacle := wrong_platform(method, target.platform) or target.fault:
+        return obstacle
+    return _cuda_obstacle(target) if method == "cuda" else _triton_obstacle(target)
+
+
+def _cuda_obstacle(target: Target) -> str | None:
+    if target.capability < 80:
+        return f"it needs sm_80 or later, not {target.architecture}"
+    if target.present:
+        try:
+            from cuda.bindings import nvrtc
+
+            nvrtc.nvrtcVersion()
+        except Exception as error:  # the type depends on the version of cuda-bindings
+            return f"NVRTC did not load ({error}); install qlayers with its `cuda` or `cuda12` extra"
+    return None
+
+
+def _triton_obstacle(target: Target) -> str | None:
+    if not find_spec("triton"):
+        return "Triton is not installed" if target.present else None
+    if target.architecture is None:
+        return None
+    from shared_kernels.triton.backend import rejection
+
+    return rejection(target.platform, target.architecture)
+
+
+def _describe(method: str, target: Target, weight: Format, activations: Format | None) -> str:
+    where = target.architecture or target.platform
+    if method == "cpu":
+        return "the weight is on the CPU"
+    if method == "cuda":
+        return f"{where}: {_describe_cuda(target.capability, weight, activations)}"
+    if method == "triton":
+        return f"{where}: portable Triton kernels" + (
+            ", slower than cuda" if target.platform == "gpu" else ""
+        )
+    return f"{where}: the framework's own ops decode the weight on every call, which is slower than a kernel"
+
+
+def _describe_cuda(capability: int, weight: Format, activations: Format | None) -> str:
+    kernels = (
+        "mma.sync up to 4 tokens and wgmma above"
+        if capability == 90
+        else "only mma.sync, which is slow for many tokens"
+    )
+    if activations is None:
+        return kernels
+    if multiplies_in_8_bits(weight, activations, capability):
+        return "wgmma on the 8-bit tensor cores"
+    if activations.scale_dtype == E8M0:
+        return f"activations are decoded to bfloat16 first, in an extra pass, then {kernels}"
+    return "activations are decoded to float32 first, which takes the slow mma.sync path at any size"
+
+
+@cache
+def _backend(method: str, device: Device, ptx: str | None) -> MappingBackend:
+    """`ptx` is only a key: the Triton back end reads that setting when it is made."""
+    if method == "cpu":
+        from shared_kernels.cpu.backend import CpuBackend
+
+        return CpuBackend()
+    if method == "cuda":
+        from shared_kernels.cuda.backend import CudaBackend
+
+        return CudaBackend(device.number)
+    from shared_kernels.triton.backend import TritonBackend
+
+    return TritonBackend(device.platform, device.number)
+
+
+@cache
+def device_target(device: Device) -> Target:
+    platform = platform_name(device.platform)
+    try:
+        return Target(platform, _architecture(device), present=True)
+    except (OSError, RuntimeError) as error:
+        return Target(platform, present=True, fault=f"the driver did not answer ({error})")
+
+
+def _architecture(device: Device) -> str | None:
+    if device.platform == "gpu":
+        from shared_kernels.gpu import driver
+
+        return f"sm_{driver.device(device.number).chip.capability}"
+    if device.platform in ("rocm", "dcu"):
+        from shared_kernels.gpu import hip
+
+        return hip.architecture(device.number)
+    return None

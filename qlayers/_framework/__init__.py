@@ -1,0 +1,1 @@
+"""All that qlayers asks of a framework: tensors, ops, modes and host copies."""

@@ -1,0 +1,40 @@
+"""Autocast and graph compilers: what a call asks about them, and how its operands follow autocast."""
+
+from typing import Any, Protocol
+
+from qlayers._framework.protocol import Framework, Tensor
+from shared_kernels.formats import FLOAT_DTYPES
+
+
+class Modes(Protocol):
+    def any(self) -> bool:
+        """Whether autocast is on or a graph is being traced. An ordinary call asks nothing else."""
+
+    def tracing(self) -> bool:
+        """Whether a graph is being traced through the layer's own code."""
+
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        """What the framework's own linear layer would cast x to, if anything."""
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """It keeps gradients."""
+
+    def traceable(self, weight: Any) -> Any:
+        """The weight, or while a graph is traced, something with the same two products."""
+
+
+def follow_autocast(
+    framework: Framework, modes: Modes, dtype: str, x: Any, *others: Any
+) -> tuple[str, list[Any]]:
+    """The dtype that a layer of this `dtype` computes in, and its operands. x may be `(codes, scales)`."""
+    first = x[0] if isinstance(x, tuple) and x else x
+    wanted = modes.autocast_dtype(first) if isinstance(first, framework.tensor_type) else None
+    if wanted is None:
+        return dtype, [x, *others]
+    return wanted, [cast_floats(framework, modes, operand, wanted) for operand in (x, *others)]
+
+
+def cast_floats(framework: Framework, modes: Modes, operand: Any, dtype: str) -> Any:
+    """Anything but a float tensor is left for the usual checks."""
+    is_float = isinstance(operand, framework.tensor_type) and framework.dtype(operand) in FLOAT_DTYPES
+    return modes.cast(operand, dtype) if is_float else operand

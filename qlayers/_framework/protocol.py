@@ -1,0 +1,197 @@
+"""All that qlayers asks of a framework, and the checks that rest on it."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from qlayers._framework.ops import Ops
+from shared_kernels.dlpack import ITEM_BYTES, View
+from shared_kernels.formats import FLOAT_DTYPES
+
+Tensor = Any
+Module = Any
+
+
+class Device(NamedTuple):
+    platform: str  # "cpu", "gpu" for NVIDIA, "xpu", ...
+    number: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.platform == "cpu" else f"{self.platform}:{self.number}"
+
+
+class Scratch(NamedTuple):
+    """Bare memory for one call. It can be given back as soon as the call's kernels are launched."""
+
+    take: Callable[[int, int], int]  # from a size and the current stream to an address
+    give_back: Callable[[int], object]
+
+
+class Framework(Hashable, Protocol):
+    """Dtypes are named as in NumPy."""
+
+    name: str
+    tensor_type: type
+    transposed: bool  # float weights are [K, N]
+    ops: Ops
+
+    def default_device(self) -> Device:
+        """Where the framework's own layers would be built now."""
+
+    def default_dtype(self) -> str: ...
+
+    def named_device(self, device: Any) -> Device:
+        """For anything that the framework takes as a device."""
+
+    def device(self, tensor: Tensor) -> Device: ...
+
+    def on_cpu(self, tensor: Tensor) -> bool:
+        """Unlike `device`, it can be traced."""
+
+    def dtype(self, tensor: Tensor) -> str: ...
+
+    def dtype_name(self, dtype: Any) -> str:
+        """For the framework's own dtype, or a name."""
+
+    def view(self, tensor: Tensor) -> View:
+        """Raises for anything but this framework's tensors."""
+
+    def address(self, tensor: Tensor) -> int:
+        """Its view's pointer."""
+
+    def signature(self, x: Tensor, bias: Tensor | None) -> Hashable:
+        """Equal where views differ in their pointers alone, and much cheaper to get."""
+
+    def stream(self, device: Device) -> int:
+        """The caller's current stream on a GPU."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> Tensor: ...
+
+    def scratch(self, device: Device) -> Scratch | None:
+        """Where that costs the host less than a tensor does."""
+
+    def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
+        """A dense copy outside any autograd graph. `device` is a Device or the framework's own kind."""
+
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        """Copies values in place, across devices and float dtypes."""
+
+    def clear(self, tensor: Tensor) -> None:
+        """Fills with zeros."""
+
+    def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """A view where that is possible. `tensor` itself keeps its strides."""
+
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        """The same memory as another dtype of the same size."""
+
+    def take(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """The entries along `axis` that an int32 vector names. It records no gradient."""
+
+    def all_finite(self, tensor: Tensor) -> bool: ...
+
+    def float_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The framework's own linear, in x's dtype."""
+
+    def parameter(self, tensor: Tensor) -> Tensor:
+        """The same memory as a frozen parameter."""
+
+    def mark_changed(self, tensor: Tensor) -> None:
+        """Tells autograd that a kernel wrote to it, so that a graph which kept it refuses a backward pass."""
+
+    def needs_gradient(self, x: Tensor, bias: Tensor | None) -> bool: ...
+
+    def with_gradient(
+        self,
+        forward: Callable[[Tensor, Tensor | None], Tensor],
+        dequantize: Callable[[str], Tensor],
+        x: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        """`forward(x, bias)`, recorded so that gradients reach x and bias."""
+
+
+class Models(Protocol):
+    """How a framework's models are walked and changed."""
+
+    module_type: type
+    linear_type: type[Module]
+
+    def children(self, module: Module) -> Iterable[tuple[str, Module]]:
+        """Every name, even where two hold the same module."""
+
+    def own_tensors(self, module: Module) -> Iterable[Tensor]: ...
+
+    def address(self, tensor: Tensor) -> int:
+        """Equal for tensors that are tied."""
+
+    def obstacle(self, linear: Module) -> str | None:
+        """Why replacing this float linear would change what the model does, if it would."""
+
+    def replace(self, parent: Module, name: str, layer: Module) -> None: ...
+
+    def finish(self, model: Module) -> None:
+        """Adapts a model whose linears were replaced."""
+
+    def reads_only_stacked_experts(self, model: Module) -> bool:
+        """Whether it is a transformers model whose loader cannot take experts one by one."""
+
+
+def filled(framework: Framework, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Tensor:
+    """A one-byte dtype takes 0, or NaN, which sets every bit."""
+    if device.platform == "meta":
+        return framework.empty(shape, dtype, device)
+    like = framework.empty((1,), "uint8", device)
+    if ITEM_BYTES[dtype] > 1:
+        return framework.ops.full(shape, value, dtype, like)
+    octets = framework.ops.full(shape, 255 if value else 0, "uint8", like)
+    return octets if dtype == "uint8" else framework.reinterpret(octets, dtype)
+
+
+def check_tensor(
+    framework: Framework, tensor: Tensor, name: str, dtypes: Sequence[str], device: Device | None = None
+) -> None:
+    if not isinstance(tensor, framework.tensor_type):
+        given = f"{type(tensor).__module__.partition('.')[0]}.{type(tensor).__name__}"
+        raise TypeError(f"{name} must be a {framework.name} tensor, got {given}")
+    if (dtype := framework.dtype(tensor)) not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(dtypes)}, got {dtype}")
+    if device is not None and framework.device(tensor) != device:
+        raise ValueError(f"{name} must be on the weight's device {device}, got {framework.device(tensor)}")
+
+
+def check_shape(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
+    if list(tensor.shape) != list(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def float_dtype(framework: Framework, option: str, dtype: Any) -> str:
+    if (name := framework.dtype_name(dtype)) not in FLOAT_DTYPES:
+        raise TypeError(f"{option} must be {' or '.join(FLOAT_DTYPES)}, got {name}")
+    return name
+
+
+class Lazy(Protocol):
+    def holds_back(self) -> bool:
+        """Whether a layer that is built now, with no device named, goes on the meta device."""
+
+    def home(self, first: Device) -> Device:
+        """Where such a layer gets its memory, if its first tensor is on this device."""
+
+    def lacks_memory(self, tensor: Tensor) -> bool: ...
+
+    def materialize(self, placeholder: Tensor, memory: Tensor) -> Tensor:
+        """What takes the placeholder's place, which may be the placeholder itself."""
+
+    def computed_buffers(self, module: Module, ancestors: list[Module]) -> dict[str, Tensor]:
+        """Those of the module's buffers that the model knows how to compute. It changes nothing."""
+
+
+def initial_device(framework: Framework, lazy: Lazy, named: Any) -> Device:
+    """Of a layer that is built empty, from its `device` argument."""
+    if named is None:
+        return Device("meta") if lazy.holds_back() else framework.default_device()
+    return named if isinstance(named, Device) else framework.named_device(named)
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

@@ -1,0 +1,101 @@
+"""The product of two experts' weights with their tokens, however the weights are held."""
+
+from typing import NamedTuple
+
+from qlayers._engines.engine import check_operands
+from qlayers._engines.experts import ExpertWeights
+from qlayers._framework.protocol import Framework, Tensor
+from qlayers._ops.mot import mot_linear
+from qlayers._weight.weight import EngineWeight
+from shared_kernels.formats import FLOAT_DTYPES
+
+Lists = tuple[Tensor, Tensor]  # the text's tokens, and the image's
+
+
+class Expert(NamedTuple):
+    weight: EngineWeight
+    bias: Tensor | None
+
+    def giving(self, dtype: str) -> "Expert":
+        """With the bias in the result's dtype. One that no result can have is left for the usual checks."""
+        framework, bias = self.weight._framework, self.bias
+        if bias is None or dtype == framework.dtype(bias) or dtype not in FLOAT_DTYPES:
+            return self
+        return Expert(self.weight, framework.copy(bias, dtype=dtype))
+
+    def operand(self) -> ExpertWeights:
+        weight = self.weight
+        return ExpertWeights(weight._engine, weight._resident, self.bias, weight._input_scale)
+
+
+def routed_linear(x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
+    """What `mot_linear` returns: y, and each token's expert. Gradients reach x and the biases."""
+    framework = text.weight._framework
+    if _fit_one_launch(text.weight, vae.weight):
+        y, ids = mot_linear(text.weight._stored_columns(x), lists, (text.operand(), vae.operand()))
+    else:
+        for weight, bias in text, vae:
+            check_operands(framework, weight._device, weight.out_features, weight.in_features, x, bias)
+        inputs = text.weight._stored_columns(x), vae.weight._stored_columns(x)
+        y, ids = _one_at_a_time(inputs, lists, text, vae)
+    if framework.needs_gradient(x, text.bias) or framework.needs_gradient(x, vae.bias):
+        # y is recorded as each expert's dense product, and the choice hands each its own tokens' gradients.
+        text_y, vae_y = (
+            framework.with_gradient(lambda *_: framework.copy(y), weight._for_backward(), x, bias)
+            for weight, bias in (text, vae)
+        )
+        return by_expert(framework, ids, text_y, vae_y), ids
+    return y, ids
+
+
+def routed_quantized_linear(
+    x: tuple[Tensor, ...], lists: Lists, text: Expert, vae: Expert, dtype: str
+) -> tuple[Tensor, Tensor]:
+    """`routed_linear` for `(codes, scales)`, which pass no gradients."""
+    framework, rows = text.weight._framework, text.weight._stored_rows(x, dtype)
+    if _fit_one_launch(text.weight, vae.weight):
+        y, ids = mot_linear(rows, lists, (text.operand(), vae.operand()))
+    else:
+        y, ids = _one_at_a_time((rows, vae.weight._stored_rows(x, dtype)), lists, text, vae)
+    leading = tuple(x[0].shape[:-1])
+    return framework.reshape(y, (*leading, y.shape[-1])), framework.reshape(ids, leading)
+
+
+def by_expert(framework: Framework, ids: Tensor, text: Tensor | None, vae: Tensor | None) -> Tensor:
+    """Each token's row of its expert's `[..., N]` or `[N]`, and zeros if it has none. It keeps gradients."""
+    ops, some = framework.ops, vae if text is None else text
+    assert some is not None
+    dtype, owners = framework.dtype(some), framework.reshape(ids, (*ids.shape, 1))
+    # On the CPU, Paddle cannot choose among 16-bit floats.
+    widens = dtype != "float32" and framework.on_cpu(ids)
+    rows = ops.full((1,), 0, "float32" if widens else dtype, ids)
+    for expert, values in enumerate((text, vae)):
+        if values is not None:
+            chosen = owners == ops.full((1,), expert, "int32", ids)
+            rows = ops.where(chosen, ops.cast(values, "float32") if widens else values, rows)
+    return ops.cast(rows, dtype) if widens else rows
+
+
+def _fit_one_launch(text: EngineWeight, vae: EngineWeight) -> bool:
+    """A reload may change an act-order weight's columns under a captured graph, so those never do."""
+    return (
+        text._engine.matrix == vae._engine.matrix
+        and text.method.name == vae.method.name
+        and (text._input_scale is None) == (vae._input_scale is None)
+        and not (text._act_order or vae._act_order)
+        and text._spec.offset == vae._spec.offset
+    )
+
+
+def _one_at_a_time(
+    inputs: tuple[Tensor, Tensor], lists: Lists, text: Expert, vae: Expert
+) -> tuple[Tensor, Tensor]:
+    """Each launch still multiplies only its own expert's tokens."""
+    framework = text.weight._framework
+    nobody = framework.empty((0,), "int32", text.weight._device)
+    (text_y, text_ids), (vae_y, vae_ids) = (
+        mot_linear(x, own, (expert.operand(),) * 2)
+        for x, expert, own in zip(inputs, (text, vae), ((lists[0], nobody), (nobody, lists[1])), strict=True)
+    )
+    ids = framework.ops.maximum(text_ids, vae_ids)
+    return by_expert(framework, ids, text_y, vae_y), ids

@@ -1,0 +1,1 @@
+"""Walking a model: choosing and swapping layers, giving them memory, and warming them up."""

@@ -1,0 +1,149 @@
+"""transformers' modules of fused experts, and the `FusedMoE`s that take their place."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import inf
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from qlayers._config.config import QuantConfig
+from qlayers._engines.fallback.experts import join
+from qlayers._framework.arrays import workspace
+from qlayers._framework.host import to_array, to_tensor
+from qlayers._framework.protocol import Device, Framework, Models, Module, Tensor
+from qlayers._layers.moe.layer import MoEMixin
+from shared_kernels.formats import FLOAT_DTYPES, ceil_div
+from shared_kernels.mapping import Gate, GateFunction
+
+WEIGHTS, BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
+_PROBES = 1024
+
+
+class Layout(NamedTuple):
+    """How a module holds its experts, and what it computes."""
+
+    num_experts: int
+    hidden: int
+    intermediate: int
+    transposed: bool  # matrices are [K, N]
+    interleaved: bool  # gate and up rows alternate
+    has_bias: bool
+    gate: Gate
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return WEIGHTS + BIASES * self.has_bias
+
+    def parts(self, module: Module) -> Iterator[tuple[str, str, Tensor]]:
+        """Views of all experts' `[N, K]` matrices and biases, by `FusedMoE`'s parameter and shard id."""
+        for name, own in zip(("w13_weight", "w2_weight", "w13_bias", "w2_bias"), self.names, strict=False):
+            tensor, size = getattr(module, own).detach(), self.intermediate
+            tensor = tensor.mT if self.transposed and own in WEIGHTS else tensor
+            if name.startswith("w2"):
+                yield name, "w2", tensor
+            else:
+                yield name, "w1", tensor[:, 0::2] if self.interleaved else tensor[:, :size]
+                yield name, "w3", tensor[:, 1::2] if self.interleaved else tensor[:, size:]
+
+    def options(self, module: Module) -> dict[str, Any]:
+        """For a layer that stands in for the module."""
+        return {
+            "num_experts": self.num_experts,
+            "top_k": min(getattr(module.config, "num_experts_per_tok", None) or 1, self.num_experts),
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "params_dtype": module.gate_up_proj.dtype,
+            "has_bias": self.has_bias,
+            "activation": self.gate.function,
+            "swiglu_limit": self.gate.limit,
+            "disable_tp": True,
+        }
+
+
+def holds_fused_experts(models: Models, module: Module) -> bool:
+    """Of any kind, known or not."""
+    if isinstance(module, MoEMixin) or "expert" not in type(module).__name__.lower():
+        return False
+    return any(tensor.ndim == 3 for tensor in models.own_tensors(module))
+
+
+def layout_of(framework: Framework, models: Models, module: Module) -> Layout | str:
+    """Or why no `FusedMoE` can stand in for the module."""
+    # transformers' decorator vouches that its own generic forward does the same as the class's.
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__")
+    if home != "transformers.integrations.moe" or "forward" in vars(module):
+        return f"{type(module).__name__} is not a kind of experts that is known"
+    if not getattr(module, "has_gate", True):
+        return "its experts have no gate"
+    if obstacle := models.obstacle(module):
+        return obstacle
+    names = WEIGHTS + BIASES * module.has_bias
+    extra = getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False)
+    if extra or module.state_dict().keys() != set(names):
+        return f"it holds or does more than {', '.join(names)}"
+    tensors = [getattr(module, name) for name in names]
+    kinds = {(framework.dtype(tensor), framework.device(tensor)) for tensor in tensors}
+    if len(kinds) > 1 or kinds.pop()[0] not in FLOAT_DTYPES or any(hasattr(t, "placements") for t in tensors):
+        return f"its tensors are not all whole, on one device and in one of {', '.join(FLOAT_DTYPES)}"
+    order = -1 if module.is_transposed else 1
+    count, (hidden, intermediate) = len(module.down_proj), module.down_proj.shape[1:][::order]
+    if tuple(module.gate_up_proj.shape) != (count, *(2 * intermediate, hidden)[::order]):
+        return "its inputs and outputs differ in size"
+    if (found := _find_gate(framework, module, intermediate)) is None:
+        return "its gate is none of those that FusedMoE has"
+    return Layout(count, hidden, intermediate, module.is_transposed, found[0], module.has_bias, found[1])
+
+
+class Conversion(NamedTuple):
+    """Quantizes a module of this layout. It holds no reference to it, so that it is freed once replaced."""
+
+    layer_type: type[MoEMixin]
+    layout: Layout
+    config: QuantConfig
+    method: str | None
+    path: str
+
+    def check(self, module: Module) -> None:
+        """Raises whatever `apply` would, but for a lack of memory."""
+        framework = self.layer_type._framework
+        if (device := framework.device(module.gate_up_proj)).platform == "meta":
+            raise ValueError(f"{self.path} is on the meta device, so it has no values to quantize")
+        projections = self._blank(module, Device("meta"))._projections.values()
+        for name, projection in zip(WEIGHTS, projections, strict=True):
+            projection.check_served(self.config, device)
+            if not framework.all_finite(getattr(module, name)):
+                raise ValueError(f"{self.path}.{name} holds NaN or inf, so it cannot be quantized")
+
+    def apply(self, module: Module) -> Module:
+        layer = self._blank(module, self.layer_type._framework.device(module.gate_up_proj))
+        parts = list(self.layout.parts(module))
+        for expert in range(self.layout.num_experts):  # so that only one is ever staged
+            for name, shard_id, tensor in parts:
+                layer._load(name, tensor[expert], shard_id, expert)
+        layer.process_weights_after_loading()
+        layer.training = module.training
+        return layer
+
+    def _blank(self, module: Module, device: Device) -> Module:
+        options = self.layout.options(module)
+        options.update(method=self.method, prefix=self.path)
+        return self.layer_type(**options, quant_config=self.config, device=device)
+
+
+def _find_gate(framework: Framework, module: Module, width: int) -> tuple[bool, Gate] | None:
+    """By trying it: models spell their gates in many ways. Also says whether its inputs are interleaved."""
+    rng, shape = np.random.default_rng(0), (ceil_div(_PROBES, width), 2 * width)
+    values = (rng.standard_normal(shape) * 10 ** rng.uniform(-1, 4, shape)).astype(np.float32)
+    found = to_array(framework, module._apply_gate(to_tensor(framework, values, Device("cpu"))))
+    limits = [getattr(module, name, None) for name in ("limit", "swiglu_limit")]
+    limits = [float(limit) for limit in limits if isinstance(limit, int | float) and limit > 0]
+    for interleaved, function, limit in product((False, True), get_args(GateFunction), [*limits, inf]):
+        gates, ups = (values[:, 0::2], values[:, 1::2]) if interleaved else np.split(values, 2, 1)
+        sums = to_tensor(framework, np.hstack([gates, ups]), Device("cpu"))
+        with workspace(framework, sums) as space:
+            expected = to_array(framework, join(Gate(function, limit), space.array(sums)).tensor)
+        bound = 1e-5 * (1 + abs(gates).clip(max=limit)) * (1 + abs(ups).clip(max=limit))
+        if found.shape == expected.shape and (abs(found - expected) <= bound).all():
+            return interleaved, Gate(function, limit)
+    return None

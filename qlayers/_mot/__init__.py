@@ -1,1 +1,0 @@
-"""Mixture-of-Transformers linears: text tokens use one weight, and image tokens another."""

@@ -1,0 +1,1 @@
+"""Codes as NumPy arrays: bit fields, column maps, and Paddle's and Machete's layouts."""

@@ -1,1 +1,0 @@
-"""Tensor-parallel layers: who holds what, how it is loaded, and what the ranks exchange."""

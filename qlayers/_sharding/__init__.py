@@ -1,0 +1,1 @@
+"""Which rank holds what, and how its share is cut out and loaded."""

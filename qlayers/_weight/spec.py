@@ -1,0 +1,113 @@
+"""What a weight is besides its tensors, and the names and shapes that follow from that."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from qlayers._config.config import QuantConfig, activation_format, weight_format
+from qlayers._engines.engine import Engine
+from qlayers._engines.selection import make_engine
+from qlayers._framework.protocol import Device, Framework, Tensor
+from qlayers._packing.columns import stored_shape
+from shared_kernels.backend import Matrix
+from shared_kernels.formats import WHOLE, Format, QuantTensors, TensorSpec, unquantized_format
+
+G_IDX = "weight_g_idx"  # for act-order: each column's group
+# Every name that a weight's tensors can have in a state dict.
+NAMES = (
+    "weight",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_zero_point",
+    "weight_outer_scale",
+    "input_scale",
+    G_IDX,
+)
+State = Mapping[str, Tensor]
+
+
+class ScaleLayout(NamedTuple):
+    """How the scales of a shard lie, which can differ from how its config's do."""
+
+    block: tuple[int, int]
+    outer_by_row: bool
+    offset: int  # columns of the first block that belong to other ranks
+    span: int  # columns that the scales cover: with act-order, the whole layer's
+
+
+class WeightSpec(NamedTuple):
+    """All there is to a weight besides its tensors."""
+
+    framework: Framework
+    config: QuantConfig | None
+    n: int
+    k: int
+    dtype: str  # of the float weight that it came from
+    forced: str | None = None  # the method that the user asked for
+    scale_layout: ScaleLayout | None = None  # None: as the config says
+
+    @property
+    def layer(self) -> str:
+        return "linear"
+
+    @property
+    def offset(self) -> int:
+        return self.scale_layout.offset if self.scale_layout else 0
+
+    @property
+    def span(self) -> int:
+        return self.scale_layout.span if self.scale_layout else self.k
+
+    def format(self, scale_dtype: str) -> Format:
+        """Of the state dict."""
+        assert self.config
+        format = weight_format(self.config, scale_dtype)
+        if self.scale_layout is None:
+            return format
+        return replace(format, block=self.scale_layout.block, outer_by_row=self.scale_layout.outer_by_row)
+
+    def state_specs(self, scale_dtype: str, act_order: bool = False) -> dict[str, TensorSpec]:
+        """The tensors of the state dict."""
+        if self.config is None:
+            shape = (self.k, self.n) if self.framework.transposed else (self.n, self.k)
+            return {"weight": TensorSpec(shape, self.dtype)}
+        format = self.format(scale_dtype)
+        codes = format.tensor_specs(self.n, self.k).codes
+        specs = self.by_name(format.tensor_specs(self.n, self.span)._replace(codes=codes))
+        if self.config.input_scale is not None:
+            specs["input_scale"] = TensorSpec((1,), "float32")
+        if act_order:
+            specs[G_IDX] = TensorSpec((self.k,), "int32")
+        return specs
+
+    def engine(self, device: Device, scale_dtype: str, act_order: bool = False) -> Engine:
+        """For the matrix as it is stored, which a column map makes wider."""
+        format, width = self.format(scale_dtype) if self.config else unquantized_format(self.dtype), self.k
+        if act_order or self.offset:
+            group, width = stored_shape(self.k, format.block[1], self.offset, self.span)
+            format = replace(format, block=(format.block[0], group))
+        matrix = Matrix(format, self.n, width, activation_format(self.config) if self.config else None)
+        return make_engine(self.framework, device, matrix, self.config, self.forced, self.layer)
+
+    def tensor_names(self) -> QuantTensors[str]:
+        # Block FP8 checkpoints have always called their scales so, though they multiply.
+        inverse = self.config and self.config.name == "block_wise_fp8"
+        return QuantTensors("weight", "weight_scale" + ("_inv" if inverse else ""), *NAMES[3:5])
+
+    def by_name(self, tensors: QuantTensors[Any]) -> dict[str, Any]:
+        named = zip(self.tensor_names().present(), tensors, strict=True)
+        return {name: tensor for name, tensor in named if tensor is not None}
+
+
+class MoTWeightSpec(WeightSpec):
+    """Its method is chosen for a row mapping, and an engine holds its weight even if that is float."""
+
+    @property
+    def layer(self) -> str:
+        return "mot"
+
+
+def check_act_order(config: QuantConfig | None, name: str) -> None:
+    if not config or not config.name.startswith("wint") or config.group_size == WHOLE:
+        given = f"{config.name} with group_size={config.group_size}" if config else "an unquantized layer"
+        raise ValueError(f"{name} needs wint4 or wint8 with groups, not {given}")

@@ -1,0 +1,160 @@
+"""Tiles of the plain layout: the one decoder that all kernels use, and its inverse.
+
+`rows` is a column of indices, `[R, 1]`. A tile of codes starts at a multiple of its width.
+"""
+
+import triton
+import triton.language as tl
+
+from shared_kernels.triton.kernels.numbers import decode, decode_scale
+from shared_kernels.triton.operands import Quantized, Strided
+
+
+@triton.jit
+def at(matrix: Strided, rows: tl.tensor, columns: tl.tensor, DENSE_ROWS: tl.constexpr) -> tl.tensor:
+    offsets = columns if DENSE_ROWS else columns * matrix.column_stride
+    return matrix.pointer + rows * matrix.row_stride + offsets
+
+
+@triton.jit
+def own_tile(columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and the first column of this program's tile."""
+    across = tl.cdiv(columns, WIDTH)
+    tile = tl.program_id(0)
+    return tile // across * HEIGHT + tl.arange(0, HEIGHT)[:, None], tile % across * WIDTH
+
+
+@triton.jit
+def inside(matrix: Quantized, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return (rows < matrix.rows) & (columns < matrix.columns)
+
+
+@triton.jit
+def _block_of(index: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    return index * 0 if SIDE == 0 else index // SIDE
+
+
+@triton.jit
+def _load_per_block(
+    matrix: Quantized, tensor: Strided, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr
+) -> tl.tensor:
+    # Past an edge the last block is read again, which costs less than a mask.
+    band = _block_of(tl.minimum(rows, matrix.rows - 1), CODEC.block_rows)
+    block = _block_of(tl.minimum(columns, matrix.columns - 1), CODEC.block_columns)
+    return tl.load(at(tensor, band, block, False))
+
+
+@triton.jit
+def load_scales(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """The float32 scales of the elements at these indices, which may have any shapes."""
+    return decode_scale(_load_per_block(matrix, matrix.scales, rows, columns, CODEC), CODEC)
+
+
+@triton.jit
+def load_zeros(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    return _load_per_block(matrix, matrix.zeros, rows, columns, CODEC)
+
+
+@triton.jit
+def load_outer(matrix: Quantized, rows: tl.tensor) -> tl.tensor:
+    return tl.load(matrix.outer + tl.minimum(rows, matrix.rows - 1) * matrix.outer_stride)
+
+
+@triton.jit
+def _bytes_at(
+    matrix: Quantized, rows: tl.tensor, places: tl.tensor, BITS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Addresses of bytes of codes, and which of them exist."""
+    if BITS == 8:
+        exists = places < matrix.columns
+    elif BITS == 4:
+        exists = places * 2 < matrix.columns
+    else:
+        exists = places * 4 < matrix.columns * 3
+    return matrix.codes + rows * matrix.code_stride + places[None, :], (rows < matrix.rows) & exists[None, :]
+
+
+@triton.jit
+def _load_bytes(matrix: Quantized, rows: tl.tensor, places: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    addresses, mask = _bytes_at(matrix, rows, places, BITS)
+    return tl.load(addresses, mask, other=0)
+
+
+@triton.jit
+def _store_bytes(
+    matrix: Quantized, rows: tl.tensor, places: tl.tensor, values: tl.tensor, BITS: tl.constexpr
+) -> None:
+    addresses, mask = _bytes_at(matrix, rows, places, BITS)
+    tl.store(addresses, values.to(tl.uint8), mask)
+
+
+@triton.jit
+def load_codes(
+    matrix: Quantized,
+    rows: tl.tensor,
+    start: tl.tensor,
+    zero_columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `decode(code) - zero`, exact in float16 and in bfloat16, and finite past the edges.
+
+    `zero_columns` is `start` for a tile within one block, and otherwise all its columns.
+    """
+    ELEMENT: tl.constexpr = CODEC.element
+    BITS: tl.constexpr = ELEMENT.bits
+    if BITS == 8:
+        fields = _load_bytes(matrix, rows, start + tl.arange(0, WIDTH), BITS)
+    elif BITS == 4:
+        pairs = _load_bytes(matrix, rows, start // WIDTH * (WIDTH // 2) + tl.arange(0, WIDTH // 2), BITS)
+        fields = tl.interleave(pairs & 15, pairs >> 4)
+    else:
+        places = (start // 4 + tl.arange(0, WIDTH // 4)) * 3
+        low = _load_bytes(matrix, rows, places, BITS)
+        middle = _load_bytes(matrix, rows, places + 1, BITS)
+        high = _load_bytes(matrix, rows, places + 2, BITS)
+        evens = tl.interleave(low, middle >> 4 | high << 4)
+        odds = tl.interleave(low >> 6 | middle << 2, high >> 2)
+        fields = tl.interleave(evens, odds) & 63
+    values = decode(fields, ELEMENT)
+    if CODEC.zero_point:
+        values -= load_zeros(matrix, rows, zero_columns, CODEC).to(tl.float16)
+    return values
+
+
+@triton.jit
+def load_floats(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """A tile of an unquantized matrix, with zeros past the edges."""
+    starts = matrix.codes + rows * matrix.code_stride
+    if CODEC.element.bits == 32:
+        floats = starts.to(tl.pointer_type(tl.float32))
+    elif CODEC.element.exponent == 8:
+        floats = starts.to(tl.pointer_type(tl.bfloat16))
+    else:
+        floats = starts.to(tl.pointer_type(tl.float16))
+    return tl.load(floats + columns, inside(matrix, rows, columns), other=0.0)
+
+
+@triton.jit
+def _deinterleave(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+@triton.jit
+def store_fields(
+    matrix: Quantized, rows: tl.tensor, start: tl.tensor, fields: tl.tensor, BITS: tl.constexpr
+) -> None:
+    """Writes a tile of int32 fields as bit streams."""
+    WIDTH: tl.constexpr = fields.shape[1]
+    if BITS == 8:
+        _store_bytes(matrix, rows, start + tl.arange(0, WIDTH), fields, BITS)
+    else:
+        evens, odds = _deinterleave(fields)
+        pairs = evens | odds << BITS
+        if BITS == 4:
+            _store_bytes(matrix, rows, start // WIDTH * (WIDTH // 2) + tl.arange(0, WIDTH // 2), pairs, BITS)
+        else:
+            first, second = _deinterleave(pairs)
+            places = (start // 4 + tl.arange(0, WIDTH // 4)) * 3
+            for byte in tl.static_range(3):
+                _store_bytes(matrix, rows, places + byte, (first | second << 12) >> 8 * byte, BITS)

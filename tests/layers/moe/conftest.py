@@ -1,0 +1,4 @@
+from tests.layers.parallel.conftest import (
+    host_kit,  # noqa: F401
+    storage_kit,  # noqa: F401
+)

@@ -1,1 +1,0 @@
-from tests.parallel.conftest import host_kit, storage_kit  # noqa: F401
