@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, overload
 
-from qlayers._config.schemes import ACTIVATION_ALIASES, ACTIVATIONS, ALIASES, ELEMENTS, SCHEMES
+from qlayers._config.schemes import ACTIVATION_ALIASES, ACTIVATIONS, ALIASES, ELEMENTS, SCHEMES, Scheme
 from shared_kernels.formats import E8M0, Format, ScaleRounding
 
 _SCALE_RANGE = 2.0**-126, 2.0**127  # of a normal float32
@@ -36,6 +36,10 @@ class QuantConfig:
                 )
             if type(scale) is not float or not _SCALE_RANGE[0] <= scale <= _SCALE_RANGE[1]:
                 raise ValueError(f"input_scale must be a positive, finite number, not {scale!r}")
+
+    @property
+    def _scheme(self) -> Scheme:
+        return SCHEMES[self.name]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `get_config` takes back, in any process."""
@@ -99,7 +103,7 @@ def with_scale_of(config: QuantConfig | None, other: QuantConfig | None) -> Quan
 
 
 def weight_format(config: QuantConfig, float_dtype: str) -> Format:
-    scheme = SCHEMES[config.name]
+    scheme = config._scheme
     format = Format(
         ELEMENTS[config.element],
         (scheme.block_rows, config.group_size),
@@ -117,7 +121,7 @@ def activation_format(config: QuantConfig) -> Format | None:
     # Activations of the weight's own kind follow its element and its rounding.
     if config.activations == config.name:
         format = replace(format, element=ELEMENTS[config.element])
-    if config.activations in (config.name, SCHEMES[config.name].activations):
+    if config.activations in (config.name, config._scheme.activations):
         format = _rounded(format, config.scale_rounding)
     return format
 
@@ -134,7 +138,7 @@ def _choices(name: str) -> dict[str, tuple[Any, ...]]:
     return {
         "element": scheme.elements,
         "group_size": scheme.group_sizes,
-        "symmetric": (True, False) if scheme.scale_dtype is None else (True,),
+        "symmetric": (True, False) if scheme.is_affine else (True,),
         "scale_rounding": scheme.roundings,
         "activations": tuple(dict.fromkeys([scheme.activations, None, *ACTIVATIONS])),
     }

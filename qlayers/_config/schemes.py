@@ -31,6 +31,11 @@ class Scheme:
     outer_scale: bool = False
     activations: str | None = None
 
+    @property
+    def is_affine(self) -> bool:
+        """Integer codes under scales of any float dtype, which may have zero points and act-order."""
+        return self.scale_dtype is None
+
 
 SCHEMES = {
     "wint8": Scheme(("int8",), (WHOLE, 32, 64, 128), scale_dtype=None),

@@ -108,6 +108,6 @@ class MoTWeightSpec(WeightSpec):
 
 
 def check_act_order(config: QuantConfig | None, name: str) -> None:
-    if not config or not config.name.startswith("wint") or config.group_size == WHOLE:
+    if not config or not config._scheme.is_affine or config.group_size == WHOLE:
         given = f"{config.name} with group_size={config.group_size}" if config else "an unquantized layer"
         raise ValueError(f"{name} needs wint4 or wint8 with groups, not {given}")

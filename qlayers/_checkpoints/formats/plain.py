@@ -23,7 +23,7 @@ class Plain(NamedTuple):
 
     def with_zero_points(self) -> "Plain":
         """GPTQ's layers lose theirs where all are 0, which need not be so in every part that is fused."""
-        if self.tensors.zeros is not None or not self.config.name.startswith("wint"):
+        if self.tensors.zeros is not None or not self.config._scheme.is_affine:
             return self
         tensors = self.tensors._replace(zeros=np.zeros_like(self.tensors.scales, np.int8))
         return self._replace(config=get_config(self.config, symmetric=False), tensors=tensors)

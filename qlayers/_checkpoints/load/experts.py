@@ -147,7 +147,7 @@ class _ProjectionFill:
             has_zeros |= plain.tensors.zeros is not None
         assert first
         self._config = (first.plain.with_zero_points() if has_zeros else first.plain).config
-        if self._config.name.startswith("wint"):
+        if self._config._scheme.is_affine:
             self._scale_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def _pieces(self, expert: int) -> list[Piece]:

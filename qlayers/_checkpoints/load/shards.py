@@ -86,7 +86,7 @@ class Fill:
         stage.spec.engine(self._device, dtype, self._act_order)  # raises if none serves
         # Scales that were loaded before hold these exactly only in the same dtype, or in float32.
         fits = not layer._stage.fixed or layer._stage.scale_dtype in (dtype, "float32")
-        self._anew = config.name.startswith("wint") and not fits
+        self._anew = config._scheme.is_affine and not fits
 
     def _pieces(self) -> list[Piece]:
         return [piece.for_stage(self._layer._stage) for piece in self._origins.pieces(self._path)]
