@@ -1,7 +1,7 @@
 """All that qlayers asks of a framework, and the checks that rest on it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from qlayers._framework.ops import Ops
 from shared_kernels.dlpack import ITEM_BYTES, View
@@ -9,6 +9,9 @@ from shared_kernels.formats import FLOAT_DTYPES
 
 Tensor = Any
 Module = Any
+# Public signatures use these, which each entry point binds to its framework's own types.
+TensorT = TypeVar("TensorT")
+DTypeT = TypeVar("DTypeT")
 
 
 class Device(NamedTuple):
