@@ -36,7 +36,7 @@ def test_samples_run(torch_cpu, paddle_cpu, tmp_path, page):
 def test_commands_run(tmp_path, monkeypatch, page):
     stand_in_for_hub_model(tmp_path)
     monkeypatch.chdir(tmp_path)
-    lines = re.findall(r"^qlayers (.*)", samples(page, "sh"), re.MULTILINE)
+    lines = re.findall(r"^qlayers (.*)", samples(page, "sh").replace("\\\n", ""), re.MULTILINE)
     assert lines
     for command in (shlex.split(line, comments=True) for line in lines):
         if command[0] in ("doctor", "bench"):  # They take minutes at this size, and have their own tests.

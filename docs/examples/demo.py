@@ -16,6 +16,7 @@ from transformers.utils import logging
 import qlayers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 
 class TorchModel:
@@ -60,9 +61,13 @@ class PaddleModel:
             return self.model(self.paddle.to_tensor(tokens)).numpy()
 
 
-def download(model: str) -> str:
+def download(model: str, revision: str | None = None) -> str:
+    """The default model is pinned, so that its figures can be reproduced."""
+    if Path(model).is_dir():
+        return model
+    revision = revision or (REVISION if model == MODEL else None)
     wanted = ["*.json", "merges.txt", "model.safetensors"]
-    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
+    return snapshot_download(model, revision=revision, allow_patterns=wanted)
 
 
 def chat_prompt(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -104,6 +109,7 @@ def scheme_name(name: str) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Hub name or a folder")
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hub name")
     parser.add_argument("--schemes", nargs="+", default=["wint8", "wint4"], type=scheme_name)
     parser.add_argument("--prompt", default="What is gravity?")
     parser.add_argument("--tokens", type=int, default=32)
@@ -111,7 +117,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     logging.disable_progress_bar()
-    folder = download(options.model)
+    folder = download(options.model, options.revision)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = chat_prompt(tokenizer, options.prompt)
     texts = sample_texts(tokenizer)

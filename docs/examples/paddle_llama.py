@@ -159,6 +159,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description="Answers a prompt, on as many ranks as were started.")
     parser.add_argument("--model", default=MODEL, help="a Hub name or a folder")
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hub name")
     parser.add_argument("--scheme", help="unquantized by default")
     parser.add_argument("--prompt", default="What is gravity?")
     parser.add_argument("--tokens", type=int, default=32)
@@ -166,7 +167,7 @@ def main() -> None:
 
     if distributed.get_world_size() > 1:
         distributed.init_parallel_env()
-    folder = download(options.model)
+    folder = download(options.model, options.revision)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = Llama.from_pretrained(folder, quant_config=options.scheme)
     answer = model.generate(chat_prompt(tokenizer, options.prompt), options.tokens, tokenizer.eos_token_id)

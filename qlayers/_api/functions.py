@@ -93,6 +93,7 @@ class Functions:
         device: Any = None,
         packed_modules_mapping: Mapping[str, Sequence[str]] | None = None,
         paddle_arch: int | None = None,
+        revision: str | None = None,
     ) -> Module:
         """Loads safetensors from a folder or a Hub name into the model, and returns the model.
 
@@ -103,6 +104,7 @@ class Functions:
         The model may be built on the meta device or under `LazyGuard`. It ends up on `device`, if given.
         `packed_modules_mapping` names a fused layer's parts, as in `{"w13": ["w1", "w3"]}`.
         `paddle_arch` is needed for the output of Paddle's `weight_quantize`: the arch that it was made for.
+        `revision` is the branch, tag or commit of a Hub name.
         """
         # Imported late, so that layers run where safetensors is not installed.
         from qlayers._checkpoints.load.loading import load_checkpoint
@@ -116,6 +118,7 @@ class Functions:
             packed_modules_mapping,
             paddle_arch,
             self._experts_type,
+            revision,
         )
         return model
 

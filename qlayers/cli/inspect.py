@@ -25,15 +25,19 @@ _Found = tuple[QuantConfig, list[int], set[str]]  # a layer's config and shape, 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="DIR", help="a folder of safetensors, or a Hub name")
+    parser.add_argument("--revision", metavar="REV", help="the branch, tag or commit of a Hub name")
     parser.add_argument("--reference", metavar="MODEL", help="the float model to measure errors against")
+    parser.add_argument("--reference-revision", metavar="REV", help="the revision of the float model")
     parser.add_argument(
         "--paddle-arch", type=int, metavar="N", help="the arch of Paddle's weight-only layout"
     )
 
 
 def run(arguments: Namespace) -> Report:
-    checkpoint = Checkpoint(arguments.checkpoint, arguments.paddle_arch)
-    reference = open_float(find_folder(arguments.reference)) if arguments.reference else None
+    checkpoint = Checkpoint(arguments.checkpoint, arguments.paddle_arch, arguments.revision)
+    reference = None
+    if arguments.reference:
+        reference = open_float(find_folder(arguments.reference, revision=arguments.reference_revision))
     sizes = {name: entry.end - entry.start for name, entry in checkpoint.tensors.entries.items()}
     total, layers = sum(sizes.values()), []
     stacks = expert_stacks(checkpoint.tensors)

@@ -33,6 +33,7 @@ _COMPANIONS = (
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder of safetensors, or a Hub name")
+    parser.add_argument("--revision", metavar="REV", help="the branch, tag or commit of a Hub name")
     parser.add_argument("--scheme", required=True, metavar="S", help=f"one of {options.SCHEME_NAMES}")
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
     for flag, effect in ("--skip", "stay float"), ("--include", "are quantized, even if in doubt"):
@@ -45,7 +46,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Report:
     config = options.config_from(arguments.scheme, arguments)
-    folder, output = find_folder(arguments.model, *_COMPANIONS), Path(arguments.output).expanduser()
+    folder = find_folder(arguments.model, *_COMPANIONS, revision=arguments.revision)
+    output = Path(arguments.output).expanduser()
     tensors, model_config = open_float(folder), read_config(folder)
     _check_output(output, tensors, arguments.overwrite)
 

@@ -38,8 +38,9 @@ def sizes(model: torch.nn.Module) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=demo.MODEL, help="a Hub name or a folder")
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hub name")
     logging.disable_progress_bar()
-    folder = demo.download(parser.parse_args().model)
+    folder = demo.download(**vars(parser.parse_args()))
     texts = demo.sample_texts(AutoTokenizer.from_pretrained(folder))
 
     model = demo.TorchModel(folder, None)

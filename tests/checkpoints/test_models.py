@@ -116,9 +116,9 @@ def test_a_part_that_the_model_lacks_is_named(kit, rng, tmp_path):
 
 def test_hub_names(kit, rng, tmp_path, monkeypatch):
     model, tensors, weights = stack(kit, rng)
-    repositories = {"owner/model": write(tmp_path, GPTQ, tensors)}
-    hub = SimpleNamespace(snapshot_download=lambda name, allow_patterns: repositories[name])
+    repositories = {("owner/model", "v2"): write(tmp_path, GPTQ, tensors)}
+    hub = SimpleNamespace(snapshot_download=lambda name, revision, **_: repositories[name, revision])
     monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    assert_weights(kit, kit.ql.load_checkpoint(model, "owner/model"), weights)
+    assert_weights(kit, kit.ql.load_checkpoint(model, "owner/model", revision="v2"), weights)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         kit.ql.load_checkpoint(model, "./owner/model")

@@ -131,8 +131,10 @@ def test_gpt2_is_refused_with_the_reason(qlayers, tmp_path):
 
 
 def test_smollm2_from_the_hub_answers_in_plain_transformers(qlayers, tmp_path):
+    from docs.examples import demo
+
     report = qlayers.report(
-        "quantize", "HuggingFaceTB/SmolLM2-135M-Instruct", "--scheme=wint8", "-o", tmp_path
+        "quantize", demo.MODEL, "--revision", demo.REVISION, "--scheme=wint8", "-o", tmp_path
     )
     assert len(report["quantized"]) == 30 * 7
     assert [tensor["name"] for tensor in report["float"]] == ["model.embed_tokens.weight"]

@@ -101,12 +101,13 @@ def test_a_dry_run_reports_the_same_and_writes_nothing(qlayers, source, out):
 
 def test_a_hub_name_brings_its_tokenizer(qlayers, source, out, monkeypatch):
     asked = {}
-    hub = SimpleNamespace(
-        snapshot_download=lambda name, allow_patterns: asked.update({name: allow_patterns}) or source
-    )
+    hub = SimpleNamespace(snapshot_download=lambda name, **options: asked.update({name: options}) or source)
     monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    qlayers("quantize", "owner/model", "--scheme", "wint8", "-o", out)
-    assert {"*.safetensors", "*.txt", "*.model", "*.jinja"} <= set(asked["owner/model"])
+    qlayers("quantize", "owner/model", "--revision=v2", "--scheme", "wint8", "-o", out)
+    assert {"*.safetensors", "*.txt", "*.model", "*.jinja"} <= set(asked["owner/model"]["allow_patterns"])
+    assert asked["owner/model"]["revision"] == "v2"
+    qlayers("inspect", "owner/first", "--revision=v3", "--reference=owner/second", "--reference-revision=v4")
+    assert (asked["owner/first"]["revision"], asked["owner/second"]["revision"]) == ("v3", "v4")
 
 
 def test_the_source_is_never_the_output(qlayers, source, tmp_path):

@@ -11,8 +11,8 @@ LISTING_BYTES = 64 << 20  # for files with a line per tensor
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find_folder(source: str | os.PathLike[str], *also: str) -> Path:
-    """`also` has patterns of further files to fetch from the Hub."""
+def find_folder(source: str | os.PathLike[str], *also: str, revision: str | None = None) -> Path:
+    """`also` has patterns of further files to fetch from the Hub. A folder has no use for `revision`."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path
@@ -23,7 +23,8 @@ def find_folder(source: str | os.PathLike[str], *also: str) -> Path:
     from huggingface_hub import snapshot_download  # which is slow to import
 
     try:
-        return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", *also]))
+        patterns = ["*.json", "*.safetensors", *also]
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
     except OSError as error:
         raise FileNotFoundError(f"there is no folder {source}, and the Hub gave none: {error}") from error
 

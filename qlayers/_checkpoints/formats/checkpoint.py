@@ -51,8 +51,10 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
 
 
 class Checkpoint:
-    def __init__(self, source: str | os.PathLike[str], paddle_arch: int | None = None) -> None:
-        folder = find_folder(source)
+    def __init__(
+        self, source: str | os.PathLike[str], paddle_arch: int | None = None, revision: str | None = None
+    ) -> None:
+        folder = find_folder(source, revision=revision)
         self.tensors = Tensors(folder)
         self._reader: Reader | None = None
         self.transposed = False  # whether float linears are stored [K, N]

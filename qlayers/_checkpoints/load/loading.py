@@ -22,11 +22,12 @@ def load_checkpoint(
     packed: PackedModules | None,
     paddle_arch: int | None,
     experts_type: type[MoEMixin] | None = None,
+    revision: str | None = None,
 ) -> None:
     framework, models = layer_type._framework, layer_type._models
     check_model(layer_type, model, "loaded")
     home = _real_device(framework, device)
-    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source, paddle_arch)
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source, paddle_arch, revision)
     job = LoadContext(layer_type, lazy, checkpoint, home, experts_type)
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
     plan = Plan(job, model, packed)
