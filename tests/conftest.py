@@ -1,5 +1,8 @@
 import os
 import zlib
+from collections import defaultdict
+from functools import cache
+from importlib.util import find_spec
 from math import prod
 
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 from shared_kernels.dlpack import ITEM_BYTES
 from tests.kits import PaddleKit, TorchKit
+from tests.pairs import covering_pairs
 
 FORCED = {
     "framework": {"QLAYERS_METHOD": "framework"},
@@ -25,12 +29,40 @@ GPU_KITS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full", action="store_true", help="run every combination of parameters, not every pair"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # Pairs are chosen among what -k and -m have left.
 def pytest_collection_modifyitems(config, items):
-    """Without a driver, GPU tests are left out; asked for by name, they fail instead of skipping."""
-    if "gpu" in config.option.markexpr or os.path.exists("/dev/nvidiactl"):
-        return
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-    items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    kept = items
+    # Without a driver, GPU tests are left out. Asked for by name, they are not.
+    if "gpu" not in config.option.markexpr and not os.path.exists("/dev/nvidiactl"):
+        kept = [item for item in kept if not item.get_closest_marker("gpu")]
+    kept = set(kept if config.option.full else pairwise(kept))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def pairwise(items):
+    """Cases that will be skipped are chosen apart, so that no pair is left to one of them."""
+    tests = defaultdict(dict)
+    for item in items:
+        if not hasattr(item, "callspec"):
+            yield item
+            continue
+        kits = [value for name, value in item.callspec.params.items() if name.endswith("kit")]
+        runs = all(can_run(*kit[:2]) for kit in kits)
+        tests[item.parent, item.originalname, runs][tuple(item.callspec._idlist)] = item
+    for cases in tests.values():
+        yield from map(cases.get, covering_pairs(cases))
+
+
+@cache
+def can_run(kind, device):
+    return bool(find_spec(kind.name)) and (device == "cpu" or kind(device).available())
 
 
 def make_kit(kind, device, forced, monkeypatch):

@@ -1,0 +1,24 @@
+"""Chooses few cases of a parametrized test, in which every two values still meet.
+
+A fault nearly always needs one value, such as an edge shape, or two, such as a scheme and a back end.
+A test with one or two axes therefore keeps every case.
+"""
+
+import zlib
+from itertools import combinations
+
+
+def covering_pairs(cases):
+    """A subset of `cases`, which are tuples of ids, that has every id and every pair of ids in them."""
+    # Ties go the same way whatever the order of the axes, so that tests share compiled kernels.
+    ordered = sorted(cases, key=lambda case: zlib.crc32(" ".join(sorted(case)).encode()))
+    unmet = {case: set(combinations(enumerate(case), 2)) or {case} for case in ordered}
+    chosen, covered = set(), set()
+    # The greedy choice. What a case would add only falls, so one pass serves for each amount.
+    for amount in range(max(map(len, unmet.values())), 0, -1):
+        for case, pairs in unmet.items():
+            pairs -= covered
+            if len(pairs) == amount:
+                chosen.add(case)
+                covered |= pairs
+    return chosen
