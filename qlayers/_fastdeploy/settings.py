@@ -1,13 +1,22 @@
-"""FastDeploy's environment variables."""
+"""FastDeploy's settings: its configs and its environment variables."""
 
 import os
+from typing import Protocol
 
+from qlayers._config.config import QuantConfig
 from qlayers._engines.selection import device_target
-from qlayers._framework.protocol import Device
+from qlayers._framework.protocol import Device, Module
 from qlayers._packing.paddle_layouts import check_arch
 from shared_kernels.formats import WHOLE
 
 ARCH_FLAG = "FLAGS_weight_only_linear_arch"
+
+
+class FastDeployConfig(Protocol):
+    is_checkpoint_bf16: bool
+    weight_only_linear_arch: int | None
+
+    def _scheme(self, layer: Module, prequantized: bool) -> QuantConfig: ...
 
 
 def flagged_arch() -> int | None:

@@ -9,6 +9,7 @@ from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Tensor, check_tensor
 from qlayers._packing.fields import to_plain
 from qlayers._packing.paddle_layouts import unpack_weight_only
+from qlayers._weight.spec import WeightSpec
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE
 
 _HOST = Device("cpu")
@@ -25,7 +26,7 @@ class Stored(NamedTuple):
 
     @property
     def scale_name(self) -> str:
-        return "weight_scale_inv" if self.config.name == "block_wise_fp8" else "weight_scale"
+        return WeightSpec(self.framework, self.config, 0, 0, "float32").tensor_names().present()[1]
 
     @property
     def names(self) -> dict[str, str]:
@@ -39,7 +40,7 @@ class Stored(NamedTuple):
 
     def codes(self, tensor: Tensor, label: str) -> Tensor:
         framework, element = self.framework, weight_format(self.config, "float32").element
-        if self._is_integer:
+        if self.config._scheme.is_affine:
             _check_matrix(framework, tensor, label, ["int8"])
             arch = stored_arch(self.arch, self.device)
             # Unpacked before it is cut: a slice of Paddle's layout is no slice of the matrix.
@@ -54,16 +55,12 @@ class Stored(NamedTuple):
         values = to_array(self.framework, tensor)
         if self.config.group_size == WHOLE and max(values.shape, default=1) == values.size:
             values = values.reshape(-1)
-        elif self._is_integer or not self.outputs_first:
+        elif self.config._scheme.is_affine or not self.outputs_first:
             values = values.T
         return to_tensor(self.framework, values, _HOST)
 
     def tensor(self, name: str, tensor: Tensor, label: str) -> Tensor:
         return self.codes(tensor, label) if name == "weight" else self.scales(tensor, label)
-
-    @property
-    def _is_integer(self) -> bool:
-        return self.config.element.startswith("int")
 
 
 def _check_matrix(framework: Framework, tensor: Tensor, label: str, dtypes: Sequence[str]) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+from paddle import nn
+
 from paddle_impl.integrations.fastdeploy.linear import LinearMethod
 from paddle_impl.integrations.fastdeploy.moe import MoEMethod
 from qlayers._config.config import QuantConfig, get_config
@@ -22,6 +24,7 @@ class Config:
         self.is_checkpoint_bf16 = is_checkpoint_bf16
 
     def name(self) -> str:
+        """What FastDeploy's `--quantization` calls it."""
         return self._name
 
     @classmethod
@@ -29,7 +32,7 @@ class Config:
         """From a checkpoint's `quantization_config`, to which FastDeploy adds `is_quantized`."""
         return cls(is_checkpoint_bf16=not config.get("is_quantized", False), **cls._options(config))
 
-    def get_quant_method(self, layer: Any) -> LinearMethod | MoEMethod | None:
+    def get_quant_method(self, layer: nn.Layer) -> LinearMethod | MoEMethod | None:
         """For the current device. None for a layer that is neither linear nor MoE."""
         if (kind := layers.kind_of(layer)) is None:
             return None
@@ -46,7 +49,18 @@ class Config:
 
 
 class WeightOnlyConfig(Config):
-    """`algo` is "weight_only_int8" or "weight_only_int4". `group_size` overrides `FD_USE_MACHETE`."""
+    """FastDeploy's `weight_only`: integer weights and float activations.
+
+    Args:
+        algo: "weight_only_int8" or "weight_only_int4".
+        is_checkpoint_bf16: True for a float checkpoint, which is quantized as it loads. Default: False.
+        group_size: Inputs that share a scale: 32, 64, 128, or -1 for all. Default: None, which leaves
+            it to `FD_USE_MACHETE` for float linears, and is -1 otherwise.
+
+    Example:
+        >>> ql.WeightOnlyConfig("weight_only_int4", is_checkpoint_bf16=True).name()
+        'weight_only'
+    """
 
     _name = "weight_only"
     quant_round_type = quant_max_bound = quant_min_bound = 0
@@ -73,6 +87,18 @@ class WeightOnlyConfig(Config):
 
 
 class WINT8Config(WeightOnlyConfig):
+    """FastDeploy's `wint8`: INT8 weights and float activations.
+
+    Args:
+        is_checkpoint_bf16: True for a float checkpoint, which is quantized as it loads. Default: False.
+        group_size: Inputs that share a scale: 32, 64, 128, or -1 for all. Default: None, which leaves
+            it to `FD_USE_MACHETE` for float linears, and is -1 otherwise.
+
+    Example:
+        >>> ql.WINT8Config(is_checkpoint_bf16=True).name()
+        'wint8'
+    """
+
     _name = "wint8"
 
     def __init__(self, is_checkpoint_bf16: bool = False, *, group_size: int | None = None) -> None:
@@ -80,6 +106,18 @@ class WINT8Config(WeightOnlyConfig):
 
 
 class WINT4Config(WeightOnlyConfig):
+    """FastDeploy's `wint4`: INT4 weights and float activations.
+
+    Args:
+        is_checkpoint_bf16: True for a float checkpoint, which is quantized as it loads. Default: False.
+        group_size: Inputs that share a scale: 32, 64, 128, or -1 for all. Default: None, which leaves
+            it to `FD_USE_MACHETE` for float linears, and is -1 otherwise.
+
+    Example:
+        >>> ql.WINT4Config.from_config({"is_quantized": False, "group_size": 64}).group_size
+        64
+    """
+
     _name = "wint4"
 
     def __init__(self, is_checkpoint_bf16: bool = False, *, group_size: int | None = None) -> None:
@@ -87,6 +125,17 @@ class WINT4Config(WeightOnlyConfig):
 
 
 class BlockWiseFP8Config(Config):
+    """FastDeploy's `block_wise_fp8`: FP8 weights with a scale per block, and FP8 activations.
+
+    Args:
+        weight_block_size: Outputs and inputs that share a scale. Only the default, (128, 128), is served.
+        is_checkpoint_bf16: True for a float checkpoint, which is quantized as it loads. Default: False.
+
+    Example:
+        >>> ql.BlockWiseFP8Config(is_checkpoint_bf16=True).name()
+        'block_wise_fp8'
+    """
+
     _name = "block_wise_fp8"
 
     def __init__(
@@ -103,6 +152,18 @@ class BlockWiseFP8Config(Config):
 
 
 class WFP8AFP8Config(Config):
+    """FastDeploy's `wfp8afp8`: FP8 weights with a scale per output, and FP8 activations with one per token.
+
+    Args:
+        activation_scheme: Only the default, "dynamic", is served.
+        weight_block_size: Only the default, (-1, 1), is served.
+        is_checkpoint_bf16: True for a float checkpoint, which is quantized as it loads. Default: False.
+
+    Example:
+        >>> ql.WFP8AFP8Config(is_checkpoint_bf16=True).name()
+        'wfp8afp8'
+    """
+
     _name = "wfp8afp8"
 
     def __init__(
@@ -122,7 +183,16 @@ class WFP8AFP8Config(Config):
 
 
 class TensorWiseFP8Config(Config):
-    """For float checkpoints alone."""
+    """FastDeploy's `tensor_wise_fp8`: FP8 weights and activations with one scale each.
+
+    Args:
+        is_checkpoint_bf16: Default: True. Quantized checkpoints of this name expect a Hadamard rotation
+            of the input, and are refused when a layer is built.
+
+    Example:
+        >>> ql.TensorWiseFP8Config().name()
+        'tensor_wise_fp8'
+    """
 
     _name = "tensor_wise_fp8"
 

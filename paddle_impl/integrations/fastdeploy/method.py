@@ -1,7 +1,7 @@
 """What the linear and the MoE method share. Each keeps its weights in `layer.quantized`, a layer of ours."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -10,13 +10,11 @@ from paddle import Tensor, nn
 from paddle_impl.layers import Linear
 from qlayers._config.config import QuantConfig
 from qlayers._engines.selection import device_target, select_method
+from qlayers._fastdeploy.settings import FastDeployConfig
 from qlayers._fastdeploy.stored import Stored
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Device
 from shared_kernels.dlpack import ITEM_BYTES
-
-if TYPE_CHECKING:
-    from paddle_impl.integrations.fastdeploy.configs import Config
 
 FRAMEWORK = Linear._framework
 
@@ -26,7 +24,7 @@ class QuantMethod:
 
     _kind: ClassVar[str]
 
-    def __init__(self, quant_config: "Config", scheme: QuantConfig) -> None:
+    def __init__(self, quant_config: FastDeployConfig, scheme: QuantConfig) -> None:
         self.quant_config, self.scheme, self._device = quant_config, scheme, FRAMEWORK.default_device()
         platform, architecture = device_target(self._device)[:2]
         self.method = select_method(scheme, platform, architecture=architecture, layer=self._kind)

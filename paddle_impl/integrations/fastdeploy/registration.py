@@ -23,7 +23,14 @@ _CONFIGS = {config._name: config for config in (*_USUAL, configs.TensorWiseFP8Co
 def register_fastdeploy(names: str | Iterable[str] | None = None) -> None:
     """From now on, FastDeploy in this process uses qlayers for these quantization names and no others.
 
-    The default is all that qlayers has, but for "tensor_wise_fp8".
+    Call it before FastDeploy parses its config. A server does so in each process with `FD_PLUGINS=qlayers`.
+
+    Args:
+        names: Values of FastDeploy's `--quantization`. `[]` gives them all back. Default: None, which is
+            all that qlayers has but "tensor_wise_fp8".
+
+    Example:
+        >>> ql.register_fastdeploy(["wint4", "wint8"])  # doctest: +SKIP
     """
     if names is None:
         names = [config._name for config in _USUAL]
