@@ -1,5 +1,7 @@
 """qlayers for PaddlePaddle."""
 
+import paddle as _paddle
+
 from paddle_impl.graphs.calls import recordable as _recordable
 from paddle_impl.integrations.fastdeploy.configs import (
     BlockWiseFP8Config,
@@ -63,12 +65,13 @@ __all__ = [
     "warmup",
 ]
 
-functional = _Functional(Linear._framework)
+functional: _Functional[_paddle.Tensor, _paddle.dtype] = _Functional(Linear._framework)
 
-_functions = _Functions(Linear, _Lazy())
+_functions: _Functions[_paddle.Tensor, _paddle.dtype] = _Functions(Linear, _Lazy())
 export_weight = _functions.export_weight
 import_weight = _functions.import_weight
-linear = _recordable(_functions.linear)
+linear = _functions.linear  # A type checker keeps this signature.
+linear = _recordable(linear)
 load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model

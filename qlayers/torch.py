@@ -1,6 +1,8 @@
 """qlayers for PyTorch."""
 
-from typing import Any as _Any
+import typing as _typing
+
+import torch as _torch
 
 from qlayers import get_config
 from qlayers._api.functional import Functional as _Functional
@@ -52,7 +54,7 @@ __all__ = [
 
 functional = _outside_graphs(_Functional(Linear._framework))
 
-_functions = _Functions(Linear, _Lazy(), _FusedExperts)
+_functions: _Functions[_torch.Tensor, _torch.dtype] = _Functions(Linear, _Lazy(), _FusedExperts)
 export_weight = _functions.export_weight
 import_weight = _functions.import_weight
 linear = _functions.linear
@@ -62,11 +64,14 @@ quantize_model = _functions.quantize_model
 save_checkpoint = _functions.save_checkpoint
 warmup = _functions.warmup
 
+if _typing.TYPE_CHECKING:  # A checker would let a module with `__getattr__` have any name.
+    from torch_impl.integrations.transformers import QLayersConfig as QLayersConfig
+else:
 
-def __getattr__(name: str) -> _Any:
-    """`QLayersConfig` needs transformers, so it is imported on first use and left out of `__all__`."""
-    if name != "QLayersConfig":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from torch_impl.integrations.transformers import QLayersConfig
+    def __getattr__(name: str) -> type:
+        """`QLayersConfig` needs transformers, so it is imported on first use and left out of `__all__`."""
+        if name != "QLayersConfig":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from torch_impl.integrations.transformers import QLayersConfig
 
-    return QLayersConfig
+        return QLayersConfig

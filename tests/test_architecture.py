@@ -40,7 +40,7 @@ def test_import_direction(package):
     for path in (ROOT / package).rglob("*.py"):
         forbidden = FORBIDDEN[package] | {"qlayers.torch", "qlayers.paddle", "humming", "torchao"}
         if path.parent.name == "qlayers" and path.stem in FRAMEWORKS:
-            forbidden -= {f"{path.stem}_impl"}
+            forbidden -= {path.stem, f"{path.stem}_impl"}
         if path.parent.name != "cli" and path.stem != "__main__":
             forbidden |= {"qlayers.cli"}
         found = [name for name in imports(path) if any(f"{name}.".startswith(f"{f}.") for f in forbidden)]

@@ -35,7 +35,7 @@ class TorchModes:
         return TracedWeight(weight) if is_compiling() else weight
 
 
-def outside_graphs(functional: Functional) -> Functional:
+def outside_graphs(functional: Functional[Tensor, torch.dtype]) -> Functional[Tensor, torch.dtype]:
     """A graph breaks at each function. Dynamo would otherwise trace the launchers and their compilers."""
 
     def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

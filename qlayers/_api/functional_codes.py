@@ -1,5 +1,6 @@
 """Floats to codes and back for `ql.functional`, with the checks that come before any launch."""
 
+from collections.abc import Sequence
 from math import prod
 from numbers import Real
 
@@ -65,31 +66,28 @@ def quantize_weight(framework: Framework, weight: Tensor, format: Format) -> tup
     return tuple(engine.quantize(weight, transposed=framework.transposed).present())
 
 
-def dequantize_rows(
-    framework: Framework, format: Format, given: QuantTensors[Tensor], out_dtype: object, k: int | None = None
+def dequantize(
+    framework: Framework,
+    format: Format,
+    given: Sequence[Tensor],
+    out_dtype: object,
+    k: int | None = None,
+    is_weight: bool = False,
 ) -> Tensor:
-    codes, dtype = given.codes, result_dtype(framework, out_dtype, "float32")
+    """The inverse of `quantize_rows`, or of `quantize_weight`, from the tensors that it returned."""
+    codes, dtype = given[0], result_dtype(framework, out_dtype, "float32")
     check_codes(framework, codes, "codes", format)
+    if is_weight:
+        check_matrix(codes, "codes")
     bits, width = format.element.bits, codes.shape[-1]
     if k is None:
         k = width * 8 // bits
     if type(k) is not int or k < 0 or ceil_div(k * bits, 8) != width:
         raise ValueError(f"k must be a number of {bits}-bit codes that takes {width} bytes, got {k!r}")
-    _, tensors = match_scales(framework, [format], given, k, "scales")
+    _, tensors = match_scales(framework, [format], QuantTensors(*given[:2], None, *given[2:]), k, "scales")
     engine = make_engine(framework, framework.device(codes), Matrix(format, tensors.codes.shape[0], k), None)
-    return framework.reshape(engine.dequantize(tensors, dtype), (*codes.shape[:-1], k))
-
-
-def dequantize_weight(
-    framework: Framework, format: Format, given: QuantTensors[Tensor], out_dtype: object
-) -> Tensor:
-    codes, dtype = given.codes, result_dtype(framework, out_dtype, "float32")
-    check_codes(framework, codes, "codes", format)
-    check_matrix(codes, "codes")
-    n, k = codes.shape
-    _, tensors = match_scales(framework, [format], given, k, "scales")
-    engine = make_engine(framework, framework.device(codes), Matrix(format, n, k), None)
-    return engine.dequantize(tensors, dtype, transposed=framework.transposed)
+    floats = engine.dequantize(tensors, dtype, transposed=is_weight and framework.transposed)
+    return floats if is_weight else framework.reshape(floats, (*codes.shape[:-1], k))
 
 
 def match_scales(

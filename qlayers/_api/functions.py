@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from qlayers._config.config import ConfigLike
 from qlayers._framework.modes import follow_autocast
-from qlayers._framework.protocol import Lazy, Module, Tensor
+from qlayers._framework.protocol import DTypeT, Lazy, TensorT
 from qlayers._layers.linear import LinearMixin, check_out_dtype
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.quantize import quantize_model
@@ -14,8 +14,10 @@ from qlayers._models.warmup import warmup
 from qlayers._weight.exchange import export_weight, import_weight
 from qlayers._weight.weight import QuantizedWeight, check_weight, quantize
 
+ModelT = TypeVar("ModelT")
 
-class Functions:
+
+class Functions(Generic[TensorT, DTypeT]):
     def __init__(
         self, layer_type: type[LinearMixin], lazy: Lazy, experts_type: type[MoEMixin] | None = None
     ) -> None:
@@ -24,23 +26,42 @@ class Functions:
         self._layer_type, self._framework, self._lazy = layer_type, layer_type._framework, lazy
 
     def quantize(
-        self, weight: Tensor, config: ConfigLike | None, *, method: str | None = None
+        self, weight: TensorT, config: ConfigLike | None, *, method: str | None = None
     ) -> QuantizedWeight:
-        """Quantizes a float weight on its own device. It is `[N, K]` in torch and `[K, N]` in Paddle."""
+        """Quantizes a float weight on its own device, for `linear` or `Linear`.
+
+        Args:
+            weight: `[N, K]` in torch and `[K, N]` in Paddle; bfloat16, float16 or float32.
+            config: A scheme's name, a dict or a `QuantConfig`. None keeps the floats.
+            method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+
+        Example:
+            >>> weight = ql.quantize(nn.Linear(256, 64).weight, "wint4")
+            >>> weight.in_features, weight.out_features, weight.config.group_size
+            (256, 64, 128)
+        """
         return quantize(self._framework, weight, config, "weight", method)
 
     def linear(
         self,
-        x: Tensor | tuple[Tensor, ...],
+        x: TensorT | tuple[TensorT, ...],
         weight: QuantizedWeight,
-        bias: Tensor | None = None,
+        bias: TensorT | None = None,
         *,
-        out_dtype: Any = None,
-    ) -> Tensor:
-        """Multiplies x, of shape `[..., K]`, by a quantized weight. The result has x's dtype.
+        out_dtype: DTypeT | str | None = None,
+    ) -> TensorT:
+        """Computes `x @ W.T + bias`, `[..., N]`, where W is the `[N, K]` matrix that `weight` stands for.
 
-        x may also be `(codes, scales)`. The result then has `out_dtype`: by default that of the
-        float weight that was quantized.
+        Args:
+            x: Floats `[..., K]`, whose dtype the result has, or `(codes, scales)` from `functional`.
+            weight: What `quantize` or `import_weight` returned.
+            bias: `[N]`, in the result's dtype. Default: none.
+            out_dtype: Of the result for `(codes, scales)`. Default: that of the weight that was quantized.
+
+        Example:
+            >>> weight = ql.quantize(nn.Linear(256, 64).weight, "wint4")
+            >>> list(ql.linear(randn(2, 5, 256), weight).shape)
+            [2, 5, 64]
         """
         framework, modes = self._framework, self._layer_type._modes
         check_weight(framework, weight)
@@ -57,97 +78,145 @@ class Functions:
 
     def quantize_model(
         self,
-        model: Module,
+        model: ModelT,
         config: ConfigLike | None,
         skip: str | Iterable[str] | None = (),
         *,
         overrides: Mapping[str, ConfigLike | None] | None = None,
         progress: bool | None = None,
         method: str | None = None,
-    ) -> Module:
+    ) -> ModelT:
         """Replaces the model's linear layers and transformers' fused experts in place, and returns the model.
 
-        Layers that match a pattern in `skip` stay float, as do those tied to a weight that stays
-        float. `overrides` maps patterns to other configs; the first match wins. A pattern is a
-        glob over whole names in a layer's dotted path, or "re:" and a regular expression.
-        The progress bar shows on a terminal, unless `progress` says otherwise.
+        A pattern is a glob over whole names in a layer's dotted path, or "re:" and a regular expression
+        for all of it. A layer that is tied to a float weight, such as an embedding, stays float.
+
+        Args:
+            model: Any module of the framework that holds linear layers.
+            config: A scheme's name, a dict or a `QuantConfig`. None quantizes only what `overrides` names.
+            skip: Patterns of layers that stay float. Default: none.
+            overrides: Other configs, by pattern. The first match wins. Default: none.
+            progress: Whether to show a progress bar. Default: on a terminal.
+            method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+
+        Example:
+            >>> model = nn.Sequential(nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 64))
+            >>> model = ql.quantize_model(model, "wint4", overrides={"2": "wint8"})
+            >>> model[0].quant_config.name, model[2].quant_config.name
+            ('wint4', 'wint8')
         """
         quantize_model(
             self._layer_type, model, config, skip or (), overrides or {}, progress, method, self._experts_type
         )
         return model
 
-    def warmup(self, model: Module, max_tokens: int = 8192, *, progress: bool | None = None) -> Module:
-        """Compiles, on all cores, every kernel that up to `max_tokens` could take. Returns the model.
+    def warmup(self, model: ModelT, max_tokens: int = 8192, *, progress: bool | None = None) -> ModelT:
+        """Compiles, on all cores, every kernel that the model's layers could take, and returns the model.
 
-        Call it once the model is loaded, on its device and in its dtype. It runs no collective.
+        It runs no collective, so each rank may call it on its own.
+
+        Args:
+            model: Loaded, on its device and in its dtype.
+            max_tokens: The most tokens that one call will have. Default: 8192.
+            progress: Whether to show a progress bar. Default: on a terminal.
+
+        Example:
+            >>> model = ql.quantize_model(nn.Sequential(nn.Linear(256, 64)), "wint4")
+            >>> model = ql.warmup(model, max_tokens=16)
         """
         warmup(self._layer_type, model, max_tokens, progress)
         return model
 
     def load_checkpoint(
         self,
-        model: Module,
+        model: ModelT,
         folder: str | os.PathLike[str],
         *,
         device: Any = None,
         packed_modules_mapping: Mapping[str, Sequence[str]] | None = None,
         paddle_arch: int | None = None,
         revision: str | None = None,
-    ) -> Module:
-        """Loads safetensors from a folder or a Hub name into the model, and returns the model.
+    ) -> ModelT:
+        """Loads safetensors into the model, in place, and returns the model.
 
-        Linear layers that the files hold quantized become `Linear`s with those codes and scales.
-        So do transformers' fused experts become `FusedMoE`s. Parallel layers read their own shards.
+        Linears and transformers' fused experts that the files hold quantized become `Linear`s and
+        `FusedMoE`s with exactly those codes and scales. Parallel layers read their own shards.
         Whatever cannot be loaded as it is stored is refused before the model is touched.
 
-        The model may be built on the meta device or under `LazyGuard`. It ends up on `device`, if given.
-        `packed_modules_mapping` names a fused layer's parts, as in `{"w13": ["w1", "w3"]}`.
-        `paddle_arch` is needed for the output of Paddle's `weight_quantize`: the arch that it was made for.
-        `revision` is the branch, tag or commit of a Hub name.
+        Args:
+            model: It may be built on the meta device or under `LazyGuard`.
+            folder: A checkpoint's folder, or its name on the Hub.
+            device: Where the model ends up. Default: where it is, or else on the framework's default.
+            packed_modules_mapping: The names of fused layers' parts, as in `{"w13": ["w1", "w3"]}`.
+                Default: the model's attribute of that name, and the usual names for QKV and gate-up.
+            paddle_arch: For the output of Paddle's `weight_quantize`, the arch that it was made for.
+            revision: The branch, tag or commit of a Hub name. Default: its main branch.
+
+        Example:
+            >>> ql.save_checkpoint(ql.quantize_model(nn.Sequential(nn.Linear(256, 64)), "wint4"), "int4")
+            >>> model = ql.load_checkpoint(nn.Sequential(nn.Linear(256, 64)), "int4")
+            >>> model[0].quant_config.name
+            'wint4'
         """
         # Imported late, so that layers run where safetensors is not installed.
         from qlayers._checkpoints.load.loading import load_checkpoint
 
-        load_checkpoint(
-            self._layer_type,
-            self._lazy,
-            model,
-            folder,
-            device,
-            packed_modules_mapping,
-            paddle_arch,
-            self._experts_type,
-            revision,
-        )
+        options = device, packed_modules_mapping, paddle_arch, self._experts_type, revision
+        load_checkpoint(self._layer_type, self._lazy, model, folder, *options)
         return model
 
     def import_weight(
         self,
-        codes: Tensor,
-        scales: Tensor,
+        codes: TensorT,
+        scales: TensorT,
         config: ConfigLike,
         *,
         layout: str,
         arch: int | None = None,
         method: str | None = None,
     ) -> QuantizedWeight:
-        """A weight with exactly these codes and scales, on their device. `config` says what they are.
+        """Makes a weight with exactly the codes and scales of another library's layout, on their device.
 
-        `layout` is "paddle" for what `paddle.nn.quant.weight_quantize` returns for `arch`,
-        or "machete" for the int32 packing that FastDeploy hands to Machete's prepack.
+        Args:
+            codes: int8 `[N * bits / 8, K]` for "paddle", int32 `[K * bits / 32, N]` for "machete".
+            scales: Floats, `[groups, N]`, or `[N]` with one for each channel.
+            config: What they are: symmetric "wint4" or "wint8", with their `group_size`.
+            layout: "paddle" for what `paddle.nn.quant.weight_quantize` returns, or "machete" for the
+                packing that FastDeploy hands to Machete's prepack.
+            arch: The one that the "paddle" layout is made for, such as 80. That layout has no default.
+            method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+
+        Example:
+            >>> weight = ql.quantize(nn.Linear(256, 64).weight, "wint4")
+            >>> codes, scales = ql.export_weight(weight, layout="paddle", arch=80)
+            >>> same = ql.import_weight(codes, scales, "wint4", layout="paddle", arch=80)
+            >>> bool((same.dequantize() == weight.dequantize()).all())
+            True
         """
         return import_weight(self._framework, codes, scales, config, layout, arch, method)
 
     def export_weight(
         self, weight: QuantizedWeight, *, layout: str, arch: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The inverse of `import_weight`: the codes and scales of a symmetric INT4 or INT8 weight."""
+    ) -> tuple[TensorT, TensorT]:
+        """The inverse of `import_weight`: a weight's codes and scales in another library's layout.
+
+        Args:
+            weight: Symmetric INT4 or INT8.
+            layout: "paddle" for what `paddle.nn.quant.weight_quantize` returns, or "machete" for the
+                packing that FastDeploy hands to Machete's prepack.
+            arch: The one that the "paddle" layout is made for, such as 80. That layout has no default.
+
+        Example:
+            >>> weight = ql.quantize(nn.Linear(256, 64).weight, "wint4")
+            >>> codes, scales = ql.export_weight(weight, layout="machete")
+            >>> list(codes.shape), list(scales.shape)
+            ([32, 64], [2, 64])
+        """
         return export_weight(self._framework, weight, layout, arch)
 
     def save_checkpoint(
         self,
-        model: Module,
+        model: ModelT,
         folder: str | os.PathLike[str],
         *,
         packed_modules_mapping: Mapping[str, Sequence[str]] | None = None,
@@ -155,8 +224,17 @@ class Functions:
         """Writes `model.safetensors` and `config.json`, which `load_checkpoint` reads in either framework.
 
         The format is compressed-tensors' where that holds every layer exactly, and otherwise our own.
-        A checkpoint already in the folder stays whole until the new one is. Other files are kept.
-        Fused layers and experts are saved as their parts, named as for loading. A rank's shard is refused.
+        Fused layers and experts are saved as their parts.
+
+        Args:
+            model: Of quantized and float layers. One that holds only a rank's shard is refused.
+            folder: A checkpoint already in it stays whole until the new one is. Other files are kept.
+            packed_modules_mapping: The names of fused layers' parts, as in `{"w13": ["w1", "w3"]}`.
+                Default: the model's attribute of that name, and the usual names for QKV and gate-up.
+
+        Example:
+            >>> model = ql.quantize_model(nn.Sequential(nn.Linear(256, 64)), "wint4")
+            >>> ql.save_checkpoint(model, "int4")
         """
         from qlayers._checkpoints.save.saving import save_checkpoint
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from qlayers._config.schemes import ACTIVATION_ALIASES, ACTIVATIONS, ALIASES, ELEMENTS, SCHEMES, Scheme
 from shared_kernels.formats import E8M0, Format, ScaleRounding
@@ -46,18 +46,37 @@ class QuantConfig:
         return asdict(self)
 
 
+class ConfigOptions(TypedDict, total=False):
+    name: str
+    element: str
+    group_size: int
+    symmetric: bool
+    scale_rounding: ScaleRounding | None
+    activations: str | None
+    input_scale: float | None
+
+
 ConfigLike = QuantConfig | str | Mapping[str, Any]
 _registered: dict[str, QuantConfig] = {}
 
 
 @overload
-def get_config(config: ConfigLike, /, **options: Any) -> QuantConfig: ...
+def get_config(config: ConfigLike, /, **options: Unpack[ConfigOptions]) -> QuantConfig: ...
 @overload
 def get_config(config: None, /) -> None: ...
-def get_config(config: ConfigLike | None, /, **options: Any) -> QuantConfig | None:
-    """The config for a scheme's name, a dict with a "name", or another config, with `options` changed.
+def get_config(config: ConfigLike | None, /, **options: Unpack[ConfigOptions]) -> QuantConfig | None:
+    """Settles a scheme's options. Wherever a config is taken, so is its first argument.
 
-    The options are the fields of QuantConfig. None stays None, which means unquantized.
+    Args:
+        config: A scheme's name, a dict with a "name", or a `QuantConfig`. None, which means
+            unquantized, stays None.
+        **options: Fields of `QuantConfig` to change: `group_size`, `symmetric`, `element`,
+            `scale_rounding`, `activations` and `input_scale`. Default: the scheme's own.
+
+    Example:
+        >>> config = ql.get_config("wint4", group_size=64)
+        >>> config.group_size, config.symmetric
+        (64, True)
     """
     if config is None:
         if options:
@@ -70,7 +89,7 @@ def get_config(config: ConfigLike | None, /, **options: Any) -> QuantConfig | No
     elif not isinstance(config, Mapping):
         raise TypeError(f"expected a scheme's name, a dict or a QuantConfig, got {type(config).__name__}")
 
-    settings = {**config, **options}
+    settings: dict[str, Any] = {**config, **options}
     known = [field.name for field in fields(QuantConfig)]
     if unknown := [key for key in settings if key not in known]:
         raise ValueError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
@@ -85,8 +104,20 @@ def get_config(config: ConfigLike | None, /, **options: Any) -> QuantConfig | No
     return replace(base, **settings)
 
 
-def register_scheme(name: str, config: ConfigLike, /, **options: Any) -> QuantConfig:
-    """Makes `name` stand for `get_config(config, **options)` wherever a config is taken."""
+def register_scheme(name: str, config: ConfigLike, /, **options: Unpack[ConfigOptions]) -> QuantConfig:
+    """Makes `name` stand for `get_config(config, **options)` in this process, and returns that config.
+
+    Args:
+        name: One that means nothing else yet. Letter case is ignored.
+        config: A scheme's name, a dict or a `QuantConfig`.
+        **options: As for `get_config`.
+
+    Example:
+        >>> import qlayers
+        >>> _ = qlayers.register_scheme("w4a8", "wint4", activations="fp8")
+        >>> qlayers.get_config("w4a8").activations
+        'fp8_per_token'
+    """
     if not isinstance(name, str) or not name or config is None:
         raise TypeError(f"expected a name and a config, got {name!r} and {config!r}")
     key, settled = name.lower(), get_config(config, **options)

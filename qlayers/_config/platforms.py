@@ -57,9 +57,21 @@ class Target(NamedTuple):
 def register_method(
     platform: str, methods: str | Sequence[str], *, scheme: str | None = None, layer: str | None = None
 ) -> None:
-    """Sets the methods to try on `platform`, in order, for layers that are made from now on.
+    """Sets the methods to try on a platform, for layers that are made from now on.
 
-    `scheme` and `layer` narrow the row. The narrowest row that matches wins, scheme before layer.
+    The narrowest row that matches a layer wins, scheme before layer kind.
+
+    Args:
+        platform: Such as "gpu", "rocm" or "xpu".
+        methods: One or more of "cpu", "cuda", "triton" and "framework", in order of preference.
+        scheme: Narrows the row to a built-in scheme. Default: all.
+        layer: Narrows the row to "linear", "mot" or "moe". Default: all.
+
+    Example:
+        >>> import qlayers
+        >>> qlayers.register_method("gpu", "framework", scheme="nvfp4")
+        >>> qlayers.select_method("nvfp4", "gpu").name
+        'framework'
     """
     platform = platform_name(platform)
     methods = (methods,) if isinstance(methods, str) else tuple(methods)

@@ -12,7 +12,16 @@ from shared_kernels.formats import FLOAT_DTYPES, WIDE_ELEMENTS, Format, QuantTen
 
 @dataclass(frozen=True)
 class Method:
-    """How a layer is computed, and why."""
+    """Which code computes a layer, and why: what `layer.method` and `select_method` give.
+
+    Args:
+        name: Such as "cpu", "cuda", "triton" or "framework".
+        reason: Why it was chosen, with whatever kept a faster one from serving.
+
+    Example:
+        >>> ql.Linear.from_float(nn.Linear(256, 64), "wint4", method="framework").method.name
+        'framework'
+    """
 
     name: str
     reason: str

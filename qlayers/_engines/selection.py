@@ -40,10 +40,20 @@ def select_method(
     layer: str = "linear",
     method: str | None = None,
 ) -> Method:
-    """The method that a layer would get on `platform`. It needs no device, and no package for one.
+    """The method that a layer would get on a platform. It needs no device, and no package for one.
 
-    `architecture` is a name such as "sm_80" or "gfx942", or a compute capability such as 80; "gpu"
-    defaults to sm_90. `layer` is "linear", "mot" or "moe". `method` forces one.
+    Args:
+        config: A scheme's name, a dict or a `QuantConfig`. None is unquantized.
+        platform: Such as "cpu", "gpu", "rocm" or "xpu".
+        architecture: A name such as "sm_80" or "gfx942", or a compute capability such as 80.
+            Default: sm_90 for "gpu".
+        layer: "linear", "mot" or "moe". Default: "linear".
+        method: Forces one, or raises ValueError with the reason why it cannot serve. Default: the best.
+
+    Example:
+        >>> import qlayers
+        >>> qlayers.select_method("wint4", "gpu", architecture=80).name
+        'cuda'
     """
     config, target = get_config(config), named_target(platform, architecture)
     check_layer(layer)

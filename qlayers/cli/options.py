@@ -22,7 +22,7 @@ def config_from(scheme: str, arguments: Namespace) -> QuantConfig:
     names = "group_size", "activations", "element", "scale_rounding", "input_scale"
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     options = {name: None if str(value).lower() == "none" else value for name, value in given.items()}
-    return get_config(scheme, **options, **({"symmetric": False} if arguments.asymmetric else {}))
+    return get_config({"name": scheme, **options, **({"symmetric": False} if arguments.asymmetric else {})})
 
 
 def positive(text: str) -> int:

@@ -1,20 +1,28 @@
 """What `from_pretrained` takes as its `quantization_config`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qlayers._config.config import ConfigLike, get_config
+from qlayers._config.config import ConfigLike, ConfigOptions, get_config
 
 METHOD: Any = "qlayers"  # transformers annotates it with an enum of its own methods
 
 
 class QLayersConfig(QuantizationConfigMixin):
-    """Makes `from_pretrained` quantize each linear layer as it is read.
+    """A `quantization_config` that makes transformers' `from_pretrained` quantize each layer as it is read.
 
-    The arguments are those of `quantize_model`, and `options` those of `get_config`.
-    The model's head stays float, unless a pattern in `overrides` matches it.
+    Args:
+        config: A scheme's name, a dict or a `QuantConfig`.
+        skip: Patterns of layers that stay float, as in `quantize_model`. Default: none.
+        overrides: Other configs, by pattern. The model's head stays float unless one matches it.
+        method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+        **options: The scheme's options, as for `get_config`.
+
+    Example:
+        >>> ql.QLayersConfig("wint4", skip="down_proj", group_size=64).to_dict()["skip"]
+        ['down_proj']
     """
 
     def __init__(
@@ -24,7 +32,7 @@ class QLayersConfig(QuantizationConfigMixin):
         *,
         overrides: Mapping[str, ConfigLike | None] | None = None,
         method: str | None = None,
-        **options: Any,
+        **options: Unpack[ConfigOptions],
     ) -> None:
         # Plain data, as transformers writes these attributes out as JSON.
         self.quant_method = METHOD
