@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from shared_kernels.dlpack import View
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import Format, QuantTensors
-from shared_kernels.mapping import Dispatch, ExpertLoad, Gate, MappedGemm
+from shared_kernels.mapping import Dispatch, ExpertLoad, MappedGemm
 
 SCRATCH_FLOATS = 2048
 

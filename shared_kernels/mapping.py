@@ -4,24 +4,10 @@ A slot is one row of a mapped product: a token in MoT, and one of a token's choi
 slot `token * top_k + choice` belongs to `token`. Plain integers here are addresses, and 0 is none.
 """
 
-from math import inf
 from typing import Literal, NamedTuple, Protocol
 
 from shared_kernels.dlpack import View
 from shared_kernels.formats import QuantTensors, ceil_div
-
-GateFunction = Literal["silu", "gelu", "gelu_tanh", "swigluoai"]
-
-
-class Gate(NamedTuple):
-    """Joins rows i and i + n / 2 of a product, in float32, as `function(gate) * up`.
-
-    First gate is capped at `limit`, and up is clamped to it on both sides. NaN stays NaN.
-    gpt-oss's "swigluoai" is `gate * sigmoid(1.702 * gate) * (up + 1)`.
-    """
-
-    function: GateFunction = "silu"
-    limit: float = inf
 
 
 class Routing(NamedTuple):

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from qlayers._engines.engine import check_operands
-from qlayers._engines.experts import ExpertWeights
+from qlayers._engines.engine import ExpertWeights, check_operands
 from qlayers._framework.protocol import Framework, Tensor
 from qlayers._ops.mot import mot_linear
 from qlayers._weight.weight import EngineWeight

@@ -13,8 +13,8 @@ from qlayers._framework.arrays import workspace
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Models, Module, Tensor
 from qlayers._layers.moe.layer import MoEMixin
+from shared_kernels.epilogue import Gate, GateFunction
 from shared_kernels.formats import FLOAT_DTYPES, ceil_div
-from shared_kernels.mapping import Gate, GateFunction
 
 WEIGHTS, BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _PROBES = 1024

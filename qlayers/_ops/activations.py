@@ -5,8 +5,7 @@ from functools import cache
 from math import prod
 
 from qlayers._config.schemes import ACTIVATIONS
-from qlayers._engines.engine import Engine
-from qlayers._engines.experts import QuantizedRows
+from qlayers._engines.engine import Engine, QuantizedRows
 from qlayers._framework.protocol import Tensor, check_shape, check_tensor, float_dtype
 from shared_kernels.formats import E2M3, E4M3, E8M0, FLOAT_DTYPES, WHOLE, Element, Format, QuantTensors
 

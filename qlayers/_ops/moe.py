@@ -1,15 +1,20 @@
 """MoE's experts: two mapped products with a gate between them, and the sum over each token's choices."""
 
 from math import prod
-from typing import get_args
 
-from qlayers._engines.engine import Engine, check_alike, check_operands
-from qlayers._engines.experts import ExpertRequest, ExpertWeights, QuantizedRows, dense
+from qlayers._engines.engine import (
+    Engine,
+    ExpertRequest,
+    ExpertWeights,
+    QuantizedRows,
+    check_alike,
+    check_operands,
+    dense,
+)
 from qlayers._framework.protocol import Tensor, check_shape, check_tensor, float_dtype
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES, ceil_div, spans_rows
-from shared_kernels.mapping import ExpertLoad, Gate, GateFunction
-
-_GATES = get_args(GateFunction)
+from shared_kernels.mapping import ExpertLoad
 
 
 def moe_experts(
@@ -42,7 +47,7 @@ def moe_experts(
     framework, device, dispatcher = engine.framework, engine.device, engine.dispatcher
     leading, dtype = check_input(engine, x)
     check_choices(engine, leading, ids, weights, expert_map)
-    check_gate(gate)
+    gate.check()
     first = engine.product(
         ExpertRequest((w13,), dtype, x.format if isinstance(x, QuantizedRows) else None, gate)
     )
@@ -81,14 +86,6 @@ def moe_experts(
     addend = None if addend is None else dense(framework, addend)
     y = dispatcher.combine(results, rows.ids, None if weight_on_input else weights, addend)
     return y if len(leading) == 1 else framework.reshape(y, (*leading, hidden))
-
-
-def check_gate(gate: Gate) -> None:
-    """A layer can call this when it is made."""
-    if gate.function not in _GATES:
-        raise ValueError(f"activation must be one of {', '.join(_GATES)}, got {gate.function!r}")
-    if not gate.limit > 0:
-        raise ValueError(f"swiglu_limit must be positive, got {gate.limit}")
 
 
 def check_input(engine: Engine, x: Tensor | QuantizedRows) -> tuple[tuple[int, ...], str]:

@@ -2,8 +2,7 @@
 
 from math import prod
 
-from qlayers._engines.engine import check_alike
-from qlayers._engines.experts import ExpertRequest, ExpertWeights, QuantizedRows
+from qlayers._engines.engine import ExpertRequest, ExpertWeights, QuantizedRows, check_alike
 from qlayers._framework.protocol import Tensor, check_tensor
 from qlayers._ops.moe import check_input
 from shared_kernels.mapping import ExpertLoad

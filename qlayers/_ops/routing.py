@@ -2,8 +2,7 @@
 
 from math import isfinite, prod
 
-from qlayers._engines.engine import Engine
-from qlayers._engines.experts import dense
+from qlayers._engines.engine import Engine, dense
 from qlayers._framework.protocol import Tensor, check_shape, check_tensor
 from shared_kernels.formats import FLOAT_DTYPES
 from shared_kernels.mapping import Routing

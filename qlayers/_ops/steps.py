@@ -3,15 +3,15 @@
 from math import prod
 from typing import NamedTuple
 
-from qlayers._engines.engine import Engine
-from qlayers._engines.experts import ExpertWeights
+from qlayers._engines.engine import Engine, ExpertWeights
 from qlayers._framework.protocol import Tensor, check_shape, check_tensor
 from qlayers._ops import choices
 from qlayers._ops.activations import quantized_rows
 from qlayers._ops.moe import check_choices, moe_experts
 from qlayers._ops.routing import route
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES
-from shared_kernels.mapping import Gate, Routing
+from shared_kernels.mapping import Routing
 
 INTEGERS = "int32", "int64"
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from qlayers._engines.engine import Engine
-from qlayers._engines.experts import ExpertWeights
+from qlayers._engines.engine import Engine, ExpertWeights
 from qlayers._framework.protocol import Device, Framework, Tensor
 from qlayers._weight.spec import G_IDX
 from qlayers._weight.stack import engine_for

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from qlayers._config.config import ConfigLike, get_config
-from qlayers._engines.engine import Method, check_operands
-from qlayers._engines.experts import QuantizedRows
+from qlayers._engines.engine import Method, QuantizedRows, check_operands
 from qlayers._engines.selection import UNQUANTIZED
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor, filled

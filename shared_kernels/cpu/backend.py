@@ -6,8 +6,9 @@ from shared_kernels import cpu
 from shared_kernels.backend import Backend, Gemm, Given, Matrix
 from shared_kernels.cpu.mapped import CpuMappedGemm
 from shared_kernels.dlpack import CPU, View
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import Format, QuantTensors
-from shared_kernels.mapping import ExpertLoad, Gate, MappedGemm
+from shared_kernels.mapping import ExpertLoad, MappedGemm
 
 
 class CpuBackend(Backend):

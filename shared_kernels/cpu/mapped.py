@@ -1,6 +1,6 @@
 """The mapped product: each expert's rows are gathered, go through the dense kernels, and are scattered."""
 
-from math import erfc, pi, sqrt
+from math import erfc
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from shared_kernels.cpu.matmul import gemm
 from shared_kernels.cpu.memory import address_of, floats_at
 from shared_kernels.cpu.threads import Worker, run
 from shared_kernels.dlpack import CPU, View, dense_strides
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import QuantTensors
-from shared_kernels.mapping import Gate, Tiles
+from shared_kernels.mapping import Tiles
 
 
 class CpuMappedGemm:
@@ -72,20 +73,17 @@ def _array(address: int, dtype: str, *shape: int) -> np.ndarray:
 def _join(gate: Gate, sums: np.ndarray) -> np.ndarray:
     gates, ups = np.split(sums, 2, axis=1)
     gates, ups = np.minimum(gates, gate.limit), np.clip(ups, -gate.limit, gate.limit)
-    if gate.function == "gelu":
-        gates = np.ascontiguousarray(gates)
-        run(_gelu, None, address_of(gates), gates.size, threads=1, scratch=0)
-        return gates * ups
-    if gate.function == "swigluoai":
-        return gates / (1 + np.exp(-1.702 * gates)) * (ups + 1)
-    # (1 + tanh(z)) / 2 is sigmoid(2z).
-    logits = gates if gate.function == "silu" else sqrt(8 / pi) * (gates + 0.044715 * gates * gates * gates)
-    return gates / (1 + np.exp(-logits)) * ups
+    slope, cubic, up_offset, erf = gate.curve
+    logits = np.ascontiguousarray(slope * (gates + cubic * gates * gates * gates if cubic else gates))
+    if not erf:
+        return gates / (1 + np.exp(-logits)) * (ups + up_offset)
+    run(_squash_by_erf, None, address_of(logits), logits.size, threads=1, scratch=0)
+    return gates * logits * (ups + up_offset)
 
 
 @Kernel
-def _gelu(_: None, address: int, count: int, worker: Worker) -> None:
+def _squash_by_erf(_: None, address: int, count: int, worker: Worker) -> None:
     """In place. NumPy has no error function."""
     values = floats_at(address)
     for i in range(count):
-        values[i] = np.float32(0.5 * values[i] * erfc(-sqrt(0.5) * values[i]))
+        values[i] = np.float32(0.5 * erfc(-values[i]))

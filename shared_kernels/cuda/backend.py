@@ -10,9 +10,10 @@ from shared_kernels.cuda.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
 from shared_kernels.cuda.problem import Problem
 from shared_kernels.dlpack import View
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import Format, QuantTensors, exact_dtype
 from shared_kernels.gpu import driver
-from shared_kernels.mapping import ExpertLoad, Gate, MappedGemm
+from shared_kernels.mapping import ExpertLoad, MappedGemm
 
 
 class CudaBackend(Conversions):
@@ -51,7 +52,7 @@ class CudaBackend(Conversions):
     ) -> MappedGemm | None:
         if not (problem := problem_of(self.device.chip, matrix, x, out_dtype)):
             return None
-        problem = problem._replace(mapped=True, gate=gate.function if gate else "none")
+        problem = problem._replace(mapped=True, gate=gate.curve if gate else None)
         first, second = (expert.codes.pointer for expert in experts)
         return CudaMappedGemm(self.device, problem, (first, second), gate.limit if gate else inf)
 

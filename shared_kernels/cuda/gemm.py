@@ -9,6 +9,7 @@ from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.problem import MmaTiling, Problem, Tiling, WgmmaTiling
 from shared_kernels.cuda.tiling import choose_tiling
 from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.epilogue import Curve
 from shared_kernels.formats import ceil_div
 from shared_kernels.gpu.driver import Chip, Device, tensor_map
 from shared_kernels.gpu.launcher import Kernel
@@ -101,7 +102,7 @@ def program(problem: Problem, tiling: Tiling) -> Program:
         "Output": CUDA_TYPES[problem.out_dtype],
         "ROW_MULTIPLE": _row_multiple(problem, tiling),
         "MAPPED": problem.mapped,
-        "GATE": problem.gate,
+        **{f"GATE_{name.upper()}": value for name, value in (problem.gate or Curve())._asdict().items()},
         "FANOUT": problem.fanout,
         "FACTORS": problem.factors,
         "SHARED_BYTES": tiling.shared_bytes(problem),

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from shared_kernels.cuda.prepack import SLAB_ROWS, TILE_ROWS, Layout
 from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.epilogue import Curve
 from shared_kernels.formats import Format, ceil_div, round_up
 
 
@@ -15,7 +16,7 @@ class Problem(NamedTuple):
     out_dtype: str
     x_format: Format | None = None  # if x is quantized
     mapped: bool = False
-    gate: str = "none"
+    gate: Curve | None = None
     fanout: int = 1
     factors: bool = False
 

@@ -6,8 +6,9 @@ from functools import partial
 
 from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Given, Matrix, QuantizedGemm
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div
-from shared_kernels.mapping import ExpertLoad, Gate, MappedGemm, Tiles
+from shared_kernels.mapping import ExpertLoad, MappedGemm, Tiles
 from shared_kernels.triton import programs
 from shared_kernels.triton.codec import Rule, block_rule, outer_rule
 from shared_kernels.triton.device import device
@@ -111,8 +112,8 @@ class TritonBackend(Backend):
             return None
         aligned = all(is_aligned(expert.codes, k) for expert in experts)
         weight_fields = *quantized(experts[0], n, k), *distances(*experts)
-        function, limit = gate or (None, 0.0)
-        variant = partial(programs.mapped_gemm, format, x, out_dtype, function)
+        curve, limit = (gate.curve, gate.limit) if gate else (None, 0.0)
+        variant = partial(programs.mapped_gemm, format, x, out_dtype, curve)
 
         def multiply(
             x: QuantTensors[View],

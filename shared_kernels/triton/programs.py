@@ -5,8 +5,8 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
+from shared_kernels.epilogue import Curve
 from shared_kernels.formats import E2M1, E4M3, WHOLE, Format
-from shared_kernels.mapping import GateFunction
 from shared_kernels.triton.codec import Rule, codec
 from shared_kernels.triton.compiler import Program
 from shared_kernels.triton.operands import POINTERS, Distances, Mapping, Strided, quantized_type, strided_type
@@ -125,7 +125,7 @@ def mapped_gemm(
     format: Format,
     x: str | Format,
     out_dtype: str,
-    gate: GateFunction | None,
+    gate: Curve | None,
     width: int,
     aligned: bool,
     ptx: int,

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from qlayers._config.config import activation_format
-from shared_kernels.mapping import Gate, Routing
+from shared_kernels.epilogue import Gate
+from shared_kernels.mapping import Routing
 from tests.fastdeploy import layers as fd
 from tests.fastdeploy.files import config_for, floats, oriented, quantized, rounded
 from tests.kits import random

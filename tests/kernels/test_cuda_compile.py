@@ -13,6 +13,7 @@ from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.mapped import tile_width
 from shared_kernels.cuda.tiling import choose_mapped_tiling, choose_tiling
 from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import unquantized_format
 from shared_kernels.gpu.driver import Chip
 from shared_kernels.mapping import ExpertLoad, Routing, most_tiles
@@ -84,7 +85,7 @@ def test_mapping_kernels_compile(chip):
     ]
     unquantized = problem_of(chip, Matrix(unquantized_format("bfloat16"), 4096, 4096), "bfloat16", "bfloat16")
     for problem in unquantized, problem_for(chip, CONFIGS["block_wise_fp8"], "bfloat16", 4096, 4096):
-        problem = problem._replace(layout=problem.layout._replace(gated=True), mapped=True, gate="silu")
+        problem = problem._replace(layout=problem.layout._replace(gated=True), mapped=True, gate=Gate().curve)
         programs += [problem.layout.program(), gemm.program(problem, mapped_tiling(chip, problem, 8000, 8))]
     for program in programs:
         assert program.binary(chip.capability).startswith(b"\x7fELF")

@@ -9,6 +9,7 @@ import pytest
 
 from shared_kernels.backend import Matrix
 from shared_kernels.dlpack import View
+from shared_kernels.epilogue import CURVES
 from shared_kernels.formats import (
     E2M1,
     E2M3,
@@ -77,7 +78,7 @@ def covering_programs(ptx):
         (unquantized_format("bfloat16"), "float16", "float16", "gelu_tanh", 16, False),
         (unquantized_format("float32"), "bfloat16", "bfloat16", None, 128, True),
     ]:
-        yield programs.mapped_gemm(format, x, out_dtype, gate, width, aligned, ptx)
+        yield programs.mapped_gemm(format, x, out_dtype, CURVES.get(gate), width, aligned, ptx)
 
 
 def parameter_bytes(compiled):

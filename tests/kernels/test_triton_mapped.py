@@ -7,7 +7,7 @@ from qlayers._engines import selection
 from qlayers._engines.kernel import dispatcher, operands
 from qlayers._engines.kernel import engine as _kernel_engine
 from qlayers._engines.kernel import experts as kernel_product
-from shared_kernels.mapping import Gate
+from shared_kernels.epilogue import Gate
 from tests.checks import assert_product
 from tests.kernels.test_triton_kernels import ARRAYS, backend  # noqa: F401
 from tests.kits import random

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qlayers._config.config import activation_format, weight_format
-from qlayers._engines.experts import ExpertWeights
+from qlayers._engines.engine import ExpertWeights
 from qlayers._engines.selection import make_engine
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import WIDE_ELEMENTS, unquantized_format

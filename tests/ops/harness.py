@@ -4,7 +4,7 @@ import numpy as np
 
 from qlayers._ops.moe import moe_experts
 from qlayers._ops.mot import mot_linear
-from shared_kernels.mapping import Gate
+from shared_kernels.epilogue import Gate
 from tests.kits import random, same_bytes
 from tests.ops import reference
 from tests.ops.experts import numerics, single, stack

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from qlayers._engines.experts import ExpertWeights
+from qlayers._engines.engine import ExpertWeights
 from qlayers._ops.moe import moe_experts
 from qlayers._ops.mot import mot_linear
 from qlayers._ops.routing import route
+from shared_kernels.epilogue import Gate
 from shared_kernels.gpu.launcher import Kernel
-from shared_kernels.mapping import Gate, Routing
+from shared_kernels.mapping import Routing
 from tests.kits import random, same_bytes
 from tests.ops import reference
 from tests.ops.experts import engine_for, numerics, random_matrix

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from qlayers._config.schemes import ACTIVATIONS
-from qlayers._engines.experts import QuantizedRows
+from qlayers._engines.engine import QuantizedRows
 from qlayers._ops.moe import moe_experts
-from shared_kernels.mapping import Gate
+from shared_kernels.epilogue import Gate
 from tests.checks import cpu_quantize
 from tests.kits import random, same_bytes
 from tests.ops.experts import KINDS, each_engine, random_matrix, stack

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers._engines.experts import ExpertWeights
+from qlayers._engines.engine import ExpertWeights
 from qlayers._layers.moe.forward import NO_GRADIENT
 from qlayers._ops.steps import Mixture, Router, choose, mix
 from qlayers._weight.borrowed import borrowed_experts
 from qlayers._weight.traced import read_traced
-from shared_kernels.mapping import Gate, Routing
+from shared_kernels.epilogue import Gate
+from shared_kernels.mapping import Routing
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
 
 

@@ -6,7 +6,7 @@ from operator import add
 
 import numpy as np
 
-from qlayers._engines.experts import RowMap
+from qlayers._engines.engine import RowMap
 from qlayers._engines.fallback.codecs import is_nan
 from qlayers._framework.arrays import Array, concat, workspace
 from qlayers._framework.protocol import Framework, Tensor

@@ -6,8 +6,7 @@ Weights stay in the plain layout, and are decoded to float32 a slice at a time.
 from functools import cached_property
 from math import prod
 
-from qlayers._engines.engine import Engine
-from qlayers._engines.experts import Dispatcher, ExpertMatmul, ExpertRequest
+from qlayers._engines.engine import Dispatcher, Engine, ExpertMatmul, ExpertRequest
 from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, row_slices
 from qlayers._engines.fallback.dispatcher import FrameworkDispatcher
 from qlayers._engines.fallback.experts import FrameworkExpertMatmul

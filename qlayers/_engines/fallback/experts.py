@@ -5,24 +5,21 @@ decodes them. There are never more tiles than slots, so few tokens decode few ex
 """
 
 from collections.abc import Iterator
-from math import inf, pi, prod, sqrt
-from typing import TYPE_CHECKING
+from math import inf, prod
 
-from qlayers._engines.experts import ExpertMatmul, ExpertRequest, QuantizedRows, RowMap
+from qlayers._engines.engine import Engine, ExpertMatmul, ExpertRequest, QuantizedRows, RowMap
 from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, row_slices
 from qlayers._engines.fallback.dispatcher import sigmoid
 from qlayers._engines.fallback.quantizer import round_trip
 from qlayers._framework.arrays import Array, Workspace, concat, workspace
 from qlayers._framework.protocol import Tensor
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import QuantTensors, ceil_div
-from shared_kernels.mapping import ExpertLoad, Gate
-
-if TYPE_CHECKING:
-    from qlayers._engines.engine import Engine
+from shared_kernels.mapping import ExpertLoad
 
 
 class FrameworkExpertMatmul(ExpertMatmul):
-    def __init__(self, engine: "Engine", request: ExpertRequest) -> None:
+    def __init__(self, engine: Engine, request: ExpertRequest) -> None:
         super().__init__(engine, request)
         for expert in request.experts:
             engine.check_resident(expert.resident, self._leading)
@@ -103,10 +100,6 @@ def join(gate: Gate, sums: Array) -> Array:
     if limit < inf:  # by comparing, which keeps a NaN
         gates = gates.replaced(gates > limit, limit)
         ups = ups.replaced(ups > limit, limit).replaced(ups < -limit, -limit)
-    if gate.function == "gelu":
-        return gates * ((gates * sqrt(0.5)).erf() + 1) * 0.5 * ups
-    if gate.function == "swigluoai":
-        return gates * sigmoid(gates * 1.702) * (ups + 1)
-    if gate.function == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z).
-        return gates * sigmoid((gates + gates * gates * gates * 0.044715) * sqrt(8 / pi)) * ups
-    return gates * sigmoid(gates) * ups
+    slope, cubic, up_offset, erf = gate.curve
+    logits = (gates + gates * gates * gates * cubic if cubic else gates) * slope
+    return gates * ((logits.erf() + 1) * 0.5 if erf else sigmoid(logits)) * (ups + up_offset)

@@ -1,6 +1,6 @@
 """Routing, grouping and combining on tensors, and how a back end's kernels do them."""
 
-from qlayers._engines.experts import RowMap
+from qlayers._engines.engine import RowMap
 from qlayers._framework.protocol import Device, Framework, Tensor
 from shared_kernels.dlpack import pointer
 from shared_kernels.formats import ceil_div

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from qlayers._engines.engine import Engine, Method
-from qlayers._engines.experts import Dispatcher, ExpertMatmul, ExpertRequest
+from qlayers._engines.engine import Dispatcher, Engine, ExpertMatmul, ExpertRequest, Method
 from qlayers._engines.fallback.dispatcher import FrameworkDispatcher
 from qlayers._engines.kernel.dispatcher import KernelDispatcher
 from qlayers._engines.kernel.experts import Bindings, KernelExpertMatmul

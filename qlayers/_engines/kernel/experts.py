@@ -1,8 +1,8 @@
 """A mapped product as one launch of a back end's kernel."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from qlayers._engines.experts import ExpertMatmul, ExpertRequest, QuantizedRows, RowMap, dense
+from qlayers._engines.engine import Engine, ExpertMatmul, ExpertRequest, QuantizedRows, RowMap, dense
 from qlayers._engines.kernel.dispatcher import tiles_of
 from qlayers._engines.kernel.operands import Operands
 from qlayers._framework.protocol import Tensor
@@ -10,9 +10,6 @@ from shared_kernels.backend import MappingBackend
 from shared_kernels.dlpack import ITEM_BYTES, View, dense_strides, pointer
 from shared_kernels.formats import Format, QuantTensors, exact_dtype
 from shared_kernels.mapping import ExpertLoad, MappedGemm
-
-if TYPE_CHECKING:
-    from qlayers._engines.engine import Engine
 
 
 class Binding(NamedTuple):
@@ -40,7 +37,7 @@ class Bindings:
 
 
 class KernelExpertMatmul(ExpertMatmul):
-    def __init__(self, engine: "Engine", request: ExpertRequest, bindings: Bindings) -> None:
+    def __init__(self, engine: Engine, request: ExpertRequest, bindings: Bindings) -> None:
         super().__init__(engine, request)
         self._backend, bound = bindings.backend, bindings.of(request)
         key = self._x_format, request.dtype, request.gate, self.count

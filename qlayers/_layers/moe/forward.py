@@ -15,7 +15,7 @@ from qlayers._layers.moe.state import ExpertStateMixin
 from qlayers._ops.activations import quantized_rows
 from qlayers._ops.steps import Mixture, mix
 from qlayers._sharding.group import Group
-from shared_kernels.mapping import Gate
+from shared_kernels.epilogue import Gate
 
 Input = Tensor | tuple[Tensor, ...]
 NO_GRADIENT = "FusedMoE has no backward pass; detach its inputs, or keep the experts in a float module"

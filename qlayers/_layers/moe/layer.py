@@ -21,7 +21,6 @@ from qlayers._layers.moe import placement
 from qlayers._layers.moe.forward import ForwardMixin
 from qlayers._layers.moe.projection import Projection
 from qlayers._layers.moe.routing import TABLES
-from qlayers._ops.moe import check_gate
 from qlayers._sharding.group import Collectives, Group
 from qlayers._sharding.shard import check_size
 from qlayers._weight.spec import WeightSpec
@@ -99,7 +98,7 @@ class MoEMixin(ForwardMixin):
             _expert_map=None,
         )
         self._check_options()
-        check_gate(self._gate())
+        self._gate().check()
 
         tp, ep = (tp_group, tp_rank, tp_size), (ep_group, ep_rank, ep_size)
         by_expert = any(option is not None for option in (*ep, expert_map))

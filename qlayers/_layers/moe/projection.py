@@ -6,7 +6,7 @@ from math import isnan, nan
 from typing import Any
 
 from qlayers._config.config import QuantConfig, with_scale_of
-from qlayers._engines.experts import ExpertWeights
+from qlayers._engines.engine import ExpertWeights
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Tensor, check_shape, check_tensor, filled
 from qlayers._packing.fields import check_scales

@@ -3,21 +3,12 @@
 #pragma once
 #include "gemm.cuh"
 
-enum class Gate { none, silu, gelu, gelu_tanh, swigluoai };
-static_assert(GATED == (Gate::GATE != Gate::none));
-
-inline float times_sigmoid(float value, float of) {
-  return sizeof(Output::Bits) == 4 ? value / (1 + expf(-of)) : __fdividef(value, 1 + __expf(-of));
-}
-
 inline float gated(float gate, float up, float limit) {
   asm("min.NaN.f32 %0, %0, %2; min.NaN.f32 %1, %1, %2; max.NaN.f32 %1, %1, %3;" : "+f"(gate), "+f"(up) : "f"(limit), "f"(-limit));
-  switch (Gate::GATE) {
-    case Gate::gelu: return 0.5f * gate * erfcf(-0.70710678f * gate) * up;
-    case Gate::gelu_tanh: return times_sigmoid(gate, 1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
-    case Gate::swigluoai: return times_sigmoid(gate, 1.702f * gate) * (up + 1);
-    default: return times_sigmoid(gate, gate) * up;
-  }
+  const float logit = float(GATE_SLOPE) * (GATE_CUBIC ? gate + float(GATE_CUBIC) * gate * gate * gate : gate);
+  if (GATE_UP_OFFSET) up += float(GATE_UP_OFFSET);
+  if (GATE_ERF) return 0.5f * gate * erfcf(-logit) * up;
+  return (sizeof(Output::Bits) == 4 ? gate / (1 + expf(-logit)) : __fdividef(gate, 1 + __expf(-logit))) * up;
 }
 
 using HalfOutput = Either<SAME<Output, Float16>, Float16, BFloat16>;

@@ -72,14 +72,6 @@ def _moved(matrix: Strided, items: tl.tensor) -> Strided:
 
 @triton.jit
 def _join(gates: tl.tensor, ups: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
-    if GATE == "gelu":
-        active = gates * 0.5 * (1 + tl.erf(gates * 0.7071067811865476))
-    else:
-        if GATE == "silu":
-            logits = gates
-        elif GATE == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z).
-            logits = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)
-        else:
-            logits, ups = 1.702 * gates, ups + 1
-        active = tl.div_rn(gates, 1 + tl.exp(-logits))
-    return active * ups
+    logits = GATE.slope * (gates + GATE.cubic * gates * gates * gates if GATE.cubic else gates)
+    active = gates * 0.5 * (1 + tl.erf(logits)) if GATE.erf else tl.div_rn(gates, 1 + tl.exp(-logits))
+    return active * (ups + GATE.up_offset)

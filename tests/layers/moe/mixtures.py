@@ -3,7 +3,8 @@
 import numpy as np
 
 from qlayers._config.config import activation_format, weight_format
-from shared_kernels.mapping import Gate, Routing
+from shared_kernels.epilogue import Gate
+from shared_kernels.mapping import Routing
 from tests import reference as formats
 from tests.checks import CONFIGS, cpu_quantize
 from tests.kits import random

@@ -5,7 +5,8 @@ import pytest
 
 from qlayers._config.config import activation_format
 from qlayers._config.schemes import SCHEMES
-from shared_kernels.mapping import Gate, Routing
+from shared_kernels.epilogue import Gate
+from shared_kernels.mapping import Routing
 from tests import reference as formats
 from tests.checks import cpu_quantize
 from tests.kits import random, same_bytes
