@@ -75,7 +75,8 @@ def dequantize(
     is_weight: bool = False,
 ) -> Tensor:
     """The inverse of `quantize_rows`, or of `quantize_weight`, from the tensors that it returned."""
-    codes, dtype = given[0], result_dtype(framework, out_dtype, "float32")
+    codes, scales, outer = given if len(given) == 3 else (*given, None)
+    dtype = result_dtype(framework, out_dtype, "float32")
     check_codes(framework, codes, "codes", format)
     if is_weight:
         check_matrix(codes, "codes")
@@ -84,7 +85,7 @@ def dequantize(
         k = width * 8 // bits
     if type(k) is not int or k < 0 or ceil_div(k * bits, 8) != width:
         raise ValueError(f"k must be a number of {bits}-bit codes that takes {width} bytes, got {k!r}")
-    _, tensors = match_scales(framework, [format], QuantTensors(*given[:2], None, *given[2:]), k, "scales")
+    _, tensors = match_scales(framework, [format], QuantTensors(codes, scales, outer=outer), k, "scales")
     engine = make_engine(framework, framework.device(codes), Matrix(format, tensors.codes.shape[0], k), None)
     floats = engine.dequantize(tensors, dtype, transposed=is_weight and framework.transposed)
     return floats if is_weight else framework.reshape(floats, (*codes.shape[:-1], k))
