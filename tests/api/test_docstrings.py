@@ -1,13 +1,15 @@
-"""The examples in public docstrings run, in both frameworks."""
+"""Every public name is in the manual and has a docstring, whose example runs in both frameworks."""
 
 import doctest
 import inspect
+import re
 from unittest import mock
 
 import pytest
 
 import qlayers
 from qlayers._config import config, platforms
+from tests.checks import ROOT
 
 PACKAGES = ("qlayers.", "torch_impl.", "paddle_impl.")
 
@@ -21,6 +23,8 @@ def public_names(ql):
     """Each public class and function, under the name that the manual gives it."""
     found = {f"qlayers.{name}": getattr(qlayers, name) for name in qlayers.__all__}
     found |= {f"ql.{name}": getattr(ql, name) for name in dir(ql) if not name.startswith("_")}
+    if hasattr(ql, "QLayersConfig"):  # which is imported on first use
+        found["ql.QLayersConfig"] = ql.QLayersConfig
     functional = found.pop("ql.functional")
     names = [name for name in dir(functional) if not name.startswith("_")]
     return found | {f"ql.functional.{name}": getattr(functional, name) for name in names}
@@ -47,3 +51,11 @@ def test_examples_run(twin, tmp_path, monkeypatch):
         with mock.patch.dict(config._registered), mock.patch.dict(platforms._TABLE):
             runner.run(doctest.DocTestParser().get_doctest(text, given, name, None, None), out=report.append)
     assert not runner.failures, "".join(report)
+
+
+def test_the_manual_lists_exactly_the_public_names(torch_cpu, paddle_cpu):
+    listed = set(re.findall(r"`((?:ql|qlayers)\.[\w.]+)`", (ROOT / "docs/api.md").read_text()))
+    assert listed - {"qlayers.torch", "qlayers.paddle"} == {
+        *public_names(torch_cpu.ql),
+        *public_names(paddle_cpu.ql),
+    }
