@@ -75,7 +75,7 @@ def dequantize(
     is_weight: bool = False,
 ) -> Tensor:
     """The inverse of `quantize_rows`, or of `quantize_weight`, from the tensors that it returned."""
-    codes, scales, outer = given if len(given) == 3 else (*given, None)
+    codes, scales, outer = given[0], given[1], given[2] if len(given) == 3 else None
     dtype = result_dtype(framework, out_dtype, "float32")
     check_codes(framework, codes, "codes", format)
     if is_weight:
