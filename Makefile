@@ -19,6 +19,7 @@ demo: .venv/demo.installed
 test: .venv/tests.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run -Werror $(shell find shared_kernels -name '*.cu' -o -name '*.cuh')
 	$(BIN)/mypy
 	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 $(ARGS)
 

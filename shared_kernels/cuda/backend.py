@@ -5,10 +5,10 @@ from math import inf
 from shared_kernels.backend import Gemm, Matrix, QuantizedGemm
 from shared_kernels.cuda.conversion import Conversions
 from shared_kernels.cuda.dispatch import CudaDispatch
-from shared_kernels.cuda.gemm import CudaGemm
-from shared_kernels.cuda.mapped import CudaMappedGemm, tile_width
+from shared_kernels.cuda.gemm.dense import CudaGemm
+from shared_kernels.cuda.gemm.kernel import Problem
+from shared_kernels.cuda.gemm.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
-from shared_kernels.cuda.problem import Problem
 from shared_kernels.dlpack import View
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import Format, QuantTensors, exact_dtype

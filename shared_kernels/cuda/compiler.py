@@ -2,12 +2,13 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -49,20 +50,33 @@ def in_processes() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Program:
-    """A source file with its compile-time constants, and any headers generated for it."""
+    """A source file of csrc/, the parameters that it declares as `QL_NAME`, and generated headers."""
 
     source: str
     constants: Mapping[str, object]
     headers: Mapping[str, str] = field(default_factory=dict)
 
+    def given(self, **constants: object) -> "Program":
+        return replace(self, constants={**self.constants, **constants})
+
     def binary(self, capability: int) -> bytes:
-        files = {**_sources(), **self.headers}
+        files = self.files()
         options = self._options(capability)
         key = repr((_nvrtc().nvrtcVersion()[1:], self.source, options, files))
         return cached(key, lambda: _compile(self.source, files, options))
 
+    def files(self) -> dict[str, str]:
+        """The source and all that it includes."""
+        files, names = {}, [self.source]
+        for name in names:
+            files[name] = self.headers.get(name) or _source(name)
+            names += [found for found in re.findall('#include "(.+?)"', files[name]) if found not in names]
+        return files
+
     def _options(self, capability: int) -> list[str]:
-        defines = (f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in self.constants.items())
+        defines = (
+            f"-DQL_{name}={int(v) if isinstance(v, bool) else v}" for name, v in self.constants.items()
+        )
         # wgmma exists only in the "a" variant of sm_90.
         target = "sm_90a" if capability == 90 else f"sm_{capability}"
         return [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v", *defines]
@@ -83,8 +97,8 @@ def format_constants(format: Format) -> dict[str, object]:
 
 
 @cache
-def _sources() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("csrc").glob("*.cu*"))}
+def _source(name: str) -> str:
+    return (Path(__file__).with_name("csrc") / name).read_text()
 
 
 @cache

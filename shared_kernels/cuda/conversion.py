@@ -112,17 +112,19 @@ def quantize_program(format: Format, dtype: str, given: Given, team: Team) -> Pr
         "GIVEN": given,
         "ROUNDING": format.scale_rounding,
     }
-    return Program("quantize.cu", {**format_constants(format), "Float": CUDA_TYPES[dtype], **constants})
+    return Program(
+        "convert/quantize.cu", {**format_constants(format), "Float": CUDA_TYPES[dtype], **constants}
+    )
 
 
 def dequantize_program(format: Format, dtype: str) -> Program:
     return Program(
-        "dequantize.cu", {**format_constants(format), "Float": CUDA_TYPES[dtype], "THREADS": _THREADS}
+        "convert/dequantize.cu", {**format_constants(format), "Float": CUDA_TYPES[dtype], "THREADS": _THREADS}
     )
 
 
 def copy_program(item_bytes: int) -> Program:
-    return Program("copy.cu", {"Item": f"u{8 * item_bytes}", "AXES": _COPY_AXES})
+    return Program("convert/copy.cu", {"Item": f"u{8 * item_bytes}", "AXES": _COPY_AXES})
 
 
 @lru_cache(maxsize=4096)

@@ -66,7 +66,7 @@ def route_program(routing: Routing, experts: int, dtype: str) -> Program:
         "GROUPS": routing.groups,
         "TOP_GROUPS": routing.top_groups,
     }
-    return Program("route.cu", constants)
+    return Program("moe/route.cu", constants)
 
 
 def tiles_program(experts: int) -> Program:
@@ -75,11 +75,13 @@ def tiles_program(experts: int) -> Program:
             f"the cuda method serves at most {_MOST_EXPERTS} experts on one GPU, got {experts}; "
             'spread them over more ranks, or use method="triton"'
         )
-    return Program("tiles.cu", {"THREADS": _TILING_THREADS, "EXPERTS": experts, "MOST_TOKENS": _MOST_TOKENS})
+    return Program(
+        "moe/tiles.cu", {"THREADS": _TILING_THREADS, "EXPERTS": experts, "MOST_TOKENS": _MOST_TOKENS}
+    )
 
 
 def combine_program(dtype: str, top_k: int) -> Program:
-    return Program("combine.cu", {"Float": CUDA_TYPES[dtype], "THREADS": _THREADS, "TOP_K": top_k})
+    return Program("moe/combine.cu", {"Float": CUDA_TYPES[dtype], "THREADS": _THREADS, "TOP_K": top_k})
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Kernel arguments for the structs of csrc/matrix.cuh and csrc/plain.cuh."""
+"""Kernel arguments for the structs of matrix.cuh and plain.cuh in csrc/common."""
 
 from shared_kernels.dlpack import View
 from shared_kernels.formats import QuantTensors

@@ -1,4 +1,4 @@
-"""The prepacked layout, which csrc/packed.cuh defines: its sizes, and the way in and out."""
+"""The prepacked layout, which csrc/common/packed.cuh defines: its sizes, and the way in and out."""
 
 from functools import cache
 from typing import NamedTuple
@@ -53,11 +53,11 @@ class Layout(NamedTuple):
             **format_constants(self.format),
             "EIGHT_BIT": self.eight_bit,
             "GATED": self.gated,
-            "HOST_RECORD_BYTES": self.record_bytes,
+            "RECORD_BYTES": self.record_bytes,
         }
 
     def program(self) -> Program:
-        return Program("prepack.cu", self.constants())
+        return Program("convert/prepack.cu", self.constants())
 
 
 def multiplies_in_8_bits(weights: Format, activations: Format | None, capability: int) -> bool:

@@ -3,33 +3,36 @@
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m tests.kernels.sanitizer_cases
 """
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
 
 import qlayers.torch as ql
-from shared_kernels.cuda import backend, gemm, mapped
-from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
+from shared_kernels.cuda import backend
+from shared_kernels.cuda.gemm import dense, mapped
+from shared_kernels.cuda.gemm.mma_stream import MmaStream
+from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaTokensA
 
 K, TOKENS = 600, 267
-TOKENS_LEFT = WgmmaTiling(128, 2, 2, 2, 2, 1, 1, tokens_left=True)
+TOKENS_A = WgmmaTokensA(128, 2, 2, 2)
 # Rings of two stages, so that every stage is refilled.
 DENSE = [
-    ("nvfp4", MmaTiling(4, 2, 2, 2)),
-    ("wint4", WgmmaTiling(32, 2, 1, 2, 2, 2, 1)),
-    ("mxfp4", WgmmaTiling(128, 2, 1, 2, 2, 1, 1, twins=2)),
-    ("tensor_wise_fp8", WgmmaTiling(32, 1, 1, 2, 2, 1, 1)),
-    ("wfp8afp8", WgmmaTiling(16, 1, 1, 4, 4, 1, 1)),
-    ("w8a8", WgmmaTiling(48, 2, 1, 2, 2, 2, 1)),
-    ("block_wise_fp8", TOKENS_LEFT),
-    ("block_wise_fp8", TOKENS_LEFT._replace(tiles=1, twins=2)),
-    ("wfp8afp8", TOKENS_LEFT._replace(twins=2)),
+    ("nvfp4", MmaStream(4, 2, 2, 2)),
+    ("wint4", Wgmma16Bit(32, 2, 1, 2, split=2)),
+    ("mxfp4", Wgmma16Bit(128, 2, 1, 2, multicast=2)),
+    ("tensor_wise_fp8", Wgmma8Bit(32, 1, 1, 2)),
+    ("wfp8afp8", Wgmma8Bit(16, 1, 1, 4)),
+    ("w8a8", Wgmma8Bit(48, 2, 1, 2, split=2)),
+    ("block_wise_fp8", TOKENS_A),
+    ("block_wise_fp8", replace(TOKENS_A, tiles=1, multicast=2)),
+    ("wfp8afp8", replace(TOKENS_A, multicast=2)),
 ]
 MAPPED = [
-    ("wint8", MmaTiling(16, 2, 2, 2)),
-    (None, WgmmaTiling(128, 2, 1, 2, 2, 1, 1, twins=2)),
-    ("block_wise_fp8", WgmmaTiling(32, 2, 1, 2, 2, 2, 1)),
-    ("wfp8afp8", TOKENS_LEFT),
+    ("wint8", MmaStream(16, 2, 2, 2)),
+    (None, Wgmma16Bit(128, 2, 1, 2, multicast=2)),
+    ("block_wise_fp8", Wgmma8Bit(32, 2, 1, 2, split=2)),
+    ("wfp8afp8", TOKENS_A),
 ]
 
 
@@ -41,7 +44,7 @@ def linear(n=150):
     return torch.nn.Linear(K, n).bfloat16().cuda()
 
 
-def dense(scheme):
+def linears(scheme):
     layer = ql.Linear.from_float(linear(), scheme)
     yield layer.dequantized_weight()
     yield layer(floats(TOKENS, K + 1)[:, 1:])
@@ -58,16 +61,16 @@ def experts(scheme):
 
 
 def main():
-    for cases, run in (DENSE, dense), (MAPPED, experts):
+    for cases, run in (DENSE, linears), (MAPPED, experts):
         for scheme, tiling in cases:
             mapped._plan.cache_clear()
             with (
-                patch.object(gemm, "choose_tiling", return_value=tiling),
-                patch.object(mapped, "choose_mapped_tiling", return_value=tiling),
+                patch.object(dense, "choose_tiling", return_value=tiling),
+                patch.object(mapped, "choose_tiling", return_value=tiling),
                 patch.object(backend, "tile_width", return_value=tiling.tokens),
             ):
                 assert all(result.cpu().isfinite().all() for result in run(scheme))
-            print(run.__name__, scheme, *tiling, flush=True)
+            print(run.__name__, scheme, tiling, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
 """What can be checked of the CUDA kernels with no GPU."""
 
 import itertools
+import re
 from math import prod
 
 import pytest
 
 from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
-from shared_kernels.cuda import compiler, conversion, dispatch, gemm
+from shared_kernels.cuda import compiler, conversion, dispatch
 from shared_kernels.cuda.backend import problem_of
 from shared_kernels.cuda.compiler import Program
-from shared_kernels.cuda.mapped import tile_width
-from shared_kernels.cuda.tiling import choose_mapped_tiling, choose_tiling
+from shared_kernels.cuda.gemm.choice import choose_tiling
+from shared_kernels.cuda.gemm.mapped import tile_width
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import unquantized_format
@@ -34,6 +35,12 @@ LLAMA = [
 
 
 every_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm_{chip.capability}")
+
+
+def assert_compiles(program, chip):
+    declared = re.findall(r"\bQL_(\w+)", "".join(program.files().values()))
+    assert set(declared) == set(program.constants), f"{program.source} must declare what it is given"
+    assert program.binary(chip.capability).startswith(b"\x7fELF")
 
 
 def problem_for(chip, config, dtype, n, k):
@@ -65,15 +72,15 @@ def test_kernels_compile(chip, name, dtype):
         conversion.dequantize_program(format, dtype),
         conversion.copy_program(2),
         problem.layout.program(),
-        *(gemm.program(problem, choose_tiling(chip, problem, tokens)) for tokens in (1, 300, 4096)),
+        *(choose_tiling(chip, problem, tokens).program(problem) for tokens in (1, 300, 4096)),
     ]
     for program in programs:
-        assert program.binary(chip.capability).startswith(b"\x7fELF")
+        assert_compiles(program, chip)
 
 
 def mapped_tiling(chip, problem, slots, experts):
     width = tile_width(chip, problem, ExpertLoad(slots, experts))
-    return choose_mapped_tiling(chip, problem, width, most_tiles(slots, experts, width))
+    return choose_tiling(chip, problem, most_tiles(slots, experts, width) * width, width)
 
 
 @pytest.mark.parametrize("chip", CHIPS[::2], ids=["sm_80", "sm_90"])
@@ -86,9 +93,9 @@ def test_mapping_kernels_compile(chip):
     unquantized = problem_of(chip, Matrix(unquantized_format("bfloat16"), 4096, 4096), "bfloat16", "bfloat16")
     for problem in unquantized, problem_for(chip, CONFIGS["block_wise_fp8"], "bfloat16", 4096, 4096):
         problem = problem._replace(layout=problem.layout._replace(gated=True), mapped=True, gate=Gate().curve)
-        programs += [problem.layout.program(), gemm.program(problem, mapped_tiling(chip, problem, 8000, 8))]
+        programs += [problem.layout.program(), mapped_tiling(chip, problem, 8000, 8).program(problem)]
     for program in programs:
-        assert program.binary(chip.capability).startswith(b"\x7fELF")
+        assert_compiles(program, chip)
 
 
 def test_more_experts_than_the_kernel_can_count_are_refused():
@@ -98,16 +105,16 @@ def test_more_experts_than_the_kernel_can_count_are_refused():
 
 
 def test_a_compile_error_shows_the_log():
-    with pytest.raises(RuntimeError, match='identifier "Item" is undefined'):
-        Program("copy.cu", {"AXES": 2}).binary(90)
+    with pytest.raises(RuntimeError, match='identifier "QL_Item" is undefined'):
+        Program("convert/copy.cu", {"AXES": 2}).binary(90)
 
 
 def test_another_process_compiles_the_same_binary(monkeypatch, tmp_path):
     expected = conversion.copy_program(2).binary(90)
     monkeypatch.setenv("QLAYERS_CACHE_DIR", str(tmp_path))
     with compiler.in_processes():
-        with pytest.raises(RuntimeError, match='identifier "Item" is undefined'):
-            Program("copy.cu", {"AXES": 2}).binary(90)
+        with pytest.raises(RuntimeError, match='identifier "QL_Item" is undefined'):
+            Program("convert/copy.cu", {"AXES": 2}).binary(90)
         monkeypatch.setattr(compiler, "_compile_here", lambda *_: pytest.fail("it compiled in this process"))
         assert conversion.copy_program(2).binary(90) == expected
 

@@ -1,5 +1,6 @@
 """Each CUDA GEMM at the edges of its pipeline, with tilings forced and any code at all."""
 
+from dataclasses import astuple, replace
 from itertools import permutations
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 
 from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
-from shared_kernels.cuda import gemm
 from shared_kernels.cuda.backend import CudaBackend, problem_of
-from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
-from shared_kernels.cuda.tiling import choose_tiling
+from shared_kernels.cuda.gemm.choice import choose_tiling
+from shared_kernels.cuda.gemm.dense import plan
+from shared_kernels.cuda.gemm.mma_stream import MmaStream
+from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaTokensA
 from shared_kernels.dlpack import view
 from shared_kernels.formats import round_up
 from shared_kernels.gpu.driver import Chip
@@ -21,38 +23,45 @@ from tests.kits import random, same_bytes
 pytestmark = pytest.mark.gpu
 
 FOR_ANY_X = [
-    WgmmaTiling(16, 1, 1, 3, 4, 1, 3),
-    WgmmaTiling(16, 2, 1, 4, 4, 8, 2),
-    WgmmaTiling(48, 3, 1, 2, 2, 3, 1),
-    WgmmaTiling(128, 2, 1, 3, 2, 2, 1),
-    WgmmaTiling(192, 2, 1, 2, 2, 1, 1),
+    Wgmma16Bit(16, 1, 1, 3, resident=3),
+    Wgmma16Bit(16, 2, 1, 4, split=8, resident=2),
+    Wgmma16Bit(48, 3, 1, 2, split=3),
+    Wgmma16Bit(128, 2, 1, 3, split=2),
+    Wgmma16Bit(192, 2, 1, 2),
 ]
 FOR_FLOAT_X = [
-    MmaTiling(2, 1, 16, 2),
-    MmaTiling(4, 4, 4, 3),
-    MmaTiling(8, 2, 2, 2),
-    MmaTiling(32, 4, 4, 2),
-    WgmmaTiling(64, 2, 1, 3, 2, 4, 2),
-    WgmmaTiling(128, 2, 2, 3, 2, 2, 1),
-    WgmmaTiling(128, 2, 2, 3, 2, 1, 1),
-    WgmmaTiling(192, 3, 1, 2, 2, 1, 1),
-    WgmmaTiling(256, 2, 1, 2, 2, 1, 1),
+    MmaStream(2, 1, 16, 2),
+    MmaStream(4, 4, 4, 3),
+    MmaStream(8, 2, 2, 2),
+    MmaStream(32, 4, 4, 2),
+    Wgmma16Bit(64, 2, 1, 3, split=4, resident=2),
+    Wgmma16Bit(128, 2, 2, 3, split=2),
+    Wgmma16Bit(128, 2, 2, 3),
+    Wgmma16Bit(192, 3, 1, 2),
+    Wgmma16Bit(256, 2, 1, 2),
 ]
-TOKENS_LEFT = WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)
+TOKENS_A = WgmmaTokensA(128, 2, 2, 3)
 CASES = [
     *(("wint4-g128", "bfloat16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
     *(("wint8-g-1-zeros", "float16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
-    *((name, "bfloat16", tiling) for name in ("block-pow2", "wfp8afp8", "w8a8") for tiling in FOR_ANY_X),
-    *((name, "bfloat16", WgmmaTiling(16, 1, 1, 9, 4, 2, 2)) for name in ("block_wise_fp8", "wfp8afp8")),
     *(
-        (name, "bfloat16", TOKENS_LEFT._replace(tiles=tiles, twins=twins))
-        for name in ("block_wise_fp8", "wfp8afp8")
-        for tiles, twins in [(1, 2), (2, 1), (2, 2)]
+        (name, "bfloat16", Wgmma8Bit(*astuple(tiling)))
+        for name in ("block-pow2", "wfp8afp8", "w8a8")
+        for tiling in FOR_ANY_X
     ),
-    ("block-pow2", "float16", TOKENS_LEFT._replace(tiles=1, stages=2)),
-    ("tensor_wise_fp8", "float16", TOKENS_LEFT._replace(twins=2)),
-    ("wfp8afp8", "float32", TOKENS_LEFT._replace(tiles=1)),
-    ("wint4-g128", "bfloat16", WgmmaTiling(176, 2, 1, 3, 2, 1, 1, twins=2)),
+    *(
+        (name, "bfloat16", Wgmma8Bit(16, 1, 1, 9, split=2, resident=2))
+        for name in ("block_wise_fp8", "wfp8afp8")
+    ),
+    *(
+        (name, "bfloat16", replace(TOKENS_A, tiles=tiles, multicast=multicast))
+        for name in ("block_wise_fp8", "wfp8afp8")
+        for tiles, multicast in [(1, 2), (2, 1), (2, 2)]
+    ),
+    ("block-pow2", "float16", replace(TOKENS_A, tiles=1, stages=2)),
+    ("tensor_wise_fp8", "float16", replace(TOKENS_A, multicast=2)),
+    ("wfp8afp8", "float32", replace(TOKENS_A, tiles=1)),
+    ("wint4-g128", "bfloat16", Wgmma16Bit(176, 2, 1, 3, multicast=2)),
     *(
         (name, dtype, tiling)
         for name in ("mxfp4", "nvfp4")
@@ -68,7 +77,7 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     matrix, x_dtype = Matrix(format, n, k, x_format), x_format.element.name if x_format else dtype
     problem = problem_of(backend.device.chip, matrix, x_format or dtype, dtype)
     tiling = tiling_for(problem)
-    if isinstance(tiling, WgmmaTiling) and backend.device.chip.capability != 90:
+    if isinstance(tiling, Pipeline) and backend.device.chip.capability != 90:
         pytest.skip("wgmma needs sm_90")
 
     matrices = reference.random_planes(format, n, k, rng)
@@ -89,18 +98,16 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     assert all(map(same_bytes, unpacked.map(kit.array).present(), matrices.present()))
 
     y = framework.empty((tokens + 2, n), dtype, device)
-    launch = gemm.plan(backend.device, problem, tokens, tiling)
+    launch = plan(backend.device, problem, tokens, tiling)
     launch(packed.data_ptr(), x_tensor.data_ptr(), k, bias_tensor.data_ptr(), y[1].data_ptr(), 0, *scales)
     y = kit.array(y)
     assert np.isnan(y[[0, -1]]).all(), "wrote outside y"
-    rounded = isinstance(tiling, WgmmaTiling) and format.block[1] != -1
+    rounded = isinstance(tiling, Pipeline) and format.block[1] != -1
     weight = reference.dequantize(format, matrices, k)
     assert_product(y[1:-1], x, weight, bias, rounded, fp8_sums=x_dtype.startswith("float8"))
 
 
-@pytest.mark.parametrize(
-    "name, dtype, tiling", CASES, ids=lambda v: v if isinstance(v, str) else "-".join(map(str, v))
-)
+@pytest.mark.parametrize("name, dtype, tiling", CASES, ids=str)
 def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
     # K below one step, around one turn of the ring, and several turns; then more tiles than SMs.
     for n, k, tokens in [
@@ -117,7 +124,7 @@ def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
 @pytest.mark.parametrize("tiles", [1, 2])
 @pytest.mark.parametrize("names", [*permutations(["block_wise_fp8", "wfp8afp8"])], ids="-by-".join)
 def test_weights_and_tokens_scaled_at_different_grains(cuda_kit, rng, names, tiles):
-    (config, x_config), tiling = map(CONFIGS.get, names), TOKENS_LEFT._replace(tiles=tiles, twins=2)
+    (config, x_config), tiling = map(CONFIGS.get, names), replace(TOKENS_A, tiles=tiles, multicast=2)
     check(cuda_kit, rng, config, "bfloat16", 296, 656, 300, lambda _: tiling, x_config)
 
 

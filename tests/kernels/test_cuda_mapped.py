@@ -1,41 +1,45 @@
 """Each CUDA GEMM under a row mapping, with tilings forced, on every way that a tile's rows can lie."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from shared_kernels.cuda import backend, mapped
-from shared_kernels.cuda.problem import MmaTiling, WgmmaTiling
+from shared_kernels.cuda import backend
+from shared_kernels.cuda.gemm import mapped
+from shared_kernels.cuda.gemm.mma_stream import MmaStream
+from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaTokensA
 from tests.kits import random
 from tests.ops.harness import Block, Pair, split
 
 pytestmark = pytest.mark.gpu
 
-TOKENS_LEFT = WgmmaTiling(128, 2, 2, 3, 2, 1, 1, tokens_left=True)
+TOKENS_A = WgmmaTokensA(128, 2, 2, 3)
 CASES = [
-    ("bfloat16", MmaTiling(32, 4, 4, 2)),
-    ("bfloat16", WgmmaTiling(256, 2, 1, 3, 2, 1, 1, twins=2)),
-    ("bfloat16", WgmmaTiling(128, 3, 1, 3, 2, 1, 1, twins=2)),
-    ("wint4-g128", WgmmaTiling(16, 1, 1, 3, 4, 2, 3)),
-    ("wint4-g128", WgmmaTiling(128, 2, 2, 2, 2, 1, 1)),
-    ("wint8-g-1-zeros", WgmmaTiling(96, 2, 1, 2, 2, 2, 1)),
-    ("wfp8afp8", WgmmaTiling(176, 2, 1, 3, 2, 1, 1)),
-    ("wfp8afp8", TOKENS_LEFT),
-    ("wfp8afp8", TOKENS_LEFT._replace(tiles=1)),
-    ("w8a8", WgmmaTiling(128, 2, 1, 2, 2, 1, 1)),
-    ("static", TOKENS_LEFT),
-    ("block_wise_fp8", WgmmaTiling(32, 2, 1, 3, 2, 2, 2)),
-    ("block_wise_fp8", TOKENS_LEFT),
-    ("block-pow2", TOKENS_LEFT._replace(tiles=1)),
+    ("bfloat16", MmaStream(32, 4, 4, 2)),
+    ("bfloat16", Wgmma16Bit(256, 2, 1, 3, multicast=2)),
+    ("bfloat16", Wgmma16Bit(128, 3, 1, 3, multicast=2)),
+    ("wint4-g128", Wgmma16Bit(16, 1, 1, 3, split=2, resident=3)),
+    ("wint4-g128", Wgmma16Bit(128, 2, 2, 2)),
+    ("wint8-g-1-zeros", Wgmma16Bit(96, 2, 1, 2, split=2)),
+    ("wfp8afp8", Wgmma8Bit(176, 2, 1, 3)),
+    ("wfp8afp8", TOKENS_A),
+    ("wfp8afp8", replace(TOKENS_A, tiles=1)),
+    ("w8a8", Wgmma8Bit(128, 2, 1, 2)),
+    ("static", TOKENS_A),
+    ("block_wise_fp8", Wgmma8Bit(32, 2, 1, 3, split=2, resident=2)),
+    ("block_wise_fp8", TOKENS_A),
+    ("block-pow2", replace(TOKENS_A, tiles=1)),
 ]
 
 
-@pytest.fixture(params=CASES, ids=lambda case: "-".join(map(str, [case[0], *case[1]])))
+@pytest.fixture(params=CASES, ids=str)
 def forced(request, cuda_kit, monkeypatch):
     kind, tiling = request.param
-    if isinstance(tiling, WgmmaTiling) and cuda_kit.lib.cuda.get_device_capability() != (9, 0):
+    if isinstance(tiling, Pipeline) and cuda_kit.lib.cuda.get_device_capability() != (9, 0):
         pytest.skip("wgmma needs sm_90")
     monkeypatch.setattr(backend, "tile_width", lambda *_: tiling.tokens)
-    monkeypatch.setattr(mapped, "choose_mapped_tiling", lambda *_: tiling)
+    monkeypatch.setattr(mapped, "choose_tiling", lambda *_: tiling)
     mapped._plan.cache_clear()
     yield kind, tiling
     mapped._plan.cache_clear()
@@ -63,7 +67,7 @@ def test_runs_gaps_and_few_tokens(cuda_kit, rng, forced):
 def test_gated_experts(cuda_kit, rng, forced):
     kind, tiling = forced
     # Gates with block scales take this kernel only in whole blocks.
-    narrow_stores = [322] if getattr(tiling, "tokens_left", False) and "block" not in kind else []
+    narrow_stores = [322] if isinstance(tiling, WgmmaTokensA) and "block" not in kind else []
     for inner in 320, *narrow_stores:
         block = Block(cuda_kit, rng, kind, "bfloat16", hidden=392, inner=inner)
         block.check(*block.inputs(3 * tiling.tokens + 9))

@@ -1,0 +1,109 @@
+// Floats to the plain layout, with the arithmetic of the CPU kernels, bit for bit.
+#include "common/cluster.cuh"
+#include "common/floats.cuh"
+#include "common/overlap.cuh"
+#include "convert/scaling.cuh"
+
+constexpr int THREADS = QL_THREADS;
+constexpr int TEAM = QL_TEAM;     // The threads that share a block of values, which may be a cluster.
+constexpr int KEPT = QL_KEPT;     // The runs that a thread keeps in registers between its two passes.
+constexpr bool ALONE = QL_ALONE;  // A matrix with one scale is small enough for one team, which spares find_range.
+constexpr enum class Given { nothing, outer, scales } GIVEN = Given::QL_GIVEN;
+
+constexpr bool SPANS_TEAMS = !BLOCK_ROWS && !BLOCK_COLUMNS && !ALONE;  // one scale, and a team for each row
+constexpr bool FINDS_SCALES = GIVEN != Given::scales;
+constexpr bool NEEDS_WHOLE_RANGE = GIVEN == Given::nothing && (SPANS_TEAMS || OUTER_SCALE);
+constexpr bool TALL = ALONE || BLOCK_ROWS > 1;
+static_assert(!(ALONE && OUTER_SCALE));
+
+template <int SIZE> void merge(Range& range) {
+#pragma unroll
+  for (int distance = 1; distance < min(SIZE, 32); distance *= 2)
+    range.include({__shfl_xor_sync(~0u, range.low, distance), __shfl_xor_sync(~0u, range.high, distance)});
+  if constexpr (SIZE > 32) {
+    static_assert(SIZE % THREADS == 0);
+    __shared__ float2 warps[THREADS / 32];
+    warps[threadIdx.x / 32] = {range.low, range.high};
+    __syncthreads();
+    for (const float2 warp : warps) range.include({warp.x, warp.y});
+  }
+  if constexpr (SIZE > THREADS) {
+    __shared__ float4 mine;
+    if (threadIdx.x == 0) mine = {range.low, range.high};
+    sync_cluster();
+    const float4 theirs = load_from_block(&mine, threadIdx.x % (SIZE / THREADS));
+    range.include({theirs.x, theirs.y});
+    merge<SIZE / THREADS>(range);
+    meet_cluster();  // nobody leaves while another may use its memory
+  }
+}
+
+inline void include(Range& range, const FloatRun& run) {
+#pragma unroll
+  for (int i = 0; i < RUN; i++) range.include_value(run[i]);
+}
+
+// Leaves one range for each block of threads. `quantize` merges them.
+extern "C" __global__ void __launch_bounds__(THREADS) find_range(Floats source, int n, int k, Range* ranges) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  Range range;
+  for (int row = blockIdx.x; row < n; row += gridDim.x)
+    for (int column = threadIdx.x * RUN; column < k; column += THREADS * RUN) include(range, FloatRun(source, row, column, k));
+  merge<THREADS>(range);
+  if (threadIdx.x == 0) ranges[blockIdx.x] = range;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    quantize(Plain plain, Floats source, const Range* ranges, int range_count, float eps) {
+  let_next_kernel_start();
+  const u32 width = BLOCK_COLUMNS ? BLOCK_COLUMNS : plain.k, runs = ceil_div(width, RUN);
+  const int height = ALONE ? plain.n : max(BLOCK_ROWS, 1);
+  const u32 across = BLOCK_COLUMNS ? ceil_div(plain.k, width) : 1;
+  const u32 block = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, member = (blockIdx.x * THREADS + threadIdx.x) % TEAM;
+  const int top = block / across * height, left = block % across * width;
+  // Calls work(slot, row, column) for this thread's runs. The first KEPT have a slot; the rest have -1.
+  auto for_each_run = [&](auto work) {
+    auto visit = [&](int slot, u32 index) {
+      if (index >= height * runs) return;
+      const int row = top + (TALL ? index / runs : 0), column = left + (TALL ? index % runs : index) * RUN;
+      if (row < plain.n && column < plain.k) work(slot, row, column);
+    };
+#pragma unroll
+    for (int slot = 0; slot < KEPT; slot++) visit(slot, member + slot * TEAM);
+#pragma unroll 1
+    for (u32 index = member + KEPT * TEAM; index < height * runs; index += TEAM) visit(-1, index);
+  };
+  wait_for_previous_kernel();
+
+  Range range{0, eps}, whole{0, eps};
+  FloatRun kept[KEPT] = {};
+  for_each_run([&](int slot, int row, int column) {
+    const FloatRun run(source, row, column, plain.k);
+    if (slot >= 0) kept[slot] = run;
+    else if (FINDS_SCALES && !SPANS_TEAMS) include(range, run);
+  });
+  if (NEEDS_WHOLE_RANGE) {
+    for (int i = threadIdx.x; i < range_count; i += THREADS) whole.include(ranges[i]);
+    merge<THREADS>(whole);
+  }
+  if (FINDS_SCALES && !SPANS_TEAMS) {
+#pragma unroll
+    for (const FloatRun& run : kept) include(range, run);
+    merge<TEAM>(range);
+  }
+  if (top >= plain.n) return;
+
+  const float outer = !OUTER_SCALE ? 1 : NEEDS_WHOLE_RANGE ? outer_scale_for(whole) : plain.outer_at(top);
+  const Scale::Bits scale = FINDS_SCALES ? scale_for(SPANS_TEAMS ? whole : range, outer) : plain.scale_at(top, left);
+  const float zero = !ZERO_POINT ? 0 : FINDS_SCALES ? zero_point_for(range, scale) : plain.zero_at(top, left);
+  if (FINDS_SCALES && member == 0) {
+    if (!SPANS_TEAMS || block == 0) plain.scale_at(top, left) = scale;
+    if (ZERO_POINT) plain.zero_at(top, left) = zero;
+    if (OUTER_SCALE && NEEDS_WHOLE_RANGE && block == 0) *plain.outer = outer;
+  }
+  const Encoder encode(scale, zero, outer, FINDS_SCALES);
+  for_each_run([&](int slot, int row, int column) {
+    plain.store_run(row, column, encode(slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k)));
+  });
+}

@@ -1,0 +1,245 @@
+// y = x @ W^T on mma.sync, for sm_80 and up. It is built for few tokens, where the only job is to keep
+// memory streaming. A block walks down the rows; its warps split K, each with its own ring of copies.
+#include "gemm/decode.cuh"
+#include "gemm/outputs.cuh"
+using namespace packed;
+
+constexpr int TILES = QL_TILES;                    // A block takes this many tiles of 16 rows at a time.
+constexpr int WARPS = QL_WARPS, DEPTH = QL_DEPTH;  // Each warp has DEPTH steps in flight.
+
+constexpr int ROWS = TILES * TILE_ROWS;
+constexpr int OCTETS = ceil_div(TOKENS, 8);  // one mma takes eight tokens
+constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
+constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
+constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES && SAME<Activation, BFloat16>;
+constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
+static_assert(SLAB_TILES % TILES == 0);
+
+// One step of one warp. The padding spreads the rows of x over the banks.
+struct alignas(16) Stage {
+  u8 codes[TILES * TILE_BYTES];
+  ScalePair scales[GROUPED ? GROUPS : 1][ROWS / 2];
+  u16 zeros[GROUPED ? GROUPS : 1][ROWS / 2];
+  Activation::Bits x[TOKENS][STEP + 8];
+};
+struct Shared {
+  Stage stages[WARPS][DEPTH];
+  float2 sums[WARPS][TOKENS][ROWS / 2 + 1];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Hides how a pointer was made, so that the compiler keeps it rather than making it again.
+template <class T> const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Copies this block's share of each of `LINES` lines that a record holds for a whole slab.
+template <int LINES, int BYTES> void copy_lines(void* to, const u8* from, u32 part, u32 lane) {
+  constexpr u32 PARTS = SLAB_TILES / TILES, CHUNKS = BYTES / 16;
+  const u8* mine = opaque(from + (part * BYTES + 16 * lane));
+#pragma unroll
+  for (u32 first = 0; first < LINES * CHUNKS; first += 32) {
+    const u32 skipped = LINES > 1 ? (first + lane) / CHUNKS * (PARTS - 1) * BYTES : 0;
+    if (first + 32 <= LINES * CHUNKS || first + lane < LINES * CHUNKS)
+      copy_async(static_cast<u8*>(to) + 16 * lane + 16 * first, mine + skipped + 16 * first);
+  }
+}
+
+// Takes the next bf16 term off two floats. Truncating keeps the terms exact; an infinity stays in the first.
+inline u32 take_term(float2& rest) {
+  const u32 low = __float_as_uint(rest.x) & 0xFFFF0000, high = __float_as_uint(rest.y) & 0xFFFF0000;
+  rest = {isinf(rest.x) ? 0 : rest.x - __uint_as_float(low), isinf(rest.y) ? 0 : rest.y - __uint_as_float(high)};
+  return low >> 16 | high;
+}
+
+// The right operand for 32 columns of eight tokens.
+struct Activations {
+  u32 terms[TERMS][4];
+
+  Activations(const Stage& stage, int octet, int column, int lane) {
+    if constexpr (TERMS == 1) {
+      load_fragment(terms[0], &stage.x[(octet * 8 + lane % 8) % TOKENS][column + lane / 8 * 8]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        float2 rest = reinterpret_cast<const float2&>(stage.x[(octet * 8 + lane / 4) % TOKENS][column + i * 8 + lane % 4 * 2]);
+#pragma unroll
+        for (int term = 0; term < TERMS; term++) terms[term][i] = take_term(rest);
+      }
+    }
+  }
+  Activations() = default;
+};
+
+inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." QL_OPERAND "." QL_OPERAND
+      ".f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Codes enter the tensor cores unscaled, and each group's sum is scaled in FP32, unless
+// scaling them first is exact and free.
+inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeDecoder (&decode)[TILES], int lane) {
+  LaneCodes codes[TILES];
+#pragma unroll
+  for (int t = 0; t < TILES; t++) codes[t].load(stage.codes + t * TILE_BYTES, lane);
+  Activations x[OCTETS];
+#pragma unroll
+  for (int group = 0; group < STEP / GROUP; group++) {
+    // Tensor cores truncate at every addition, so the small terms of fp32 have a sum of their own.
+    float sum[TILES][OCTETS][4] = {}, small[TILES][OCTETS][4] = {};
+#pragma unroll
+    for (int t = 0; t < TILES; t++)
+      if (GROUPED && ZERO_POINT) decode[t] = CodeDecoder(stage.zeros[group][t * 8 + lane / 4]);
+#pragma unroll
+    for (int f = group * GROUP / 16; f < (group + 1) * GROUP / 16; f++) {
+#pragma unroll
+      for (int o = 0; o < OCTETS; o++)
+        if (f % 2 == 0) x[o] = Activations(stage, o, f * 16, lane);
+#pragma unroll
+      for (int t = 0; t < TILES; t++) {
+        u32 fragment[WEIGHT_TERMS][4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          if constexpr (WEIGHT_TERMS > 1) {
+            float2 rest = WideDecoder::values(codes[t], 4 * f + i);
+#pragma unroll
+            for (auto& term : fragment) term[i] = take_term(rest);
+          } else if constexpr (SCALED_FIRST) {
+            fragment[0][i] = BlockFloatDecoder(stage.scales[group][t * 8 + lane / 4], 0)(codes[t], 4 * f + i);
+          } else {
+            fragment[0][i] = decode[t](codes[t], 4 * f + i);
+          }
+        }
+#pragma unroll
+        for (int o = 0; o < OCTETS; o++)
+#pragma unroll
+          for (int i = WEIGHT_TERMS * TERMS - 1; i >= 0; i--) {
+            const u32* right = x[o].terms[i % TERMS] + f % 2 * 2;
+            if (i / TERMS + i % TERMS < TERMS) mma((SCALED_FIRST ? total : i ? small : sum)[t][o], fragment[i / TERMS], right[0], right[1]);
+          }
+      }
+    }
+    if (SCALED_FIRST) continue;
+#pragma unroll
+    for (int t = 0; t < TILES; t++) {
+      const ScalePair scales = stage.scales[group][t * 8 + lane / 4];
+#pragma unroll
+      for (int i = 0; i < OCTETS * 4; i++) {
+        if (TERMS > 1) sum[t][i / 4][i % 4] += small[t][i / 4][i % 4];
+        total[t][i / 4][i % 4] += sum[t][i / 4][i % 4] * (GROUPED ? scales[i % 4 / 2] : 1.0f);
+      }
+    }
+  }
+}
+
+// Runs ahead of one warp, through the same rows and steps.
+struct Fetcher {
+  static constexpr int ACROSS = STEP / CHUNK;  // lanes that copy one token's step
+  const Batch& batch;
+  const Problem& problem;
+  const int lane, first_step, my_token, my_column;
+  const Activation::Bits* const my_x;
+  int step, first_row;
+
+  Fetcher(const Batch& batch, int warp, int lane)
+      : batch(batch),
+        problem(batch.problem),
+        lane(lane),
+        first_step(warp),
+        my_token(lane / ACROSS),
+        my_column(lane % ACROSS * CHUNK),
+        my_x(opaque(problem.x + (MAPPED ? 0 : batch.first + my_token) * problem.x_stride + my_column)),
+        step(warp),
+        first_row(warp < problem.weights.steps() ? blockIdx.y * ROWS : problem.weights.n) {}
+
+  bool done() const { return first_row >= problem.weights.n; }
+  void advance() {
+    step += WARPS;
+    if (step >= problem.weights.steps()) step = first_step, first_row += gridDim.y * ROWS;
+  }
+
+  void weights(Stage& stage) const {
+    const u8* record = batch.weights.record(u32(first_row) / SLAB_ROWS, step);
+    const u32 part = u32(first_row) % SLAB_ROWS / ROWS;
+    copy_lines<1, sizeof(stage.codes)>(stage.codes, record, part, lane);
+    copy_lines<GROUPS, sizeof(stage.scales[0])>(stage.scales, record + SCALES_AT, part, lane);
+    if (ZERO_POINT) copy_lines<GROUPS, sizeof(stage.zeros[0])>(stage.zeros, record + ZEROS_AT, part, lane);
+  }
+
+  // Rows past the last token keep what they held: their results are never stored.
+  void x(Stage& stage) const {
+    const int tokens = MAPPED ? TOKENS : min(problem.tokens - batch.first, TOKENS);
+    const int valid = max(min(problem.weights.k - my_column - step * STEP, CHUNK), 0) * sizeof(Activation::Bits);
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += 32 / ACROSS) {
+      const int row = MAPPED ? batch.source(first + my_token) : first;
+      if (first + my_token < tokens && row >= 0)
+        copy_async(&stage.x[first + my_token][my_column], my_x + row * problem.x_stride + u32(step * STEP), valid);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(const __grid_constant__ Problem problem) {
+  Shared& shared = shared_memory<Shared>();
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  Stage* stages = shared.stages[warp];
+
+  let_next_kernel_start();
+  if (MAPPED) {
+    wait_for_previous_kernel();
+    if (blockIdx.x >= problem.batches()) return;
+  }
+  const Batch batch(problem, blockIdx.x);
+  Fetcher fetch(batch, warp, lane), early = fetch;
+#pragma unroll 1
+  for (int slot = 0; slot < DEPTH && !early.done(); slot++, early.advance()) early.weights(stages[slot]);
+  wait_for_previous_kernel();
+#pragma unroll
+  for (int slot = 0; slot < DEPTH; slot++) {
+    if (!fetch.done()) fetch.x(stages[slot]), fetch.advance();
+    commit_copies();
+  }
+
+  int slot = 0;
+  for (int first_row = blockIdx.y * ROWS; first_row < problem.weights.n; first_row += gridDim.y * ROWS) {
+    const int pair = threadIdx.x % (ROWS / 2), first_token = threadIdx.x / (ROWS / 2);
+    Outputs output;
+    if (first_token < TOKENS) output = Outputs(batch, first_row + 2 * pair);
+    CodeDecoder decode[TILES];
+#pragma unroll
+    for (int t = 0; t < TILES; t++) decode[t] = CodeDecoder(batch.row_zeros(first_row + t * TILE_ROWS + lane / 4 * 2));
+
+    float total[TILES][OCTETS][4] = {};
+#pragma unroll 1
+    for (int step = warp; step < problem.weights.steps(); step += WARPS) {
+      wait_for_copies<DEPTH - 1>();
+      multiply(total, stages[slot], decode, lane);
+      __syncwarp();
+      if (!fetch.done()) {
+        fetch.weights(stages[slot]);
+        if (fetch.step != step) fetch.x(stages[slot]);  // a short K comes round to the same x
+        fetch.advance();
+      }
+      commit_copies();
+      slot = slot + 1 == DEPTH ? 0 : slot + 1;
+    }
+
+    if (first_row != blockIdx.y * ROWS) __syncthreads();  // the last sums have been read
+#pragma unroll
+    for (int t = 0; t < TILES; t++)
+#pragma unroll
+      for (int i = 0; i < OCTETS * 2; i++)
+        if (const int token = i / 2 * 8 + lane % 4 * 2 + i % 2; token < TOKENS)
+          shared.sums[warp][token][t * 8 + lane / 4] = {total[t][i / 2][i % 2], total[t][i / 2][2 + i % 2]};
+    __syncthreads();
+    for (int token = first_token; token < TOKENS; token += WARPS * 32 / (ROWS / 2)) {
+      float2 sum = {};
+#pragma unroll
+      for (const auto& sums : shared.sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
+      output.store(problem, batch.slot(token), {sum.x, sum.y}, SCALED_FIRST ? BlockFloatDecoder::UNIT : CodeDecoder::UNIT);
+    }
+  }
+}

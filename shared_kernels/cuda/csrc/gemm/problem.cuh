@@ -1,0 +1,67 @@
+// What the GEMM kernels share: their arguments, and which rows of x and y meet which weights.
+#pragma once
+#include "common/copies.cuh"
+#include "common/overlap.cuh"
+#include "gemm/decode.cuh"
+
+using Output = QL_Output;
+constexpr int TOKENS = QL_TOKENS, SHARED_BYTES = QL_SHARED_BYTES;  // Both are a block's.
+constexpr bool MAPPED = QL_MAPPED, FACTORS = QL_FACTORS;           // These and FANOUT are as in mapping.py's MappedGemm.
+constexpr int FANOUT = QL_FANOUT;
+
+// As mapping.py describes it.
+struct Mapping {
+  const int *slots, *experts;
+  const float* factors;
+  const Output::Bits* second_bias;
+  i64 expert_bytes;
+  int width;
+  float gate_limit;
+};
+
+struct Problem {
+  packed::Weights weights;  // the first expert's, like the bias
+  const Activation::Bits* x;
+  const Output::Bits* bias;  // may be null
+  Output::Bits* y;
+  i64 x_stride;
+  const u8* x_scales;  // of quantized activations, by columns
+  int x_scales_stride, tokens;
+  Mapping mapping;
+
+  // A mapping comes from the previous kernel, so these wait for it.
+  int batches() const { return MAPPED ? mapping.experts[0] * (mapping.width / TOKENS) : ceil_div(tokens, TOKENS); }
+};
+
+// TOKENS neighbouring tokens, or slots of one expert.
+struct Batch {
+  const Problem& problem;
+  int first;
+  packed::Weights weights;
+  const Output::Bits* bias;
+
+  Batch(const Problem& problem, int index) : problem(problem), first(index * TOKENS), weights(problem.weights), bias(problem.bias) {
+    if constexpr (MAPPED) {
+      const Mapping& mapping = problem.mapping;
+      const int expert = mapping.experts[1 + u32(first) / u32(mapping.width)];
+      weights.data += expert * mapping.expert_bytes;
+      if (expert) bias = mapping.second_bias ? mapping.second_bias + (expert - 1) * (mapping.second_bias - bias) : nullptr;
+    }
+  }
+
+  // The row of y. It is negative, or past the last token, where the batch has a gap.
+  int slot(int token) const { return MAPPED ? problem.mapping.slots[first + token] : first + token; }
+  // As unsigned numbers, slots below this are no gaps.
+  u32 slots() const { return MAPPED ? 1u << 31 : problem.tokens; }
+  // The row of x, or -1.
+  int source(int token) const {
+    const int row = slot(token);
+    return MAPPED ? (row < 0 ? -1 : u32(row) / FANOUT) : row < problem.tokens ? row : -1;
+  }
+
+  // The zero points of rows `row` and `row + 1`, where they span the row.
+  u32 row_zeros(int row) const {
+    if (!ZERO_POINT || packed::GROUPED || row >= weights.n) return 0;
+    return *reinterpret_cast<const u16*>(weights.row_bytes() + row);
+  }
+};

@@ -1,0 +1,78 @@
+// y = x @ W^T on wgmma for 16-bit x, on sm_90. Weights are decoded in registers.
+#include "gemm/decode.cuh"
+#include "gemm/sm90/pipeline.cuh"
+
+constexpr int BURST = QL_BURST;  // The fragments that are decoded for one group of wgmma.
+
+// Scales that span a row wait for the epilogue.
+using GroupDecoder = Either<BlockFloatDecoder::SERVES, BlockFloatDecoder, WeightDecoder>;
+using Decoder = Either<GROUPED, GroupDecoder, CodeDecoder>;
+
+inline void load_group(CodeDecoder&, const u8*, int) {}
+inline void load_group(GroupDecoder& decode, const u8* record, int pair) {
+  decode = GroupDecoder(reinterpret_cast<const ScalePair*>(record + SCALES_AT)[pair],
+                        ZERO_POINT ? reinterpret_cast<const u16*>(record + ZEROS_AT)[pair] : 0);
+}
+inline void load_row(CodeDecoder& decode, const Batch& batch, int row) { decode = CodeDecoder(batch.row_zeros(row)); }
+inline void load_row(GroupDecoder&, const Batch&, int) {}
+
+template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
+  float sums[TILES][WIDTH / 2] = {};
+  Decoder decode[TILES];
+  Outputs outputs[TILES];
+#pragma unroll
+  for (int t = 0; t < TILES; t++) {
+    outputs[t] = Outputs(tile.batch, consumer.row(tile, t));
+    load_row(decode[t], tile.batch, consumer.row(tile, t));
+    pin(sums[t]);
+  }
+
+  int previous_stage = -1;
+#pragma unroll 1
+  for (int step = tile.first_step; step < tile.end_step; step++, consumer.at.advance()) {
+    consumer.acquire();
+    const Swizzled x(consumer.shared.ring.x[consumer.at.stage]);
+    LaneCodes codes[TILES];
+#pragma unroll
+    for (int t = 0; t < TILES; t++)
+      if (!WIDE) codes[t].load(consumer.codes(t), consumer.lane);
+
+    // One burst is decoded while the one before it multiplies.
+#pragma unroll
+    for (int burst = 0; burst < FRAGMENTS; burst += BURST) {
+      u32 fragments[BURST * TILES][4];
+#pragma unroll
+      for (int i = 0; i < BURST * TILES; i++) {
+        const int f = burst + i / TILES, t = i % TILES;
+        // Wide codes are their own fragments: loaded any earlier, they would land under a running wgmma.
+        if (WIDE) codes[t].load(consumer.codes(t), consumer.lane, f * VECTORS / FRAGMENTS, VECTORS / FRAGMENTS);
+        if (f * 16 % GROUP == 0) load_group(decode[t], consumer.record(t), f * 16 / GROUP * (SLAB_ROWS / 2) + consumer.pair_in_slab(t));
+#pragma unroll
+        for (int pair = 0; pair < 4; pair++) fragments[i][pair] = decode[t](codes[t], 4 * f + pair);
+        pin(fragments[i]);
+      }
+      wgmma_begin();
+#pragma unroll
+      for (int i = 0; i < BURST * TILES; i++) {
+        const int column = (burst + i / TILES) * 16;
+        wgmma(sums[i % TILES], fragments[i], x.from(column / BOX * sizeof(consumer.shared.ring.x[0][0]) + column % BOX * 2), true);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (burst == 0) consumer.release(previous_stage, previous_stage >= 0);
+    }
+    previous_stage = consumer.at.stage;
+  }
+  wgmma_wait<0>();
+#pragma unroll
+  for (int t = 0; t < TILES; t++) pin(sums[t]);
+  consumer.release(previous_stage, previous_stage >= 0);
+  consumer.finish(tile.batch, sums, outputs, Decoder::UNIT);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    gemm_wgmma_16bit(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x) {
+  run_pipeline(problem, x, [](Consumer& consumer, const Tile& tile) {
+    consumer.at_its_width(tile.batch, [&](auto width) { multiply<width>(consumer, tile); });
+  });
+}

@@ -1,0 +1,129 @@
+// The frame of the wgmma kernels: a producer warpgroup fills a ring, and consumer warpgroups
+// multiply. Weights are normally the A operand, which wgmma can take from registers, and
+// tokens the B operand, which may be as few as eight.
+#pragma once
+#include "gemm/outputs.cuh"
+#include "gemm/sm90/producers.cuh"
+#include "gemm/sm90/wgmma.cuh"  // written by gemm/wgmma.py
+
+constexpr int RESIDENT = QL_RESIDENT;  // The blocks that should fit one SM.
+
+// Producers hand their registers to consumers that need them.
+constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8, REGISTERS = EVEN_SHARE * (CONSUMERS + 1);
+constexpr int PRODUCER_NEEDS = MAPPED ? (TOKENS > 128 ? 88 : 56) : 32;  // gathering keeps an address for every pass
+constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_NEEDS) / CONSUMERS / 8 * 8;
+constexpr int PRODUCER_REGISTERS = REGISTERS - CONSUMERS * CONSUMER_REGISTERS;
+constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
+
+// Every block leaves its sums in its own shared memory, then adds up a share of everyone's, in
+// rank order so that the bits never vary.
+template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES][TOKENS / 2], Store store) {
+  sync_consumers<CONSUMER_THREADS>();
+#pragma unroll
+  for (int i = 0; i < TILES * OCTETS; i++) {
+    const float* sum = &sums[i / OCTETS][i % OCTETS * 4];
+    shared.partial_sums[i][threadIdx.x] = {sum[0], sum[1], sum[2], sum[3]};
+  }
+  sync_cluster();
+  constexpr int SHARE = ceil_div(OCTETS, SPLIT);
+  const int first = (split_rank() + threadIdx.x / 32) % SPLIT;
+  float4 totals[TILES][SHARE] = {};
+#pragma unroll
+  for (int i = 0; i < TILES * SHARE; i++) {
+    const int t = i / SHARE, octet = first + i % SHARE * SPLIT;
+    float4& total = totals[t][i % SHARE];
+    if (OCTETS % SPLIT && octet >= OCTETS) continue;
+#pragma unroll
+    for (int rank = 0; rank < SPLIT; rank++) {
+      const float4 part = load_from_block(&shared.partial_sums[t * OCTETS + octet][threadIdx.x], rank);
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < TILES * SHARE; i++)
+    if (const int octet = first + i % SHARE * SPLIT; octet < OCTETS) store(i / SHARE, octet, totals[i / SHARE][i % SHARE]);
+}
+
+// One consumer thread, and where its tiles lie.
+struct Consumer {
+  const Problem& problem;
+  Shared& shared;
+  const int lane = threadIdx.x % 32, first_tile = __shfl_sync(~0u, threadIdx.x / 32, 0) * TILES;
+  Cursor at;
+
+  const u8* record(int t) const { return shared.ring.records[at.stage][(first_tile + t) / SLAB_TILES]; }
+  const u8* codes(int t) const { return record(t) + (first_tile + t) % SLAB_TILES * TILE_BYTES; }
+  int pair_in_slab(int t) const { return (first_tile + t) % SLAB_TILES * 8 + lane / 4; }
+  int row(const Tile& tile, int t) const { return tile.first_slab * SLAB_ROWS + (first_tile + t) * TILE_ROWS + lane / 4 * 2; }
+
+  void acquire() const { shared.full[at.stage].wait(at.phase); }
+  // For kernels that wait for the next stage while a wgmma runs, where that costs nothing.
+  void acquire_first(const Tile& tile) const { shared.full[at.stage].wait_if(tile.first_step < tile.end_step, at.phase); }
+  void acquire_next_if(bool exists) const { shared.full[at.next().stage].wait_if(exists, at.next().phase); }
+  // Every thread speaks for itself, which costs nothing. To the other block of a multicast pair, one lane speaks for its warp.
+  static constexpr int RELEASES = CONSUMER_THREADS + (MULTICAST - 1) * CONSUMER_THREADS / 32;
+  void release(int stage, bool held = true) const {
+    if (held) shared.empty[stage].arrive();
+    if (MULTICAST > 1) shared.empty[stage].arrive_in_block_if(held && lane == 0, multicast_rank() ^ 1);
+  }
+
+  bool only_gaps(const Batch& batch, int first, int end) const {
+    bool gaps = true;
+#pragma unroll
+    for (int i = 0; i < TOKENS; i += 32) gaps &= i >= end - first || first + i + lane >= end || batch.slot(first + i + lane) < 0;
+    return __all_sync(~0u, gaps);
+  }
+  // Calls multiply(Index<width>).
+  template <class Multiply> void at_its_width(const Batch& batch, Multiply multiply) const {
+    if constexpr (MAY_NARROW)
+      if (only_gaps(batch, NARROW, TOKENS)) return multiply(Index<NARROW>{});
+    multiply(Index<TOKENS>{});
+  }
+  void pass_over(const Tile& tile) {
+    for (int step = tile.first_step; step < tile.end_step; step++, at.advance()) acquire(), release(at.stage);
+  }
+
+  // The sums are in units of `unit`.
+  template <int SUMS> void finish(const Batch& batch, float (&sums)[TILES][SUMS], const Outputs (&outputs)[TILES], float unit) const {
+    auto slots_of = [&](int octet) { return int2{batch.slot(octet * 8 + lane % 4 * 2), batch.slot(octet * 8 + lane % 4 * 2 + 1)}; };
+    auto store = [&](int t, int2 slots, float4 sum) {
+      outputs[t].store(problem, slots.x, {sum.x, sum.z}, unit);
+      outputs[t].store(problem, slots.y, {sum.y, sum.w}, unit);
+    };
+    if constexpr (SPLIT > 1) {
+      sum_over_cluster(shared, sums, [&](int t, int octet, float4 sum) { store(t, slots_of(octet), sum); });
+    } else {
+      int2 slots[SUMS / 4];  // all at once, as no load can pass a store
+#pragma unroll
+      for (int octet = 0; octet < SUMS / 4; octet++) slots[octet] = slots_of(octet);
+#pragma unroll
+      for (int i = 0; i < SUMS / 4 * TILES; i++) {
+        const float* sum = &sums[i % TILES][i / TILES * 4];
+        store(i % TILES, slots[i / TILES], {sum[0], sum[1], sum[2], sum[3]});
+      }
+    }
+  }
+};
+
+// `multiply(consumer, tile)` is each kernel's own part.
+template <class Multiply> void run_pipeline(const Problem& problem, const TensorMap& x, Multiply multiply) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x < STAGES) {
+    shared.full[threadIdx.x].init(Producer::ARRIVALS);
+    shared.empty[threadIdx.x].init(Consumer::RELEASES);
+  }
+  publish_barriers();
+  if (MULTICAST > 1) meet_cluster();
+  let_next_kernel_start();
+
+  if (__shfl_sync(~0u, threadIdx.x / 128, 0) == CONSUMERS) {
+    if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
+    Producer{problem, x, shared}.run();
+  } else {
+    if constexpr (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
+    wait_for_previous_kernel();
+    Consumer consumer{problem, shared};
+    for_each_tile(problem, [&](const Tile& tile) { multiply(consumer, tile); });
+    if (CLUSTER > 1) meet_cluster();  // nobody leaves while another may use its memory
+  }
+}

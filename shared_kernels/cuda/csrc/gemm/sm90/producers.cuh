@@ -1,0 +1,159 @@
+// The warpgroup that fills the ring: by TMA, or for the scattered rows of a mapping by all its threads.
+// Beside running wgmma its instructions are slow, and the consumers soon wait for them. So the work is
+// spread over the warps, and whole warps walk the tiles and elect a lane for each TMA copy: under any
+// other branch the compiler wraps the copy in a loop over lanes.
+#pragma once
+#include "gemm/sm90/ring.cuh"
+
+struct Producer {
+  static constexpr int WEIGHT_WARPS = 2, SCALE_WARP = 2, X_WARP = 3;
+  static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1);  // that fill a stage
+  static constexpr int SCALE = sizeof(XScale::Bits), ITEM = sizeof(Activation::Bits);
+  static constexpr bool TOKEN_SCALES = EIGHT_BIT && X_BLOCK_ROWS && (X_BLOCK_COLUMNS || !TOKENS_A);
+  static constexpr bool READ_ONCE = TOKENS <= 32;  // A narrow tile is nearly always the only one across.
+
+  const Problem& problem;
+  const TensorMap& x;
+  Shared& shared;
+  const int thread = threadIdx.x - CONSUMER_THREADS, warp = __shfl_sync(~0u, thread / 32, 0);
+  Cursor at;
+
+  void run() {
+    if (warp == X_WARP) prefetch(x);
+    if constexpr (MAPPED) {
+      wait_for_previous_kernel();
+      for_each_tile(problem, [&](const Tile& tile) { fetch_mapped(tile); });
+      commit_copies();
+      wait_for_copies<0>();
+    } else if (warp < WEIGHT_WARPS) {  // weights stream while x still waits for the previous kernel
+      for_each_tile(problem, [&](const Tile& tile) { for_each_step(tile, [&](int step) { fetch_weights(tile, step); }); });
+    } else if (warp == X_WARP) {
+      wait_for_previous_kernel();
+      for_each_tile(problem, [&](const Tile& tile) {
+        const int first = tile.batch.first, scale_bytes = min(TOKENS, max(problem.x_scales_stride - first, 0)) * SCALE;
+        for_each_step(tile, [&](int step) { fetch_x(first, step, needs_scales(tile, step) ? scale_bytes : 0); });
+      });
+    }
+  }
+
+  template <class Fill> void for_each_step(const Tile& tile, Fill fill) {
+#pragma unroll 1
+    for (int step = tile.first_step; step < tile.end_step; step++, at.advance()) {
+      shared.empty[at.stage].wait(at.phase ^ 1);
+      fill(step);
+    }
+  }
+
+  // A scale that spans the token is used once, at the end.
+  static bool needs_scales(const Tile& tile, int step) { return TOKEN_SCALES && (X_BLOCK_COLUMNS || step + 1 == tile.end_step); }
+  const u8* x_scales(int step, int token) const {
+    return problem.x_scales + ((X_BLOCK_COLUMNS ? i64(step) * problem.x_scales_stride : 0) + token) * SCALE;
+  }
+
+  void fetch_weights(const Tile& tile, int step) {
+    if (!elected()) return;
+    constexpr int SHARE = ceil_div(SLABS, WEIGHT_WARPS), PART = HEAD_BYTES / WEIGHT_MULTICAST;
+    constexpr auto copy_head = WEIGHT_MULTICAST > 1 ? multicast_bytes : READ_ONCE ? stream_bytes : copy_bytes;
+    const int mine = multicast_rank() % WEIGHT_MULTICAST * PART;
+    const int first = warp * SHARE, count = SLABS % WEIGHT_WARPS ? min(SHARE, SLABS - first) : SHARE;
+    const Weights& weights = tile.batch.weights;
+    Barrier& full = shared.full[at.stage];
+    full.arrive_expecting(count * RECORD_BYTES);
+#pragma unroll
+    for (int i = 0; i < SHARE; i++) {
+      if (i >= count) break;
+      const u8* record = weights.record(min(tile.first_slab + first + i, weights.slabs() - 1), step);
+      copy_head(shared.ring.records[at.stage][first + i] + mine, record + mine, PART, full);
+      if (TAIL_BYTES) copy_bytes(shared.ring.tails[at.stage][first + i], record + HEAD_BYTES, TAIL_BYTES, full);
+    }
+  }
+
+  void fetch_x(int first, int step, int scale_bytes) {
+    if (!elected()) return;
+    const int mine = multicast_rank() % X_MULTICAST * (TOKENS / X_MULTICAST);
+    Barrier& full = shared.full[at.stage];
+    full.arrive_expecting(sizeof(shared.ring.x[0]) + scale_bytes);
+#pragma unroll
+    for (int box = 0; box < STEP / BOX; box++)
+      copy_box<X_MULTICAST>(shared.ring.x[at.stage][box][mine], x, step * STEP + box * BOX, first + mine, full);
+    if (scale_bytes) copy_bytes(shared.ring.x_scales[at.stage], x_scales(step, first), scale_bytes, full);
+  }
+
+  // Eight threads gather a token's 128 bytes, so a pass takes 16 tokens.
+  static constexpr int PASSES = TOKENS / 16;
+
+  void fetch_mapped(const Tile& tile) {
+    const int first = __shfl_sync(~0u, tile.batch.source(0), 0);
+    int sources[PASSES];
+    bool in_a_row = first >= 0, few = true;
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      sources[pass] = tile.batch.source(16 * pass + thread / 8);
+      in_a_row &= sources[pass] < 0 || sources[pass] == first + 16 * pass + thread / 8;
+      few &= pass == 0 || sources[pass] < 0;
+    }
+    if (MAY_NARROW && all_producers(few)) gather<1>(tile, sources);
+    else if (TOKENS >= 64 && all_producers(in_a_row)) fetch_run(tile, first);
+    else gather<PASSES>(tile, sources);
+  }
+
+  void fetch_scale(int token, int source, int step) {
+    if (SCALE == 4) copy_word_async(&shared.ring.x_scales[at.stage][token], x_scales(step, source));
+    else shared.ring.x_scales[at.stage][token] = *x_scales(step, source);
+  }
+  void arrive_after_copies() { shared.full[at.stage].arrive_after_copies<TOKEN_SCALES && SCALE != 4>(); }
+
+  // Tokens in a row, such as an image's, are left to TMA.
+  void fetch_run(const Tile& tile, int first) {
+    if (warp < WEIGHT_WARPS) return for_each_step(tile, [&](int step) { fetch_weights(tile, step); });
+    if (warp == X_WARP) return for_each_step(tile, [&](int step) { fetch_x(first, step, 0); });
+    for_each_step(tile, [&](int step) {
+#pragma unroll
+      for (int token = thread % 32; token < TOKENS; token += 32)
+        if (needs_scales(tile, step) && first + token < problem.x_scales_stride) fetch_scale(token, first + token, step);
+      if (thread == 32 * SCALE_WARP) shared.full[at.stage].arrive(ARRIVALS - WEIGHT_WARPS - 1 - 32);
+      arrive_after_copies();
+    });
+  }
+
+  // Rows land swizzled as TMA would leave them. A gap's pointer is negative, and it gets zeros.
+  // The barrier alone hands them to wgmma, as is the practice with cp.async: a proxy fence costs up to 5%.
+  template <int COUNT> void gather(const Tile& tile, const int (&sources)[PASSES]) {
+    constexpr int CHUNK = BOX / 8;
+    const int token = thread / 8, chunk = thread % 8;
+    // A copy reads its address registers late, so sharing them would stall every pass.
+    const Activation::Bits* rows[COUNT];
+    int scaled[ceil_div(COUNT, 8)];  // the sources whose scales are this thread's to fetch
+#pragma unroll
+    for (int pass = 0; pass < COUNT; pass++) {
+      rows[pass] = problem.x + sources[pass] * problem.x_stride + tile.first_step * STEP + chunk * CHUNK;
+      if (sources[pass] < 0) rows[pass] = reinterpret_cast<const Activation::Bits*>(1ull << 63);
+      scaled[pass / 8] = chunk == pass % 8 ? sources[pass] : pass % 8 ? scaled[pass / 8] : -1;
+    }
+
+    auto fill = [&](int step, auto copy) {
+      auto* to = &shared.ring.x[at.stage][0][token][(chunk ^ token % 8) * CHUNK];
+      for_each_index<COUNT * STEP / BOX>([&](auto i) { copy(to, Index<i % COUNT>{}, Index<i / COUNT>{}); });
+#pragma unroll
+      for (int i = 0; i < ceil_div(COUNT, 8); i++)
+        if (needs_scales(tile, step) && scaled[i] >= 0) fetch_scale(16 * (8 * i + chunk) + token, scaled[i], step);
+      arrive_after_copies();
+      if (warp < WEIGHT_WARPS) fetch_weights(tile, step);
+    };
+    Tile whole = tile, ragged = tile;
+    whole.end_step = ragged.first_step = max(min(tile.end_step, problem.weights.k / STEP), tile.first_step);
+    for_each_step(whole, [&](int step) {
+      fill(step, [&](auto* to, auto pass, auto box) {
+        copy_async_at<(box * TOKENS + 16 * pass) * 128, box * 128>(shared_address(to), rows[pass]);
+      });
+#pragma unroll
+      for (auto& row : rows) row += STEP;
+    });
+    for_each_step(ragged, [&](int step) {
+      fill(step, [&](auto* to, int pass, int box) {
+        const int valid = max(min(problem.weights.k - step * STEP - box * BOX - chunk * CHUNK, CHUNK), 0) * ITEM;
+        if (i64(rows[pass]) >= 0) copy_async(to + (box * TOKENS + 16 * pass) * BOX, rows[pass] + box * BOX, valid);
+      });
+    });
+  }
+};

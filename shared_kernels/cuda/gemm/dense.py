@@ -1,0 +1,77 @@
+"""Launches a dense product, planned once for each number of tokens."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+from shared_kernels.cuda.gemm.choice import choose_tiling
+from shared_kernels.cuda.gemm.kernel import Problem, Tiling, Variant
+from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.formats import round_up
+from shared_kernels.gpu.driver import Device, tensor_map
+
+# weights, x, x_stride, bias, y, stream, x's scales and their stride
+Launch = Callable[[int, int, int, int, int, int, int, int], None]
+
+
+class CudaGemm:
+    """One prepacked weight. Layers of one shape share their launches."""
+
+    def __init__(self, device: Device, problem: Problem, weights: int) -> None:
+        self._weights, self._launches = weights, _launches(device, problem)
+        self.variants = partial(_variants, device, problem)
+
+    def __call__(
+        self,
+        x: int,
+        tokens: int,
+        x_stride: int,
+        bias: int,
+        y: int,
+        stream: int,
+        scales: int = 0,
+        stride: int = 0,
+    ) -> None:
+        self._launches[tokens](self._weights, x, x_stride, bias, y, stream, scales, stride)
+
+
+class _Launches(dict[int, Launch]):
+    """The launch for each number of tokens, planned when first asked for."""
+
+    def __init__(self, device: Device, problem: Problem) -> None:
+        self._device, self._problem = device, problem
+
+    def __missing__(self, tokens: int) -> Launch:
+        tiling = choose_tiling(self._device.chip, self._problem, _rounded(tokens))
+        launch = self[tokens] = plan(self._device, self._problem, tokens, tiling)
+        return launch
+
+
+_launches = cache(_Launches)
+
+
+def _rounded(tokens: int) -> int:
+    """Tilings are chosen for these counts alone, so that all can be compiled ahead."""
+    return 1 << (tokens - 1).bit_length() if tokens <= 16 else round_up(tokens, 16 if tokens <= 1024 else 64)
+
+
+@cache
+def _variants(device: Device, problem: Problem, most_tokens: int) -> set[Variant]:
+    counts = {_rounded(tokens) for tokens in range(1, max(most_tokens, 16) + 1)}
+    return {choose_tiling(device.chip, problem, tokens).variant(device, problem) for tokens in counts}
+
+
+def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launch:
+    n, k, kernel = problem.n, problem.k, tiling.variant(device, problem)()
+    across, down = tiling.grid(device.chip, problem, tokens)
+    item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.box_rows
+
+    def launch(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int) -> None:
+        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens)
+
+    def launch_with_tensor_map(
+        weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int
+    ) -> None:
+        x_map = tensor_map(device, x, item_bytes, tokens, k, x_stride, box_rows)
+        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, x_map)
+
+    return launch_with_tensor_map if box_rows else launch

@@ -1,0 +1,122 @@
+"""A product as the GEMM kernels see it, and what each kernel says of itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cache
+from math import gcd
+from pathlib import PurePath
+from typing import ClassVar, NamedTuple, Self
+
+from shared_kernels.cuda.compiler import CUDA_TYPES, Program
+from shared_kernels.cuda.prepack import Layout
+from shared_kernels.epilogue import Curve
+from shared_kernels.formats import Format, ceil_div
+from shared_kernels.gpu.driver import Chip, Device
+from shared_kernels.gpu.launcher import Kernel
+
+_PROBLEM, _MAPPING, _NO_MAPPING, _TENSOR_MAP = "PiiPPPqPii", "PPPPqif", "48x", "128s"  # as in problem.cuh
+_PTX_TYPES = {"bfloat16": "bf16", "float32": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
+
+
+class Problem(NamedTuple):
+    layout: Layout
+    n: int
+    k: int
+    dtype: str  # of x
+    out_dtype: str
+    x_format: Format | None = None  # if x is quantized
+    mapped: bool = False
+    gate: Curve | None = None
+    fanout: int = 1
+    factors: bool = False
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.k, self.layout.step)
+
+    @property
+    def operand(self) -> str:
+        """The type that the tensor cores multiply, as PTX spells it."""
+        return _PTX_TYPES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    """A subclass is one kernel, whose symbol is its source's name. The fields are its parameters."""
+
+    source: ClassVar[str]
+    store_rows: ClassVar[int] = 2  # The most rows of y that leave in one store.
+    tokens: int
+
+    @classmethod
+    @abstractmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        """None for a problem that it does not accept. Under a mapping, their tokens divide `width`."""
+
+    @abstractmethod
+    def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
+        """A rough model with constants measured on Hopper. Only the order that it gives matters."""
+
+    def refined(self, chip: Chip, problem: Problem, tokens: int) -> Self:
+        """What the cheapest candidate becomes, for gains that the model does not see."""
+        return self
+
+    @abstractmethod
+    def grid(self, chip: Chip, problem: Problem, tokens: int) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def shared_bytes(self, problem: Problem) -> int: ...
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    def cluster(self) -> int:
+        return 1
+
+    @property
+    def box_rows(self) -> int:
+        """The tokens that a block fetches through a tensor map, if it takes one."""
+        return 0
+
+    def program(self, problem: Problem) -> Program:
+        gate = {f"gate_{name}": value for name, value in (problem.gate or Curve())._asdict().items()}
+        constants = {
+            **problem.layout.constants(),
+            **{name.upper(): value for name, value in (asdict(self) | gate).items()},
+            "Activation": CUDA_TYPES[problem.dtype],
+            "Output": CUDA_TYPES[problem.out_dtype],
+            "ROW_MULTIPLE": gcd(problem.n, self.store_rows),
+            "MAPPED": problem.mapped,
+            "FANOUT": problem.fanout,
+            "FACTORS": problem.factors,
+            "SHARED_BYTES": self.shared_bytes(problem),
+        }
+        return Program(self.source, constants)
+
+    def variant(self, device: Device, problem: Problem) -> "Variant":
+        # Of the sizes, a kernel is compiled only for what divides N.
+        return Variant(device, problem._replace(n=gcd(problem.n, self.store_rows), k=0), self)
+
+
+class Variant(NamedTuple):
+    """Called, it gives its kernel, compiled and loaded once."""
+
+    device: Device
+    problem: Problem
+    tiling: Tiling
+
+    def __call__(self) -> Kernel:
+        return _load(*self)
+
+
+@cache
+def _load(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
+    binary, symbol = tiling.program(problem).binary(device.chip.capability), PurePath(tiling.source).stem
+    signature = [_PROBLEM + (_MAPPING if problem.mapped else _NO_MAPPING)] + [_TENSOR_MAP] * bool(
+        tiling.box_rows
+    )
+    sizes = tiling.threads, tiling.shared_bytes(problem), tiling.cluster
+    return Kernel(device, binary, symbol, signature, *sizes, overlap=True)

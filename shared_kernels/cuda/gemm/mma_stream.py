@@ -1,0 +1,68 @@
+"""The mma.sync kernel that streams weights past few tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Self
+
+from shared_kernels.cuda.compiler import Program
+from shared_kernels.cuda.gemm.kernel import Problem, Tiling
+from shared_kernels.cuda.gemm.wgmma import takes_wgmma
+from shared_kernels.cuda.prepack import TILE_ROWS
+from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.formats import ceil_div, round_up
+from shared_kernels.gpu.driver import Chip
+
+
+@dataclass(frozen=True)
+class MmaStream(Tiling):
+    source = "gemm/gemm_mma_stream.cu"
+    tiles: int
+    warps: int
+    depth: int
+
+    @classmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        """For each height, the most warps that fit."""
+        if takes_wgmma(chip, problem, tokens):
+            return
+        widest = 16 if problem.dtype == "float32" or (width and width % 32) else 32
+        width = widest if width else next((w for w in (2, 4, 8, 16) if tokens <= w), widest)
+        most_warps = min(16 if width <= 8 else 4, max(4, 2 * problem.steps - 1))
+        # A lower tile of wide codes leaves room for 16 warps.
+        for tiles in (1, 2) if problem.layout.format.element.bits > 4 and width <= 8 else (1, 2, 4):
+            tilings = (
+                cls(width, tiles, warps, depth)
+                for warps, depth in product((16, 8, 4, 2), (3, 2))
+                # With two steps a warp, a ring of two keeps x in place.
+                if warps <= most_warps and (depth == 2 or problem.steps > 2 * warps)
+            )
+            yield from [one for one in tilings if one.shared_bytes(problem) <= chip.shared_bytes][:1]
+
+    def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
+        """The tallest tile wins that leaves no SM with much more than its share."""
+        blocks = ceil_div(problem.n, self.rows) * ceil_div(tokens, self.tokens)
+        return ceil_div(blocks, chip.multiprocessors) * (self.tiles + 0.4 + self.tokens / 8)
+
+    def grid(self, chip: Chip, problem: Problem, tokens: int) -> tuple[int, int]:
+        across, down = ceil_div(tokens, self.tokens), ceil_div(problem.n, self.rows)
+        # One block on every SM, idle or not, leaves each SM room for one block of the next kernel.
+        return across, chip.multiprocessors if across == 1 else min(down, 65535)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        layout = problem.layout
+        group_bytes = max(layout.groups, 1) * (layout.scale_bytes + 1)
+        stage = self.rows * (layout.step * layout.format.element.bits // 8 + group_bytes)
+        stage += self.tokens * (layout.step + 8) * ITEM_BYTES[problem.dtype]
+        return self.warps * (self.depth * stage + round_up(self.tokens * (self.rows + 2) * 4, 16))
+
+    @property
+    def rows(self) -> int:
+        return self.tiles * TILE_ROWS
+
+    @property
+    def threads(self) -> int:
+        return self.warps * 32
+
+    def program(self, problem: Problem) -> Program:
+        return super().program(problem).given(OPERAND=f'"{problem.operand}"')

@@ -1,0 +1,241 @@
+"""Hopper's wgmma kernels, which share the pipeline of csrc/gemm/sm90."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import ceil
+from typing import ClassVar, Self
+
+from shared_kernels.cuda.compiler import Program, format_constants
+from shared_kernels.cuda.gemm.kernel import Problem, Tiling
+from shared_kernels.cuda.prepack import SLAB_ROWS, STEP
+from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.formats import WHOLE, ceil_div
+from shared_kernels.gpu.driver import Chip
+
+WIDTHS = 16, 32, 48, 64, 96, 128, 160, 176, 192, 256
+_NARROW = 16  # as in ring.cuh
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+
+
+def takes_wgmma(chip: Chip, problem: Problem, tokens: int) -> bool:
+    return chip.capability == 90 and problem.dtype != "float32" and (tokens > 4 or bool(problem.x_format))
+
+
+@dataclass(frozen=True)
+class Pipeline(Tiling):
+    tokens_a: ClassVar[bool] = False
+    consumers: int
+    tiles: int
+    stages: int
+    split: int = 1
+    resident: int = 1
+    multicast: int = 1
+
+    @classmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        heights, splits = ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3, 4, 8)
+        for across, (consumers, tiles), split in product([width] if width else WIDTHS, heights, splits):
+            tiling = cls(across, consumers, tiles, 0, split)
+            sums, most = tiling._sum_registers()
+            if problem.mapped and across > 128:  # Gathering takes more registers.
+                most = 0 if consumers == 3 else min(most, 176)
+            if sums > (min(most, 96) if consumers == 3 else most) or 2 * (split - 1) > problem.steps:
+                continue
+            # Only when needed: blocks that can share an SM do so even while others stand empty.
+            room = 1 if sums > 32 or consumers * tiles > 2 else 4 - consumers
+            resident = min(room, ceil_div(tiling.blocks(problem, tokens), _usable(chip, split)))
+            budget = (chip.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+            tiling = replace(tiling, stages=min(tiling.stages_in(problem, budget), 16), resident=resident)
+            if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
+                yield tiling
+
+    def _sum_registers(self) -> tuple[int, int]:
+        """How many a thread's sums take, and may take. Fresh sums take a second set."""
+        return self.tokens, 192 if self.tiles == 1 else 0
+
+    @abstractmethod
+    def _step_cycles(self, problem: Problem) -> float: ...
+
+    def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
+        filled, outputs = self.blocks(problem, tokens) / _usable(chip, self.cluster), self.rows * self.tokens
+        rounds: float = ceil(filled)
+        if filled >= 4 and self.tokens >= 64:
+            # A long run is short of power. Idle SMs leave theirs to the others, and small tiles waste it.
+            rounds = (filled + rounds) / 2 * (1 + 1200 / outputs)
+        cycles = max(self._step_cycles(problem), self.stage_bytes(problem) / 60)
+        compute = (
+            rounds * ceil_div(problem.steps, self.split) * cycles * (1.1 if self.stages == 2 else 1) / 1755
+        )
+        memory = experts * problem.layout.size(problem.n, problem.k) / 4.0e6
+        if self.tokens < min(tokens / experts, 128):  # Each narrow tile fetches the weights again.
+            memory *= 1.3
+        if self.split == 1:
+            overhead = 2.4 + rounds * outputs / (11_500 if self.tokens_a else 15_000)
+        else:
+            overhead = ceil(rounds / self.resident) * (2.1 + 0.16 * self.split) + rounds * outputs / 5_500
+        return (compute**4 + memory**4) ** 0.25 + overhead
+
+    def grid(self, chip: Chip, problem: Problem, tokens: int) -> tuple[int, int]:
+        blocks, room = self.blocks(problem, tokens), chip.multiprocessors * self.resident
+        return blocks if self.split > 1 else min(blocks, room - room % self.cluster), 1
+
+    def blocks(self, problem: Problem, tokens: int) -> int:
+        down, across = (1, self.multicast) if self.tokens_a else (self.multicast, 1)
+        return ceil_div(problem.n, self.rows * down) * ceil_div(tokens, self.tokens * across) * self.cluster
+
+    @property
+    def rows(self) -> int:
+        return self.consumers * self.tiles * SLAB_ROWS
+
+    @property
+    def threads(self) -> int:
+        return (self.consumers + 1) * 128
+
+    @property
+    def cluster(self) -> int:
+        return self.split * self.multicast
+
+    @property
+    def box_rows(self) -> int:
+        return self.tokens if self.tokens_a else self.tokens // self.multicast
+
+    def stage_bytes(self, problem: Problem) -> int:
+        x = self.tokens * (problem.layout.step * ITEM_BYTES[problem.dtype] + (4 if problem.x_format else 0))
+        return x + self.rows // SLAB_ROWS * (problem.layout.record_bytes + 16) + 32  # with its barriers
+
+    def shared_bytes(self, problem: Problem) -> int:
+        partial_sums = self.rows * self.tokens * 4 + self.stages * 16 if self.split > 1 else 0
+        return max(self.stages * self.stage_bytes(problem), partial_sums) + self._row_term_bytes
+
+    def stages_in(self, problem: Problem, shared_bytes: int) -> int:
+        return (shared_bytes - self._row_term_bytes) // self.stage_bytes(problem)
+
+    @property
+    def _row_term_bytes(self) -> int:
+        return self.consumers * (self.rows // 2 if self.tokens_a else 1) * 16
+
+    def program(self, problem: Problem) -> Program:
+        x = format_constants(problem.x_format) if problem.x_format else {}
+        sides = {f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")}
+        program = (
+            super().program(problem).given(TOKENS_A=self.tokens_a, XScale=x.get("Scale", "Float32"), **sides)
+        )
+        functions = "".join(
+            _wgmma_function(width, problem.operand) for width in sorted({self.tokens, _NARROW})
+        )
+        return replace(program, headers={"gemm/sm90/wgmma.cuh": functions})
+
+
+class Wgmma16Bit(Pipeline):
+    source = "gemm/sm90/gemm_wgmma_16bit.cu"
+
+    @classmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        if takes_wgmma(chip, problem, tokens) and not problem.x_format:
+            yield from super().candidates(chip, problem, tokens, width)
+
+    def _sum_registers(self) -> tuple[int, int]:
+        return self.tokens * self.tiles // 2, 128
+
+    def _step_cycles(self, problem: Problem) -> float:
+        """One wgmma waits for the tensor cores, for decoding, or for lack of other warps to run."""
+        issue = (
+            20 + 26 / (self.consumers * self.resident) ** 1.3 + self.tokens / 4.2 + _further_decoding(problem)
+        )
+        return self.rows // SLAB_ROWS * problem.layout.step / 16 * max(self.tokens / 2 + 4, issue)
+
+    def refined(self, chip: Chip, problem: Problem, tokens: int) -> Self:
+        """Fetching a wide tile of x once for two blocks saves power, unless it costs a round."""
+        narrowest, fewest_rounds = (128, 2) if problem.layout.step < STEP else (256, 4)
+        if self.tokens < narrowest or self.consumers == 1 or self.split > 1:
+            return self
+        pair = replace(self, multicast=2)
+        alone, paired = (ceil_div(one.blocks(problem, tokens), chip.multiprocessors) for one in (self, pair))
+        return pair if alone == paired >= fewest_rounds else self
+
+    def program(self, problem: Problem) -> Program:
+        few_sums = self.tokens * self.tiles <= 32 and problem.layout.step == STEP
+        return super().program(problem).given(BURST=4 if few_sums else 2)
+
+
+class Wgmma8Bit(Pipeline):
+    source = "gemm/sm90/gemm_wgmma_8bit.cu"
+
+    @classmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        if takes_wgmma(chip, problem, tokens) and problem.x_format:
+            yield from super().candidates(chip, problem, tokens, width)
+
+    def _step_cycles(self, problem: Problem) -> float:
+        """Shared memory is the limit: TMA fills it, wgmma reads it, and so may a scale for each token."""
+        scale_reads = problem.x_format and problem.x_format.block[1] == STEP
+        reads = self.rows // SLAB_ROWS * (64 + self.tokens * (1.75 if scale_reads else 1))
+        return max(
+            1.15 * (self.stage_bytes(problem) / 128 + reads), (240 + 2.4 * self.tokens) / self.resident
+        )
+
+
+class WgmmaTokensA(Pipeline):
+    source, tokens_a, store_rows = "gemm/sm90/gemm_wgmma_tokens_a.cu", True, 8
+
+    @classmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        """128 rows of the prepack must have one scale in a step, or one for each half of a gate."""
+        format = problem.layout.format
+        blocks = format.block == (STEP, STEP) and not (problem.layout.gated and problem.n % STEP)
+        fp8 = takes_wgmma(chip, problem, tokens) and problem.dtype == "float8_e4m3fn"
+        if fp8 and width in (None, 128) and (format.block[1] == WHOLE or blocks):
+            # A multicast pair shares weights, so it needs tiles of tokens that pair up, and of one expert.
+            multicast = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2
+            for tiles in (1, 2):
+                tiling = cls(128, 2, tiles, 0, multicast=multicast)
+                yield replace(tiling, stages=tiling.stages_in(problem, chip.shared_bytes))
+
+    def _step_cycles(self, problem: Problem) -> float:
+        """The tensor cores are the limit, or L2 if a small tile fetches all of its operands."""
+        return self.rows // SLAB_ROWS * (315 if self.tiles == self.multicast == 1 else 295)
+
+
+def _usable(chip: Chip, cluster: int) -> int:
+    """A cluster stays within a group of 16 or 18 SMs, which strands some unless its size is 1 or 2."""
+    if cluster <= 2:
+        return chip.multiprocessors
+    return chip.multiprocessors * 10 // 11 - (cluster if cluster % 2 else 0)
+
+
+def _further_decoding(problem: Problem) -> int:
+    """About how many more instructions a fragment takes than one of symmetric INT4 in bf16."""
+    format, grouped, bf16 = problem.layout.format, problem.layout.groups > 0, problem.dtype == "bfloat16"
+    if format.element.bits > 8:
+        return 0
+    if format.element.is_integer:
+        return 4 if grouped and (format.zero_point or not bf16) else 0
+    return (1 if format.element.bits == 4 and bf16 else 9) + 4 * grouped
+
+
+def _wgmma_function(tokens: int, operand: str) -> str:
+    """PTX names every accumulator, so each width of wgmma is its own text."""
+    count = tokens // 2
+    ptx_sum, c_sum, constraint = ("s32", "u32", "r") if operand == "s8" else ("f32", "float", "f")
+    if operand in ("s8", "e4m3"):
+        depth, signs = 32, ", 1, 1" if operand == "e4m3" else ""
+        c_left, ptx_left, left = "u64", f"%{count + 2}", '"l"(a)'
+    else:
+        depth, signs = 16, ", 1, 1, 0"
+        c_left, ptx_left = "const u32*", f"{{{_operands(count + 2, 4)}}}"
+        left = ", ".join(f'"r"(a[{i}])' for i in range(4))
+    outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
+    return f"""
+inline void wgmma({c_sum} (&sums)[{count}], {c_left} a, u64 b, bool add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 1}, 0; "
+               "wgmma.mma_async.sync.aligned.m64n{tokens}k{depth}.{ptx_sum}.{operand}.{operand} "
+               "{{{_operands(0, count)}}}, {ptx_left}, %{count}, add{signs}; }}"
+               : {outputs}
+               : "l"(b), "r"(int(add)), {left});
+}}"""
+
+
+def _operands(first: int, count: int) -> str:
+    return ", ".join(f"%{i}" for i in range(first, first + count))
