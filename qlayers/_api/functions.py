@@ -159,7 +159,7 @@ class Functions(Generic[TensorT, DTypeT]):
             'wint4'
         """
         # Imported late, so that layers run where safetensors is not installed.
-        from qlayers._checkpoints.load.loading import load_checkpoint
+        from qlayers._checkpoints.load.model import load_checkpoint
 
         options = device, packed_modules_mapping, paddle_arch, self._experts_type, revision
         load_checkpoint(self._layer_type, self._lazy, model, folder, *options)
@@ -236,6 +236,6 @@ class Functions(Generic[TensorT, DTypeT]):
             >>> model = ql.quantize_model(nn.Sequential(nn.Linear(256, 64)), "wint4")
             >>> ql.save_checkpoint(model, "int4")
         """
-        from qlayers._checkpoints.save.saving import save_checkpoint
+        from qlayers._checkpoints.save.model import save_checkpoint
 
         save_checkpoint(self._layer_type, self._lazy, model, folder, packed_modules_mapping)

@@ -1,1 +1,1 @@
-"""Reads and writes checkpoints. Only `plan`, `loading` and `saving` meet a model: the rest is NumPy."""
+"""Reads and writes checkpoints. Only `load/` and `save/` meet a model; the rest is NumPy."""

@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypedDict, Unpack, overload
 
-from qlayers._config.schemes import ACTIVATION_ALIASES, ACTIVATIONS, ALIASES, ELEMENTS, SCHEMES, Scheme
+from qlayers._config.schemes import (
+    ACTIVATION_ALIASES,
+    ACTIVATIONS,
+    ALIASES,
+    ELEMENTS,
+    SCHEMES,
+    STATIC_ACTIVATIONS,
+    Scheme,
+)
 from shared_kernels.formats import E8M0, Format, ScaleRounding
 
 _SCALE_RANGE = 2.0**-126, 2.0**127  # of a normal float32
@@ -12,7 +20,31 @@ _SCALE_RANGE = 2.0**-126, 2.0**127  # of a normal float32
 
 @dataclass(frozen=True, kw_only=True)
 class QuantConfig:
-    """A scheme with its options settled. Make one with `get_config`."""
+    """A scheme with its options settled: how a weight, and the inputs that meet it, are quantized.
+
+    Every weight means `(decode(code) - zero_point) * scale * outer_scale`. A config is immutable and
+    hashable. Make one with `get_config`, which fills in the scheme's default for each option.
+
+    Args:
+        name: The scheme, such as `"wint4"` or `"block_wise_fp8"`.
+        element: The type of a code. Only `mxfp6` has a choice: `"e3m2"` (the default) or `"e2m3"`.
+        group_size: How many inputs share a scale, or -1 for all of them. `wint4` (default 128) and
+            `wint8` (default -1) take 32, 64, 128 or -1; the other schemes have one size.
+        symmetric: False gives `wint4` and `wint8` zero points. Default: True.
+        scale_rounding: How a scale becomes a power of two: `"floor"`, `"up"` or `"even"`. Default:
+            `"up"` for `mxfp8`, `"even"` for `mxfp6` and `mxfp4`, and otherwise None, for float scales.
+        activations: How inputs are quantized, such as `"fp8_per_token"`, or None to leave them float.
+            Default: the scheme's own.
+        input_scale: A static scale for `"fp8_per_tensor"` or `"nvfp4"` inputs. Default: None, which
+            measures it on every call.
+
+    Example:
+        >>> config = ql.get_config("wint4", group_size=64)
+        >>> config.name, config.group_size, config.symmetric
+        ('wint4', 64, True)
+        >>> ql.get_config(config.to_dict()) == config
+        True
+    """
 
     name: str
     element: str
@@ -30,7 +62,7 @@ class QuantConfig:
                     f"{self.name} takes {option} {' or '.join(map(repr, choices))}, not {value!r}"
                 )
         if (scale := self.input_scale) is not None:
-            if self.activations not in ("fp8_per_tensor", "nvfp4"):
+            if self.activations not in STATIC_ACTIVATIONS:
                 raise ValueError(
                     f"input_scale needs activations='fp8_per_tensor' or 'nvfp4', not {self.activations!r}"
                 )
@@ -148,13 +180,15 @@ def weight_format(config: QuantConfig, float_dtype: str) -> Format:
 def activation_format(config: QuantConfig) -> Format | None:
     if config.activations is None:
         return None
-    format = ACTIVATIONS[config.activations]
+    format, element = ACTIVATIONS[config.activations], ELEMENTS[config.element]
     # Activations of the weight's own kind follow its element and its rounding.
-    if config.activations == config.name:
-        format = replace(format, element=ELEMENTS[config.element])
-    if config.activations in (config.name, config._scheme.activations):
-        format = _rounded(format, config.scale_rounding)
-    return format
+    if config._scheme.is_mx and (format.scale_dtype, format.element.bits) == (E8M0, element.bits):
+        return _rounded(replace(format, element=element), config.scale_rounding)
+    return (
+        _rounded(format, config.scale_rounding)
+        if config.activations == config._scheme.activations
+        else format
+    )
 
 
 def _rounded(format: Format, rounding: ScaleRounding | None) -> Format:

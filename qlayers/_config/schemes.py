@@ -16,6 +16,7 @@ ACTIVATIONS = {
     "mxfp4": Format(E2M1, (1, 32), E8M0, scale_rounding="even"),
     "nvfp4": Format(E2M1, (1, 16), E4M3.name, outer_scale=True),
 }
+STATIC_ACTIVATIONS = "fp8_per_tensor", "nvfp4"  # Their one scale for a tensor can be fixed beforehand.
 ACTIVATION_ALIASES = {"fp8": "fp8_per_token", "int8": "int8_per_token"}
 
 
@@ -26,8 +27,8 @@ class Scheme:
     elements: tuple[str, ...]
     group_sizes: tuple[int, ...] = (WHOLE,)
     block_rows: int = 1
-    scale_dtype: str | None = "float32"  # None: the float weight's own
-    roundings: tuple[ScaleRounding | None, ...] = (None,)  # any but None makes scales powers of two
+    scale_dtype: str | None = "float32"  # None stands for the float weight's own.
+    roundings: tuple[ScaleRounding | None, ...] = (None,)  # Any but None makes scales powers of two.
     outer_scale: bool = False
     activations: str | None = None
 
@@ -35,6 +36,16 @@ class Scheme:
     def is_affine(self) -> bool:
         """Integer codes under scales of any float dtype, which may have zero points and act-order."""
         return self.scale_dtype is None
+
+    @property
+    def is_mx(self) -> bool:
+        """A microscaling format, whose scales are always powers of two."""
+        return None not in self.roundings
+
+    @property
+    def scale_name(self) -> str:
+        """Block FP8 checkpoints have always called their scales inverse, though they multiply."""
+        return "weight_scale_inv" if self.block_rows > 1 else "weight_scale"
 
 
 SCHEMES = {

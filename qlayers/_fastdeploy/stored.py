@@ -9,7 +9,6 @@ from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Tensor, check_tensor
 from qlayers._packing.fields import to_plain
 from qlayers._packing.paddle_layouts import unpack_weight_only
-from qlayers._weight.spec import WeightSpec
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE
 
 _HOST = Device("cpu")
@@ -26,7 +25,7 @@ class Stored(NamedTuple):
 
     @property
     def scale_name(self) -> str:
-        return WeightSpec(self.framework, self.config, 0, 0, "float32").tensor_names().present()[1]
+        return self.config._scheme.scale_name
 
     @property
     def names(self) -> dict[str, str]:

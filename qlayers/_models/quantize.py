@@ -108,7 +108,8 @@ def plan(
         if (chosen := _config_for(places, default, configs)) is None:
             continue
         if obstacle := swap_obstacle(models, group, [pattern for pattern, config in configs if config]):
-            _warn(f"{places[0].path} stays float because {obstacle}")
+            advice = "" if swap_obstacle(models, group, ["*"]) else "; name it in `overrides` to insist"
+            _warn(f"{places[0].path} stays float because {obstacle}{advice}")
         else:
             work.append((places, chosen))
     if default and not work and not has_other_work:
@@ -179,7 +180,7 @@ def swap_obstacle(models: Models, group: list[tuple[Place, Module]], insisted: l
             return "it holds more than a weight and a bias"
         parent: type = type(place.parent)
         if place.name in _weights_read_by(parent) and not any(_matches(p, place.path) for p in insisted):
-            return f"{parent.__name__} reads its weight directly; name it in `overrides` to insist"
+            return f"{parent.__name__} reads its weight directly"
     return None
 
 

@@ -90,9 +90,9 @@ class WeightSpec(NamedTuple):
         return make_engine(self.framework, device, matrix, self.config, self.forced, self.layer)
 
     def tensor_names(self) -> QuantTensors[str]:
-        # Block FP8 checkpoints have always called their scales so, though they multiply.
-        inverse = self.config and self.config.name == "block_wise_fp8"
-        return QuantTensors("weight", "weight_scale" + ("_inv" if inverse else ""), *NAMES[3:5])
+        return QuantTensors(
+            "weight", self.config._scheme.scale_name if self.config else NAMES[1], *NAMES[3:5]
+        )
 
     def by_name(self, tensors: QuantTensors[Any]) -> dict[str, Any]:
         named = zip(self.tensor_names().present(), tensors, strict=True)

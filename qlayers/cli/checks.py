@@ -11,7 +11,7 @@ from qlayers._config.config import activation_format, weight_format
 from qlayers._framework.protocol import Device, Tensor
 from qlayers._packing.quantize import dequantize_array, quantize_array
 from qlayers.cli.runtime import Runtime, random
-from shared_kernels.formats import Format
+from shared_kernels.formats import E4M3, Format
 
 # No tile or group divides these. Few tokens and many take different kernels.
 N, K, EXPERTS, TOKENS = 200, 712, 5, (1, 70)
@@ -67,10 +67,8 @@ def check_mot(case: Case) -> Iterator[Method]:
 
 def check_moe(case: Case) -> Iterator[Method]:
     """Rounding between the two products can flip a code, so each token is compared as a whole."""
-    runtime, floats = (
-        case.runtime,
-        [case.random(EXPERTS, 2 * N, K, scale=0.05), case.random(EXPERTS, K, N, scale=0.05)],
-    )
+    runtime = case.runtime
+    floats = [case.random(EXPERTS, 2 * N, K, scale=0.05), case.random(EXPERTS, K, N, scale=0.05)]
     layer = runtime.ql.FusedMoE.from_float(*(runtime.weight(w, case.device) for w in floats), 2, case.config)
     yield layer.method
     w13, w2 = (runtime.weight_array(w).astype(np.float64) for w in layer.dequantized_weights())
@@ -127,7 +125,7 @@ def check_product(
     allowed += 2.0**-24 * (8 + np.sqrt(x.shape[-1])) * (abs(seen) @ abs(weight).T + abs(offset))  # FP32 sums
     if not on_cpu:
         allowed += 2 * step * spread  # tensor cores take weights in x's dtype
-        if inputs and inputs.element.name.startswith("float8"):
+        if inputs and inputs.element == E4M3:
             allowed += 2.0**-8 * (spread + abs(product))  # and keep 14 bits of FP8 sums
     _compare(f"outputs for {len(x)} tokens", y[rows], product + offset, allowed)
 

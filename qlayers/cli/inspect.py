@@ -1,26 +1,24 @@
 """Show a checkpoint's layers: scheme, shape, size, and error against the float model."""
 
 from argparse import ArgumentParser, Namespace
+from collections import defaultdict
 from collections.abc import Iterator
 from math import prod, sqrt
 
 import numpy as np
 
+from qlayers._checkpoints.checkpoint import Checkpoint, quantized_paths, read_layer
+from qlayers._checkpoints.experts import unstack
 from qlayers._checkpoints.files.folder import find_folder
 from qlayers._checkpoints.files.tensors import Tensors
-from qlayers._checkpoints.formats.checkpoint import Checkpoint
-from qlayers._checkpoints.formats.plain import Plain
-from qlayers._checkpoints.formats.stored import StoredLinear
-from qlayers._checkpoints.formats.survey import ExpertStack, expert_stacks, quantized_paths, read_layer
-from qlayers._config.config import QuantConfig, weight_format
+from qlayers._checkpoints.stored import FLOATS, PlainWeight, StoredLinear
+from qlayers._config.config import weight_format
 from qlayers._packing.fields import from_plain, to_plain
 from qlayers._packing.quantize import dequantize_array
 from qlayers.cli.quantize import open_float
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size, table
-from shared_kernels.formats import FLOAT_DTYPES
 
 _ROWS = 256  # compared at a time, as float64 is large
-_Found = tuple[QuantConfig, list[int], set[str]]  # a layer's config and shape, and the names of its tensors
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,9 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", metavar="REV", help="the branch, tag or commit of a Hub name")
     parser.add_argument("--reference", metavar="MODEL", help="the float model to measure errors against")
     parser.add_argument("--reference-revision", metavar="REV", help="the revision of the float model")
-    parser.add_argument(
-        "--paddle-arch", type=int, metavar="N", help="the arch of Paddle's weight-only layout"
-    )
+    parser.add_argument("--paddle-arch", type=int, metavar="N", help="the arch of Paddle's packed weights")
 
 
 def run(arguments: Namespace) -> Report:
@@ -38,24 +34,27 @@ def run(arguments: Namespace) -> Report:
     reference = None
     if arguments.reference:
         reference = open_float(find_folder(arguments.reference, revision=arguments.reference_revision))
-    sizes = {name: entry.end - entry.start for name, entry in checkpoint.tensors.entries.items()}
-    total, layers = sum(sizes.values()), []
-    stacks = expert_stacks(checkpoint.tensors)
-    for path in progress("Reading", in_order([*quantized_paths(checkpoint.tensors), *stacks]), unit="layer"):
-        errors = _Errors(reference) if reference else None
-        if path in stacks:
-            config, shape, taken = _read_stack(checkpoint.tensors, stacks[path], errors)
-        else:
-            config, shape, taken = _read_linear(checkpoint, path, errors)
-        layer = {"name": path, "config": config.to_dict(), "shape": shape}
-        layer["bytes"] = sum(sizes.pop(name) for name in taken)
+    entries, layers = checkpoint.tensors.entries, []
+    others = {name: entries[name] for name in in_order(entries)}
+    total = sum(entry.nbytes for entry in entries.values())
+    for name, paths in progress("Reading", _layers(checkpoint.tensors, reference).items(), unit="layer"):
+        errors, nbytes, rows = _Errors(reference) if reference else None, 0, 0
+        for path in paths:
+            stored, plain = read_layer(checkpoint, path)
+            if errors:
+                errors.add(stored, plain, checkpoint.transposed)
+            for used in checkpoint.tensors.used:
+                nbytes += entries[used].nbytes
+                others.pop(entries[used].name, None)
+            rows += stored.n
+        experts = len({path.rpartition(".")[0] for path in paths})
+        shape = [rows, stored.k] if paths == [name] else [experts, rows // experts, stored.k]
+        layer = {"name": name, "config": plain.config.to_dict(), "shape": shape, "bytes": nbytes}
         layers.append(layer | (errors.report() if errors else {}))
-    entries = checkpoint.tensors.entries
-    others = [
-        {"name": name, "dtype": entries[name].dtype, "shape": list(entries[name].shape), "bytes": sizes[name]}
-        for name in in_order(sizes)
+    rest = [
+        {"name": e.name, "dtype": e.dtype, "shape": list(e.shape), "bytes": e.nbytes} for e in others.values()
     ]
-    return {"bytes": total, "layers": layers, "other_tensors": others}
+    return {"bytes": total, "layers": layers, "other_tensors": rest}
 
 
 def render(report: Report) -> Iterator[str]:
@@ -85,14 +84,15 @@ class _Errors:
         self.reference = reference
         self._wrong = self._whole = self._largest = 0.0
 
-    def add(self, name: str, floats: np.ndarray, stored: StoredLinear, plain: Plain) -> None:
+    def add(self, stored: StoredLinear, plain: PlainWeight, transposed: bool) -> None:
+        name, sides = f"{stored.path}.weight", (stored.n, stored.k)
+        self.reference.check(name, FLOATS, sides[::-1] if transposed else sides)
+        floats = self.reference.read(name).T if transposed else self.reference.read(name)
         if not np.isfinite(floats).all():
             raise self.reference.error(name, "holds NaN or inf")
         values = _dequantize(stored, plain)
         if not np.isfinite(values).all():
-            mark = stored.mark()
-            label = f"{stored.path}.{mark}" if mark else stored.path
-            raise stored.tensors.error(label, "stands for weights beyond the range of float32")
+            raise stored.refusal("stands for weights beyond the range of float32")
         for top in range(0, len(values), _ROWS):
             expected = floats[top : top + _ROWS].astype(np.float64)
             error = values[top : top + _ROWS] - expected
@@ -105,26 +105,19 @@ class _Errors:
         return {"relative_error": relative, "max_error": self._largest}
 
 
-def _read_linear(checkpoint: Checkpoint, path: str, errors: _Errors | None) -> _Found:
-    stored, plain = read_layer(checkpoint, path)
-    if errors:
-        name, sides, transposed = f"{path}.weight", (stored.n, stored.k), checkpoint.transposed
-        errors.reference.check(name, (*FLOAT_DTYPES, "float64"), sides[::-1] if transposed else sides)
-        floats = errors.reference.read(name)
-        errors.add(name, floats.T if transposed else floats, stored, plain)
-    return plain.config, [stored.n, stored.k], stored.taken
+def _layers(tensors: Tensors, reference: Tensors | None) -> dict[str, list[str]]:
+    """By name, the matrices of each quantized layer. A stack of experts counts as one layer."""
+    for owner in {name.rpartition(".")[0] for name in tensors.entries if name.endswith("_proj_blocks")}:
+        for files in filter(None, (tensors, reference)):
+            unstack(files, owner, like_gpt_oss=True)
+    layers = defaultdict(list)
+    for path in quantized_paths(tensors):
+        blocks = tensors.entries.get(f"{path}.weight_blocks")
+        layers[blocks.name.removesuffix("_blocks") if blocks else path].append(path)
+    return {name: layers[name] for name in in_order(layers)}
 
 
-def _read_stack(tensors: Tensors, stack: ExpertStack, errors: _Errors | None) -> _Found:
-    origins, floats = stack.origins(tensors), errors and stack.origins(errors.reference)
-    for expert in range(stack.experts):
-        for part, stored, window, plain in origins.pieces(expert):
-            if errors and floats:
-                errors.add(*floats.floats(expert, part or 0, window), stored, plain)
-    return plain.config, [stack.experts, stored.n, stored.k], origins.taken
-
-
-def _dequantize(stored: StoredLinear, plain: Plain) -> np.ndarray:
+def _dequantize(stored: StoredLinear, plain: PlainWeight) -> np.ndarray:
     tensors, k = plain.tensors, stored.k
     assert tensors.scales is not None
     format = weight_format(plain.config, tensors.scales.dtype.name)

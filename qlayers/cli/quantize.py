@@ -4,31 +4,20 @@ import re
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-from qlayers._checkpoints.files.commit import commit_written
+from qlayers._checkpoints.checkpoint import quantized_paths
+from qlayers._checkpoints.files.commit import commit
 from qlayers._checkpoints.files.folder import find_folder, read_config
-from qlayers._checkpoints.files.record import settings_for
-from qlayers._checkpoints.files.tensors import Tensors
-from qlayers._checkpoints.formats.survey import quantized_paths
+from qlayers._checkpoints.files.settings import read_settings
+from qlayers._checkpoints.files.tensors import Tensors, nbytes
 from qlayers._checkpoints.save.streaming import Conversion
 from qlayers.cli import linears, options
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size
 
 # Tokenizers, processors, templates, generation settings, the model's own code and its licence.
-_COMPANIONS = (
-    "*.json",
-    "*.txt",
-    "*.model",
-    "*.jinja",
-    "*.tiktoken",
-    "*.spm",
-    "*.codes",
-    "*.py",
-    "LICENSE*",
-    "NOTICE*",
-)
+_SUFFIXES = "json", "txt", "model", "jinja", "tiktoken", "spm", "codes", "py"
+_COMPANIONS = *(f"*.{suffix}" for suffix in _SUFFIXES), "LICENSE*", "NOTICE*"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -58,20 +47,18 @@ def run(arguments: Namespace) -> Report:
         raise ValueError(f"{folder} has nothing to quantize: {_summarize(floats) or 'it holds no matrix'}")
     conversion = Conversion(tensors, config, paths, _float_linears(floats, paths))
     companions = _companions(folder)
-    total = sum(entry.end - entry.start for entry in tensors.entries.values())
+    total = sum(entry.nbytes for entry in tensors.entries.values())
     if not arguments.dry_run:
         with progress("Quantizing", total=total, unit="B", unit_scale=True) as bar:
-            write = partial(conversion.write, advance=bar.update)
-            commit_written(
-                output, model_config | {"quantization_config": conversion.options}, write, companions
-            )
+            model_config |= {"quantization_config": conversion.options}
+            commit(output, model_config, conversion.specs, conversion.chunks(bar.update), companions)
     return {
         "output": str(output),
         "written": not arguments.dry_run,
         "config": config.to_dict(),
         "format": conversion.options["quant_method"],
         "source_bytes": total,
-        "bytes": conversion.nbytes,
+        "bytes": nbytes(conversion.specs.values()),
         "quantized": paths,
         "float": [
             {"name": name, "reason": reason.code, "detail": reason.text, "can_include": not reason.firm}
@@ -86,11 +73,8 @@ def render(report: Report) -> Iterator[str]:
     yield f"{'Wrote' if written else 'Would write'} {report['output']}"
     yield f"  layers  {len(report['quantized'])} as {scheme_label(report['config'])}"
     yield f"  size    {size(report['source_bytes'])} -> {size(report['bytes'])}"
-    readers = (
-        ""
-        if report["format"] != "qlayers"
-        else ", which needs load_checkpoint: see the manual on checkpoints"
-    )
+    own = report["format"] == "qlayers"
+    readers = ", which needs load_checkpoint: see the manual on checkpoints" if own else ""
     yield f"  format  {report['format']}{readers}"
     yield f"  copied  {', '.join(report['copied']) or 'nothing'}"
     groups = defaultdict(list)
@@ -109,7 +93,7 @@ def open_float(folder: Path) -> Tensors:
     tensors = Tensors(folder)
     if paths := quantized_paths(tensors):
         raise ValueError(f"{folder} is already quantized, as {paths[0]} shows; give the float model")
-    if settings_for(folder, tensors):
+    if read_settings(tensors):
         raise ValueError(f"{folder} is already quantized, as its config says; give the float model")
     return tensors
 

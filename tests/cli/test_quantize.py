@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from types import SimpleNamespace
@@ -59,7 +60,7 @@ def test_it_writes_what_the_library_does(qlayers, torch_cpu, paddle_cpu, rng, tm
 
 
 def test_other_tensors_and_files_are_copied(qlayers, rng, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(streaming, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr("qlayers._checkpoints.files.tensors._BAND", 50)
     others = {"odd": np.arange(3, dtype=np.int8), "steps": np.array(7), "empty": np.zeros((0, 4), np.float32)}
     others["embed.weight"] = random(rng, (33, 7), "bfloat16")
     source = float_folder(tmp_path / "float", small_tensors(rng) | others, shards=3, hidden_size=128)
@@ -155,7 +156,7 @@ def test_an_earlier_checkpoint_survives(qlayers, rng, source, out, monkeypatch, 
         float_folder(source, small_tensors(rng) | {"up_proj.weight": np.full((136, 128), np.nan, np.float32)})
         assert "up_proj.weight holds NaN or inf" in qlayers.error(*arguments)
     elif mishap == "full disk":
-        monkeypatch.setattr(streaming.shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
         assert "has 100 free" in qlayers.error(*arguments)
     else:
         monkeypatch.setattr(

@@ -3,45 +3,45 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from qlayers._checkpoints.files.folder import LISTING_BYTES, read_json
-from qlayers._checkpoints.files.record import with_record
-
-_TENSORS = "model.safetensors"
-
-
-def commit(folder: Path, config: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    commit_written(folder, config, lambda file, metadata: save_file(dense, file, metadata))
+from qlayers._checkpoints.files.settings import with_record
+from qlayers._checkpoints.files.tensors import INDEX, SINGLE_FILE, nbytes, write_header
+from shared_kernels.formats import TensorSpec
 
 
-def commit_written(
+def commit(
     folder: Path,
     config: dict[str, Any],
-    write: Callable[[Path, dict[str, str]], None],
+    specs: Mapping[str, TensorSpec],
+    chunks: Iterable[tuple[str, np.ndarray]],
     companions: Sequence[Path] = (),
 ) -> None:
-    """`write` makes the tensors' file, with that metadata. `companions` are copied in with the config."""
+    """`chunks` bring each tensor's values, whole or in order. `companions` are copied in with the config."""
     config, metadata = with_record(config)
     folder.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(folder).free) < (size := nbytes(specs.values())):
+        raise OSError(f"the checkpoint needs {size} bytes, and its disk has {free} free")
     with TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         new_config, new_tensors = Path(staging, "config"), Path(staging, "tensors")
         new_config.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         copies = {file.name: shutil.copyfile(file, Path(staging, f"+{file.name}")) for file in companions}
-        write(new_tensors, metadata)
-        shutil.copymode(new_config, new_tensors)  # safetensors may make its file private
+        with new_tensors.open("wb") as stream:
+            places = write_header(stream, specs, metadata)
+            for name, chunk in chunks:
+                stream.seek(places[name])
+                places[name] += stream.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
         for file in (new_config, new_tensors, *copies.values()):
             _sync(file)
         try:
             # This one step switches checkpoints: the file describes itself, and outranks an index.
-            os.replace(new_tensors, folder / _TENSORS)
+            os.replace(new_tensors, folder / SINGLE_FILE)
             _sync(folder)
         finally:
             if not new_tensors.exists():
@@ -64,10 +64,10 @@ def _sync(path: Path) -> None:
 
 def _remove_shards(folder: Path) -> None:
     """Those of the checkpoint that was replaced, which some readers would prefer to the new file."""
-    if not (index := folder / f"{_TENSORS}.index.json").is_file():
+    if not (index := folder / INDEX).is_file():
         return
     try:
-        shards = set(read_json(index, LISTING_BYTES)["weight_map"].values()) - {_TENSORS}
+        shards = set(read_json(index, LISTING_BYTES)["weight_map"].values()) - {SINGLE_FILE}
     except (ValueError, KeyError, AttributeError, TypeError):
         shards = set()  # A broken index cannot show which files were its own.
     for file in list(folder.glob("*.safetensors")):

@@ -20,7 +20,7 @@ def find_folder(source: str | os.PathLike[str], *also: str, revision: str | None
         raise NotADirectoryError(f"{path} is a file; give the checkpoint's folder")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise FileNotFoundError(f"there is no folder {path}")
-    from huggingface_hub import snapshot_download  # which is slow to import
+    from huggingface_hub import snapshot_download  # It is slow to import.
 
     try:
         patterns = ["*.json", "*.safetensors", *also]
@@ -36,10 +36,14 @@ def read_config(folder: Path) -> dict[str, Any]:
 def read_json(path: Path, limit: int) -> dict[str, Any]:
     if (size := path.stat().st_size) > limit:
         raise ValueError(f"{path} is too large: {size} bytes, where at most {limit} are read")
+    return parse_json(path.read_bytes(), str(path))
+
+
+def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise ValueError(f"{origin} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, not {type(content).__name__}")
+        raise ValueError(f"{origin} must hold a JSON object, not {type(content).__name__}")
     return content

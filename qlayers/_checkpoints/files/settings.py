@@ -1,14 +1,23 @@
-"""A checkpoint's quantization options, wherever they are kept and however they are spelled."""
+"""A checkpoint's quantization options, wherever they are kept and however they are spelled.
 
+Two files cannot be replaced in one step. So in our own saves the tensors' header records all that is
+needed to read them, and shows whether `config.json` was saved with them.
+"""
+
+import hashlib
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from qlayers._checkpoints.files.folder import CONFIG_BYTES, LISTING_BYTES, read_json
+from qlayers._checkpoints.files.folder import CONFIG_BYTES, LISTING_BYTES, parse_json, read_config, read_json
+from qlayers._checkpoints.files.tensors import Tensors
 
+FORMAT_VERSION = 1
+_RECORDED = "qlayers", "quantization_config"
 _REQUIRED: Any = object()
 _WORDS = {"true": True, "false": False}
 # Files of options, each with the method that it implies where no `quant_method` is given.
@@ -42,12 +51,22 @@ class Settings:
             raise ValueError(f"{self.origin}: {spellings[0]} is missing")
         return values[0] if values else default
 
+    def has(self, *spellings: str) -> bool:
+        """Whether the option is there, and is neither false nor empty."""
+        return bool(_folded(self.get(*spellings, default=None)))
+
+    def strings(self, key: str, default: Any = _REQUIRED) -> list[str]:
+        values = self.get(key, default=default)
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise self.unsupported(key, advice="it must be a list of strings")
+        return values
+
     def choice(self, *spellings: str, among: Collection[Any], default: Any = _REQUIRED) -> Any:
         value = _folded(self.get(*spellings, default=default))
         for choice in among:
             if value == choice:
                 return choice
-        self.get(*spellings)  # raises if it is missing
+        self.get(*spellings)  # This raises if it is missing.
         raise self.unsupported(*spellings, advice=f"it must be {' or '.join(map(json.dumps, among))}")
 
     def flag(self, key: str, default: bool) -> bool:
@@ -71,7 +90,7 @@ class Settings:
 
     def forbid(self, *keys: str) -> None:
         for key in keys:
-            if _folded(self.get(key, default=None)):
+            if self.has(key):
                 raise self.unsupported(key, advice="it must be empty")
 
     def unsupported(self, *spellings: str, advice: str) -> ValueError:
@@ -80,17 +99,12 @@ class Settings:
         return ValueError(f"{self.origin}: {key} {value:.200} is not supported; {advice}")
 
 
-def read_settings(folder: Path) -> tuple[Settings, str | None] | None:
-    """The options, and the method that their file's name implies. None for a float checkpoint."""
+def _declared(folder: Path, config: Settings) -> tuple[Settings, str | None] | None:
     sections, implied = [], None
-    if (path := folder / "config.json").is_file():
-        config = Settings((str(path), read_json(path, CONFIG_BYTES)))
-        holders = (
-            [config, config.section("text_config")] if config.get("text_config", default={}) else [config]
-        )
-        found = (holder.get("quantization_config", "compression_config", default=None) for holder in holders)
-        if section := next(filter(None, found), None):
-            sections.append((str(path), section))
+    holders = [config, config.section("text_config")] if config.has("text_config") else [config]
+    found = (holder.get("quantization_config", "compression_config", default=None) for holder in holders)
+    if section := next(filter(None, found), None):
+        sections.append((config.origin, section))
     for name, method in _SIDE_FILES.items():
         if (path := folder / name).is_file():
             content = read_json(path, LISTING_BYTES if method == "ascend" else CONFIG_BYTES)
@@ -109,3 +123,43 @@ def _folded(value: Any) -> Any:
         return value
     text = value.strip().lower()
     return int(text) if re.fullmatch(r"-?\d{1,9}", text) else _WORDS.get(text, text)
+
+
+def with_record(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The config to write, and the metadata for the tensors' header."""
+    digest = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:16]
+    config = {**config, "qlayers": {"format_version": FORMAT_VERSION, "config_id": digest}}
+    # "pt" tells transformers that float linears are [N, K].
+    return config, {"format": "pt", "qlayers": json.dumps(_record(config))}
+
+
+def read_settings(tensors: Tensors) -> tuple[Settings, str | None] | None:
+    """The options, and the method that their file's name implies. A float checkpoint has none."""
+    folder = tensors.listing.parent
+    path, config = folder / "config.json", read_config(folder)
+    if "qlayers" in config:
+        _check_version(Settings((str(path), config)))
+    if (text := tensors.metadata().get("qlayers")) is None:
+        return _declared(folder, Settings((str(path), config)))
+    record = parse_json(text, f"{tensors.listing}: its qlayers metadata")
+    recorded = Settings((str(tensors.listing), record))
+    _check_version(recorded)
+    if _record(record) != _record(config):
+        warnings.warn(
+            f"{path} is not the one saved with {tensors.listing.name}, as after an interrupted save. "
+            "The tensors are read by the options in their own header; save again to mend the folder",
+            stacklevel=5,
+        )
+    return (recorded.section("quantization_config"), None) if "quantization_config" in record else None
+
+
+def _record(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: config[key] for key in _RECORDED if key in config}
+
+
+def _check_version(holder: Settings) -> None:
+    section = holder.section("qlayers")
+    version = section.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise section.unsupported("format_version", advice="a newer qlayers saved it, so upgrade to open it")
+    section.choice("format_version", among=range(1, FORMAT_VERSION + 1))

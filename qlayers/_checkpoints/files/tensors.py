@@ -1,19 +1,22 @@
-"""The tensors of a folder's safetensors files, read one at a time."""
+"""The tensors of a folder's safetensors files, read and written one at a time."""
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the names of the small floats.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from qlayers._checkpoints.files.folder import LISTING_BYTES, read_json
-from shared_kernels.formats import WHOLE, ceil_div, round_up
+from shared_kernels.formats import WHOLE, TensorSpec, ceil_div, round_up
 
-_LEAST_SKIP = 128  # bytes of each row; to read fewer is cheaper than to seek past them
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_LEAST_SKIP = 128  # It is cheaper to read fewer bytes of a row than to seek past them.
+_BAND = 1 << 18  # elements that are read at a time where a tensor may be huge
 _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -25,14 +28,33 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_DTYPE_CODES = {name: code for code, name in _DTYPES.items()}
 
 
 class Entry(NamedTuple):
+    """A stored tensor, or a view of one."""
+
     file: Path
+    name: str  # as the file has it
     shape: tuple[int, ...]
     dtype: str
     start: int  # in bytes, from the start of the file
-    end: int
+    nbytes: int
+    stacked: bool = False  # The file has it in one tensor with others.
+    transposed: bool = False  # The file has this matrix the other way round.
+    rows: slice = slice(0, None, 1)  # The file has others between these rows.
+
+    def layer(self, index: int) -> "Entry":
+        """One of the tensors that are stacked along the first axis."""
+        size = self.nbytes // self.shape[0]
+        return self._replace(shape=self.shape[1:], start=self.start + index * size, nbytes=size, stacked=True)
+
+    def transpose(self) -> "Entry":
+        return self._replace(shape=self.shape[::-1], transposed=len(self.shape) == 2)
+
+    def every_other_row(self, first: int) -> "Entry":
+        shape = self.shape[0] // 2, *self.shape[1:]
+        return self._replace(shape=shape, nbytes=self.nbytes // 2, rows=slice(first, None, 2))
 
 
 class Axis(NamedTuple):
@@ -73,6 +95,7 @@ class Tensors:
         self.listing = _find_listing(folder)
         sharded = self.listing.suffix == ".json"
         self.entries = _read_shards(self.listing) if sharded else _read_header(self.listing)
+        self.used: set[str] = set()  # those that have passed `check`, so that none is dropped unnoticed
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -85,7 +108,7 @@ class Tensors:
             return file.metadata() or {}
 
     def error(self, name: str, problem: str) -> ValueError:
-        file = self.entries[name].file if name in self else self.listing
+        file, name = self.entries[name][:2] if name in self else (self.listing, name)
         return ValueError(f"{file}: {name} {problem}")
 
     def check(self, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> None:
@@ -96,44 +119,93 @@ class Tensors:
             raise self.error(name, f"must have dtype {' or '.join(dtypes)}, got {entry.dtype}")
         if entry.shape not in shapes:
             raise self.error(name, f"must have shape {list(shapes[0])}, got {list(entry.shape)}")
+        self.used.add(name)
+
+    def whole(self, name: str) -> "Region":
+        count, *rest = self.entries[name].shape or (1,)
+        return Region(self, name, Axis.whole(count), Axis.whole(prod(rest)))
 
     def read(self, name: str) -> np.ndarray:
-        # safetensors checks the files, but cannot hand FP8 to NumPy.
-        file, shape, dtype, start, _ = self.entries[name]
-        return np.fromfile(file, dtype, prod(shape), offset=start).reshape(shape)
+        return self.whole(name).read().reshape(self.entries[name].shape)
 
     def read_part(self, name: str, rows: Axis, columns: Axis = _ONE) -> np.ndarray:
         """A window of the tensor, seen as a matrix with these sides. The rest of the file is not read."""
-        file, shape, dtype, start, _ = self.entries[name]
-        assert rows.size * columns.size == prod(shape)
+        entry = self.entries[name]
+        assert rows.size * columns.size == prod(entry.shape)
+        rows = Axis._make(place * entry.rows.step for place in rows)
+        window = self._read(name, columns, rows).T if entry.transposed else self._read(name, rows, columns)
+        return window[entry.rows]
+
+    def _read(self, name: str, rows: Axis, columns: Axis) -> np.ndarray:
+        # safetensors checks the files, but cannot hand FP8 to NumPy.
+        file, _, _, dtype, start, *_ = self.entries[name]
         size = np.dtype(dtype).itemsize
         pitch = columns.size * size
         start += rows.start * pitch
-        if (columns.size - columns.length) * size < _LEAST_SKIP:
-            band = np.fromfile(file, dtype, rows.length * columns.size, offset=start)
-            return np.ascontiguousarray(band.reshape(-1, columns.size)[:, columns.start : columns.stop])
-        part = np.empty((rows.length, columns.length * size), np.uint8)
-        with file.open("rb", buffering=0) as stream:
-            for index, row in enumerate(part):
-                stream.seek(start + index * pitch + columns.start * size)
-                if stream.readinto(row.data) != len(row):
+        whole_rows = (columns.size - columns.length) * size < _LEAST_SKIP
+        part = np.empty((rows.length, pitch if whole_rows else columns.length * size), np.uint8)
+        with file.open("rb") if whole_rows else file.open("rb", buffering=0) as stream:
+            for index, run in enumerate([part.reshape(-1)] if whole_rows else part):
+                stream.seek(start + index * pitch + (0 if whole_rows else columns.start * size))
+                if stream.readinto(run.data) != len(run):
                     raise self.error(name, "was cut short while it was read")
-        return part.view(dtype)
+        values = part.view(dtype)
+        return np.ascontiguousarray(values[:, columns.start : columns.stop]) if whole_rows else values
+
+
+class Region(NamedTuple):
+    """A window of a stored tensor, seen as a matrix."""
+
+    tensors: Tensors
+    name: str
+    rows: Axis
+    columns: Axis
+
+    def read(self) -> np.ndarray:
+        return self.tensors.read_part(self.name, self.rows, self.columns)
+
+    def bands(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """A few rows at a time, with their place in the window, since an embedding can dwarf any linear."""
+        tensors, name, rows, columns = self
+        if columns.length:
+            for top in range(0, rows.length, step := max(_BAND // columns.length, 1)):
+                band = Axis(rows.size, rows.start + top, min(rows.start + top + step, rows.stop))
+                yield slice(top, top + band.length), tensors.read_part(name, band, columns)
+
+
+def write_header(
+    stream: BinaryIO, specs: Mapping[str, TensorSpec], metadata: dict[str, str]
+) -> dict[str, int]:
+    """Returns where in the file each tensor starts. The safetensors library can only write all at once."""
+    entries: dict[str, Any] = {}
+    end = 0
+    # Wider types come first, which keeps every tensor aligned though the format allows no gaps.
+    for name, spec in sorted(specs.items(), key=lambda pair: (-np.dtype(pair[1].dtype).itemsize, pair[0])):
+        start, end = end, end + nbytes([spec])
+        entries[name] = {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [start, end]}
+    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    base = stream.write(len(header).to_bytes(8, "little") + header)
+    return {name: base + entry["data_offsets"][0] for name, entry in entries.items()}
+
+
+def spec_of(name: str, tensor: Entry | np.ndarray) -> TensorSpec:
+    if str(tensor.dtype) not in _DTYPE_CODES:
+        raise ValueError(f"{name} has dtype {tensor.dtype}, which cannot be copied to a safetensors file")
+    return TensorSpec(tensor.shape, str(tensor.dtype))
+
+
+def nbytes(specs: Iterable[TensorSpec]) -> int:
+    return sum(prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs)
 
 
 def _find_listing(folder: Path) -> Path:
     """The index of a sharded checkpoint, or the one file of a whole one."""
-    patterns = (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "*.safetensors.index.json",
-        "*.safetensors",
-    )
-    for pattern in patterns:
+    for pattern in (SINGLE_FILE, INDEX, "*.safetensors.index.json", "*.safetensors"):
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) > 1:
             names = ", ".join(path.name for path in found)
-            raise ValueError(f"{folder} has no model.safetensors.index.json to choose among {names}")
+            raise ValueError(f"{folder} has no {INDEX} to choose among {names}")
         if found:
             return found[0]
     raise FileNotFoundError(f"{folder} has no safetensors file; pickles (.bin, .pdparams) are never loaded")
@@ -149,7 +221,7 @@ def _read_shards(index: Path) -> dict[str, Entry]:
 
     entries: dict[str, Entry] = {}
     for shard, names in shards.items():
-        # By its text, as the Hub's cache is all links. Windows' rules know both kinds of slash.
+        # Paths are judged by their text, as the Hub's cache is all links. Windows knows both slashes.
         if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
             raise ValueError(f"{index} puts {names[0]} in {shard}, which is outside its folder")
         if not (file := index.parent / shard).is_file():
@@ -173,23 +245,21 @@ def _entries(file: Path) -> dict[str, Entry]:
     with file.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
         header = json.loads(stream.read(min(length, LISTING_BYTES)))
-    return {
-        name: Entry(
-            file,
-            tuple(entry["shape"]),
-            _DTYPES.get(entry["dtype"], entry["dtype"]),
-            *(8 + length + offset for offset in entry["data_offsets"]),
-        )
-        for name, entry in header.items()
-        if name != "__metadata__"
-    }
+    entries = {}
+    for name, fields in header.items():
+        if name != "__metadata__":
+            (start, end), dtype = fields["data_offsets"], _DTYPES.get(fields["dtype"], fields["dtype"])
+            entries[name] = Entry(file, name, tuple(fields["shape"]), dtype, 8 + length + start, end - start)
+    return entries
 
 
 def _first_cut(file: Path) -> str | None:
     """Names the tensor that a truncated file ends in, if its header is still there to tell."""
     size = file.stat().st_size
     try:
-        _, name = min((entry.start, name) for name, entry in _entries(file).items() if entry.end > size)
+        _, name = min(
+            (entry.start, name) for name, entry in _entries(file).items() if entry.start + entry.nbytes > size
+        )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
     return f"it is truncated in {name}"

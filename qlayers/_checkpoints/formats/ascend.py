@@ -1,8 +1,7 @@
 """Ascend's MXFP8, whose description file gives each tensor's type."""
 
 from qlayers._checkpoints.files.settings import Settings
-from qlayers._checkpoints.formats.plain import Plain, mx_weight
-from qlayers._checkpoints.formats.stored import StoredLinear
+from qlayers._checkpoints.stored import PlainWeight, StoredLinear, mx_weight
 
 
 class AscendReader:
@@ -10,7 +9,7 @@ class AscendReader:
         settings.forbid("kv_cache_type", "kv_quant_type", "fa_quant_type")
         self.settings = settings
 
-    def read(self, layer: StoredLinear) -> Plain:
+    def read(self, layer: StoredLinear) -> PlainWeight:
         self.settings.choice(f"{layer.path}.weight", among=("w8a8_mxfp8",))
         layer.widen()
         return mx_weight(layer, "mxfp8", layer.fp8_codes())

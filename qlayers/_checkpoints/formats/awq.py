@@ -4,8 +4,7 @@ import numpy as np
 
 from qlayers._checkpoints.files.settings import Settings
 from qlayers._checkpoints.files.tensors import Axis
-from qlayers._checkpoints.formats.plain import Plain, integer_weight
-from qlayers._checkpoints.formats.stored import StoredLinear
+from qlayers._checkpoints.stored import PlainWeight, StoredLinear, integer_weight
 from qlayers._packing.fields import pack, signed, unpack
 
 _NIBBLE_OF_COLUMN = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
@@ -18,7 +17,7 @@ class AwqReader:
         settings.choice("zero_point", among=(True,), default=True)
         self.block = 1, settings.size("group_size", "q_group_size")
 
-    def read(self, layer: StoredLinear) -> Plain:
+    def read(self, layer: StoredLinear) -> PlainWeight:
         layer.widen(self.block)
         groups = layer.grid(self.block)[1]
         codes = pack(_fields(layer, "qweight", layer.columns), 4)

@@ -1,15 +1,29 @@
 """compressed-tensors: groups of layers, each with a scheme for its weights and its inputs."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from qlayers._checkpoints.files.settings import Settings
 from qlayers._checkpoints.files.tensors import Axis
-from qlayers._checkpoints.formats.plain import Plain, fp8_weight, integer_weight, mx_weight, nvfp4_weight
-from qlayers._checkpoints.formats.stored import Block, Shape, StoredLinear
-from qlayers._packing.fields import packed_to_plain, signed, to_plain, unpack
-from shared_kernels.formats import E4M3, FLOAT_DTYPES, WHOLE
+from qlayers._checkpoints.formats.native import Layer, LayerScheme, by_scheme
+from qlayers._checkpoints.stored import (
+    Block,
+    PlainWeight,
+    Shape,
+    StoredLinear,
+    fp8_weight,
+    integer_weight,
+    mx_weight,
+    nvfp4_weight,
+)
+from qlayers._config.config import QuantConfig, activation_format, weight_format
+from qlayers._config.schemes import ACTIVATIONS, ELEMENTS
+from qlayers._packing.fields import from_plain, pack, packed_to_plain, signed, to_plain, unpack, unsigned
+from qlayers._weight.spec import G_IDX
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format
 
 _FORMATS = (
     "mixed-precision",
@@ -38,19 +52,16 @@ class CompressedTensorsReader:
         self.schemes = [_Scheme(groups.section(name)) for name in settings.get("config_groups")]
         self.ignored = _Targets(settings, "ignore")
 
-    def read(self, layer: StoredLinear) -> Plain:
+    def read(self, layer: StoredLinear) -> PlainWeight:
         scheme = max(self.schemes, key=lambda scheme: scheme.targets.closeness(layer.path), default=None)
         if not scheme or not scheme.targets.closeness(layer.path) or self.ignored.closeness(layer.path):
-            raise layer.error(str(layer.mark()), "is quantized, but `targets` and `ignore` say it is not")
+            raise layer.refusal("is quantized, but `targets` and `ignore` say it is not")
         return scheme.read(layer)
 
 
 class _Targets:
     def __init__(self, settings: Settings, key: str) -> None:
-        targets = settings.get(key, default=[])
-        if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
-            raise settings.unsupported(key, advice="it must be a list of strings")
-        self.names = set(targets)
+        self.names = set(targets := settings.strings(key, []))
         try:
             self.patterns = [re.compile(target[3:]) for target in targets if target.startswith("re:")]
         except re.error as error:
@@ -79,7 +90,7 @@ class _Scheme:
             weights.choice("group_size", among=(16, 32) if self.bits == 4 else (32,))
         self.activations: str | None = None
         self.static = False
-        if group.get("input_activations", default=None):
+        if group.has("input_activations"):
             self._read_activations(group)
 
     def _read_activations(self, group: Settings) -> None:
@@ -93,10 +104,10 @@ class _Scheme:
         if self.activations is None:
             advice = "no scheme has such inputs" if dynamic else "a static scale must be FP8 per tensor"
             raise group.unsupported("input_activations", advice=advice)
-        if self.activations.startswith("mx") and (self.integer, self.bits, self.block) != (False, bits, _MX):
+        if _block(inputs) == _MX and (self.integer, self.bits, self.block) != (False, bits, _MX):
             raise group.unsupported("input_activations", advice="MX inputs need weights of the same type")
 
-    def read(self, layer: StoredLinear) -> Plain:
+    def read(self, layer: StoredLinear) -> PlainWeight:
         layer.widen(self.block)
         if "weight_shape" in layer:
             layer.check_shape()
@@ -108,17 +119,14 @@ class _Scheme:
             _check_no_offset(layer, "weight_zero_point", layer.grid(self.block))
         _check_no_offset(layer, "input_zero_point", (1,))
         plain = self._read_integers(layer) if self.integer else self._read_floats(layer)
-        if self.static and self.activations == "nvfp4":
+        if self.static and ACTIVATIONS[str(self.activations)].outer_scale:
             return plain.with_input_scale(1 / layer.scalar("input_global_scale"))  # It divides.
         return plain.with_input_scale(layer.scalar("input_scale")) if self.static else plain
 
-    def _read_integers(self, layer: StoredLinear) -> Plain:
+    def _read_integers(self, layer: StoredLinear) -> PlainWeight:
         bits, blocks = self.bits, layer.grid(self.block)
         if "weight" in layer:
-            codes = layer.take("weight", (layer.rows, layer.columns), "int8")
-            if bits == 4 and not -8 <= codes.min() <= codes.max() <= 7:
-                raise layer.error("weight", "holds codes that do not fit in 4 bits")
-            codes = to_plain(codes, bits)
+            codes = to_plain(self._unpacked(layer, "weight", (layer.rows, layer.columns), "codes"), bits)
         else:
             words = layer.take("weight_packed", (layer.rows, layer.columns.per(32 // bits)), "int32")
             codes = packed_to_plain(words, bits, layer.k)
@@ -131,15 +139,18 @@ class _Scheme:
         if name in layer and layer.dtype(name) == "int32":
             words = layer.take(name, (rows.per(32 // bits), groups), "int32")
             return signed(unpack(words.T, bits)[:, : rows.length], bits).T
-        zeros = layer.take(name, (rows, groups), "int8")
-        if bits == 4 and not -8 <= zeros.min() <= zeros.max() <= 7:
-            raise layer.error(name, "holds zero points that do not fit in 4 bits")
-        return zeros
+        return self._unpacked(layer, name, (rows, groups), "zero points")
 
-    def _read_floats(self, layer: StoredLinear) -> Plain:
+    def _unpacked(self, layer: StoredLinear, name: str, shape: Shape, what: str) -> np.ndarray:
+        values = layer.take(name, shape, "int8")
+        if self.bits == 4 and not -8 <= values.min() <= values.max() <= 7:
+            raise layer.error(name, f"holds {what} that do not fit in 4 bits")
+        return values
+
+    def _read_floats(self, layer: StoredLinear) -> PlainWeight:
         bits, block, activations = self.bits, self.block, self.activations
         if bits == 8 and block != _MX:
-            return fp8_weight(layer, block, layer.scales("weight_scale", layer.grid(block)), activations)
+            return fp8_weight(layer, block, activations)
         if bits == 8:
             codes = layer.fp8_codes()
         else:
@@ -154,7 +165,7 @@ class _Scheme:
 
 
 def _block(scheme: Settings) -> Block:
-    implied = "group" if scheme.get("group_size", default=None) else "tensor"
+    implied = "group" if scheme.has("group_size") else "tensor"
     strategies = "tensor", "channel", "token", "group", "tensor_group", "block"
     match scheme.choice("strategy", among=strategies, default=implied):
         case "tensor":
@@ -170,3 +181,94 @@ def _check_no_offset(layer: StoredLinear, name: str, shape: Shape) -> None:
     """Older writers saved zero points for symmetric schemes too."""
     if name in layer and layer.take(name, shape, "int8", E4M3.name, *FLOAT_DTYPES).astype(np.float32).any():
         raise layer.error(name, "is not zero, though the scheme is symmetric")
+
+
+def expresses(layer: Layer) -> bool:
+    """Whether the layer can be written in this format, and mean the same numbers."""
+    config = layer.config
+    if G_IDX in layer.state:  # It has dropped act-order, and refuses configs that have it.
+        return False
+    weights, inputs = weight_format(config, "float32"), activation_format(config)
+    formats = filter(None, [weights, inputs])
+    # It has no ragged groups, and its outer scale divides, which rounds differently.
+    if any(format.outer_scale or layer.k % format.block_shape(layer.n, layer.k)[1] for format in formats):
+        return False
+    if config.element == "e3m2" or (config.scale_rounding and not config._scheme.is_mx):
+        return False
+    # Its MX inputs have the weights' type, and scales that round to even.
+    return not inputs or inputs.block != _MX or (inputs == weights and config.scale_rounding == "even")
+
+
+def options(layers: Mapping[str, Layer], float_linears: list[str]) -> dict[str, Any]:
+    schemes = by_scheme(layers)
+    groups = [_group(scheme, paths if len(schemes) > 1 else ["Linear"]) for scheme, paths in schemes.items()]
+    formats = {group["format"] for group in groups}
+    # A model that reuses its embedding may have no head, where transformers always builds one.
+    ignored = [path for path in dict.fromkeys([*float_linears, "lm_head"]) if path not in layers]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": ignored,
+    }
+
+
+def tensors(layer: Layer) -> dict[str, np.ndarray]:
+    config, state = layer.config, dict(layer.state)
+    format, layout = weight_format(config, "float32"), _layout(config)
+    scales = state.pop(config._scheme.scale_name)
+    state["weight_scale"] = scales.reshape(1) if format.block == (WHOLE, WHOLE) else scales
+    if format.element.is_integer:
+        state["weight"] = from_plain(state["weight"], format.element.bits, layer.k)
+    if layout == "pack-quantized":
+        state["weight_packed"] = _pack(state.pop("weight"), format.element.bits)
+        state["weight_shape"] = np.array([layer.n, layer.k], np.int64)
+        if format.zero_point:
+            state["weight_zero_point"] = _pack(state["weight_zero_point"].T, format.element.bits).T
+    elif "pack" in layout:
+        state["weight_packed"] = state.pop("weight")
+    return state
+
+
+def _layout(config: QuantConfig) -> str:
+    if config._scheme.is_mx:
+        bits = ELEMENTS[config.element].bits
+        return "mxfp8-quantized" if bits == 8 else f"mxfp{bits}-pack-quantized"
+    if config.element == "e4m3":
+        return "float-quantized" if config.activations else "naive-quantized"
+    if config.activations is None or not config.symmetric:
+        return "pack-quantized"
+    return "int-quantized" if config.activations == "int8_per_token" else "naive-quantized"
+
+
+def _group(scheme: LayerScheme, targets: list[str]) -> dict[str, Any]:
+    config, inputs = scheme.config, activation_format(scheme.config)
+    return {
+        "targets": targets,
+        "format": _layout(config),
+        "weights": _arguments(weight_format(config, "float32"), "channel", dynamic=False),
+        "input_activations": inputs and _arguments(inputs, "token", dynamic=not scheme.static),
+    }
+
+
+def _arguments(format: Format, per_row: str, dynamic: bool) -> dict[str, Any]:
+    rows, columns = format.block
+    arguments = {
+        "type": "int" if format.element.is_integer else "float",
+        "num_bits": format.element.bits,
+        "symmetric": not format.zero_point,
+        "dynamic": dynamic,
+    }
+    if format.scale_dtype == E8M0:
+        arguments["scale_dtype"] = "torch.uint8"
+    if columns == WHOLE:
+        return arguments | {"strategy": "tensor" if rows == WHOLE else per_row}
+    if rows == 1:
+        return arguments | {"strategy": "group", "group_size": columns}
+    return arguments | {"strategy": "block", "block_structure": [rows, columns]}
+
+
+def _pack(values: np.ndarray, bits: int) -> np.ndarray:
+    """Each row's signed values in int32 words, with half their range added."""
+    return pack(unsigned(values, bits), bits, "int32")

@@ -3,8 +3,7 @@
 import numpy as np
 
 from qlayers._checkpoints.files.settings import Settings
-from qlayers._checkpoints.formats.plain import Plain, integer_weight
-from qlayers._checkpoints.formats.stored import StoredLinear
+from qlayers._checkpoints.stored import PlainWeight, StoredLinear, integer_weight
 from qlayers._packing.fields import packed_to_plain, signed, unpack
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
@@ -20,7 +19,7 @@ class GptqReader:
             "checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq"
         )
 
-    def read(self, layer: StoredLinear) -> Plain:
+    def read(self, layer: StoredLinear) -> PlainWeight:
         layer.widen(block := (1, self.group_size))
         bits, rows = self.bits, layer.rows
         words = layer.take("qweight", (layer.columns.per(32 // bits), rows), "int32")

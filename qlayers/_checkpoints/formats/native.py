@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qlayers._checkpoints.files.settings import Settings
-from qlayers._checkpoints.formats.plain import Plain
-from qlayers._checkpoints.formats.stored import StoredLinear
+from qlayers._checkpoints.stored import PlainWeight, StoredLinear
 from qlayers._config.config import QuantConfig, get_config, weight_format
+from qlayers._config.schemes import STATIC_ACTIVATIONS
 from qlayers._weight.spec import G_IDX, check_act_order
 from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, QuantTensors
 
@@ -17,7 +17,7 @@ from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, QuantTensors
 _OPTIONS = "name", "element", "group_size", "symmetric", "scale_rounding", "activations"
 
 
-class Scheme(NamedTuple):
+class LayerScheme(NamedTuple):
     """What layers can have in common: a static input scale's value is a tensor of each."""
 
     config: QuantConfig
@@ -32,11 +32,11 @@ class Layer(NamedTuple):
     state: dict[str, np.ndarray]  # in the plain layout
 
 
-def by_scheme(layers: Mapping[str, Layer]) -> dict[Scheme, list[str]]:
+def by_scheme(layers: Mapping[str, Layer]) -> dict[LayerScheme, list[str]]:
     paths = defaultdict(list)
     for path, layer in layers.items():
         config = get_config(layer.config, input_scale=None)
-        paths[Scheme(config, "input_scale" in layer.state, G_IDX in layer.state)].append(path)
+        paths[LayerScheme(config, "input_scale" in layer.state, G_IDX in layer.state)].append(path)
     return paths
 
 
@@ -59,50 +59,46 @@ def tensors(layer: Layer) -> dict[str, np.ndarray]:
 
 class NativeReader:
     def __init__(self, settings: Settings) -> None:
-        self.schemes: dict[str, Scheme] = {}
+        self.schemes: dict[str, LayerScheme] = {}
         if not isinstance(entries := settings.get("schemes"), list):
             raise settings.unsupported("schemes", advice="it must be a list")
         for index, entry in enumerate(entries):
             section = Settings((f"{settings.origin}: schemes[{index}]", entry))
-            paths = section.get("layers")
-            if not isinstance(paths, list) or not all(isinstance(path, str) for path in paths):
-                raise section.unsupported("layers", advice="it must be a list of strings")
-            self.schemes |= dict.fromkeys(paths, _read_scheme(section))
+            self.schemes |= dict.fromkeys(section.strings("layers"), _read_scheme(section))
 
-    def read(self, layer: StoredLinear) -> Plain:
+    def read(self, layer: StoredLinear) -> PlainWeight:
         if layer.path not in self.schemes:
-            raise layer.error(str(layer.mark()), "is quantized, but no scheme lists its layer")
+            raise layer.refusal("is quantized, but no scheme lists its layer")
         config, static, act_order = self.schemes[layer.path]
         layer.check_shape()
         if act_order:
             layer.read_group_order(G_IDX, config.group_size)
-        plain = Plain(config, _read_planes(layer, config), g_idx=layer.g_idx)
+        plain = PlainWeight(config, _read_tensors(layer, config), g_idx=layer.g_idx)
         return plain.with_input_scale(layer.scalar("input_scale")) if static else plain
 
 
-def _read_scheme(section: Settings) -> Scheme:
+def _read_scheme(section: Settings) -> LayerScheme:
     static, act_order = section.flag("static_input_scale", False), section.flag("act_order", False)
     if static:
-        section.choice("activations", among=("fp8_per_tensor", "nvfp4"))
+        section.choice("activations", among=STATIC_ACTIVATIONS)
     given = {key: section.get(key, default=None) for key in _OPTIONS}
     try:
         config = get_config(given)
         if act_order:
             check_act_order(config, "act_order")
-        return Scheme(config, static, act_order)
+        return LayerScheme(config, static, act_order)
     except ValueError as error:
         raise ValueError(f"{section.origin}: {error}") from None
 
 
-def _read_planes(layer: StoredLinear, config: QuantConfig) -> QuantTensors[np.ndarray]:
+def _read_tensors(layer: StoredLinear, config: QuantConfig) -> QuantTensors[np.ndarray]:
     format = weight_format(config, "float32")
     layer.widen(format.block)
     element, blocks = format.element, layer.grid(format.block)
     sides = layer.rows, layer.columns.per(8, element.bits)
     codes = layer.fp8_codes() if element == E4M3 else layer.take("weight", sides, element.storage)
-    name = "weight_scale_inv" if config.name == "block_wise_fp8" else "weight_scale"
     dtypes = tuple(dict.fromkeys(weight_format(config, dtype).scale_dtype for dtype in FLOAT_DTYPES))
-    scales = layer.scales(name, blocks, dtypes)
+    scales = layer.scales(config._scheme.scale_name, blocks, dtypes)
     return QuantTensors(
         codes,
         scales.view(np.uint8) if format.scale_dtype == E8M0 else scales,

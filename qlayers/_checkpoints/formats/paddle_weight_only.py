@@ -1,8 +1,7 @@
 """The output of Paddle's `weight_quantize`, as PaddleFormers and FastDeploy describe it."""
 
 from qlayers._checkpoints.files.settings import Settings
-from qlayers._checkpoints.formats.plain import Plain, integer_weight
-from qlayers._checkpoints.formats.stored import StoredLinear
+from qlayers._checkpoints.stored import PlainWeight, StoredLinear, integer_weight
 from qlayers._packing.fields import to_plain
 from qlayers._packing.paddle_layouts import (
     LINE_BYTES,
@@ -19,9 +18,7 @@ _BITS = {"weight_only_int8": 8, "weight_only_int4": 4, "wint8": 8, "wint4": 4}
 
 
 def describes_paddle(settings: Settings) -> bool:
-    return not settings.get("quant_method", default=None) and any(
-        settings.get(k, default=None) for k in _KEYS
-    )
+    return not settings.has("quant_method") and any(map(settings.has, _KEYS))
 
 
 class PaddleReader:
@@ -32,7 +29,7 @@ class PaddleReader:
         self.block = 1, settings.choice("group_size", among=(WHOLE, 64, 128), default=WHOLE)
         self.arch = arch
 
-    def read(self, layer: StoredLinear) -> Plain:
+    def read(self, layer: StoredLinear) -> PlainWeight:
         layer.widen(self.block)
         n, k = layer.rows.size, layer.columns.size
         # Where the options have both widths, the shape tells which a layer has.

@@ -5,19 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qlayers._checkpoints.formats.expert_origins import (
-    MIXTRAL_BLOCK,
-    Apart,
-    ExpertOrigins,
-    Stacked,
-    is_stacked,
-)
-from qlayers._checkpoints.formats.origins import Piece
-from qlayers._checkpoints.load.context import LoadContext, Step
-from qlayers._checkpoints.load.finite import check_finite
+from qlayers._checkpoints.experts import DOWN, GATE_UP, MIXTRAL_BLOCK, unstack
+from qlayers._checkpoints.fused import StoredParts, StoredPiece
+from qlayers._checkpoints.load.context import HOST, LoadContext, Step, check_finite
 from qlayers._config.config import weight_format
 from qlayers._framework.host import to_tensor
-from qlayers._framework.protocol import Device, Module
+from qlayers._framework.protocol import Device, Framework, Module, Tensor
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._layers.moe.projection import Projection
 from qlayers._models.experts import WEIGHTS, Layout, holds_fused_experts, layout_of
@@ -25,31 +18,29 @@ from qlayers._models.quantize import Place
 from qlayers._sharding.cutting import Source
 from qlayers._sharding.shard import Window
 
-_HOST = Device("cpu")
 
-
-def plan_experts(job: LoadContext, modules: list[tuple[Place, Module]]) -> list[Step]:
+def plan_experts(context: LoadContext, modules: list[tuple[Place, Module]]) -> list[Step]:
     """There is none for a float module that the files hold under its own names."""
-    tensors, models, homes = job.checkpoint.tensors, job.layer_type._models, defaultdict(list)
+    tensors, models, homes = context.checkpoint.tensors, context.layer_type._models, defaultdict(list)
     for place, module in modules:
         if isinstance(module, MoEMixin) or holds_fused_experts(models, module):
             homes[module].append(place)
     steps: list[Step] = []
     for module, places in homes.items():
-        path = _stored_path(job, places)
+        path = _stored_path(context, places)
         if isinstance(module, MoEMixin):
-            job.replaced.update(f"{place.path}.{name}" for place in places for name in module._registered)
-            steps.append(ExpertFill(job, path, module, job.device_of(module._registered["w13_weight"])))
+            context.replaced.update(f"{place.path}.{name}" for place in places for name in module._registered)
+            steps.append(MoELoad(context, path, module, context.device_of(module._registered["w13_weight"])))
         elif not any(f"{places[0].path}.{name}" in tensors for name in module.state_dict()) or (
             f"{path}.{WEIGHTS[0]}_blocks" in tensors
         ):
-            steps.append(ForeignFill(job, path, module, places))
+            steps.append(ForeignExpertsLoad(context, path, module, places))
     return steps
 
 
-def _stored_path(job: LoadContext, places: list[Place]) -> str:
+def _stored_path(context: LoadContext, places: list[Place]) -> str:
     """Where the files have Mixtral's name for the block, its other tensors get the model's."""
-    entries = job.checkpoint.tensors.entries
+    entries = context.checkpoint.tensors.entries
     for place in places:
         if any(name.startswith(f"{place.path}.") for name in entries):
             return place.path
@@ -65,34 +56,29 @@ def _stored_path(job: LoadContext, places: list[Place]) -> str:
     return places[0].path
 
 
-class ExpertFill:
+class MoELoad:
     """A layer takes the scheme of quantized files. Float files are quantized to its own, if it has one."""
 
-    def __init__(self, job: LoadContext, path: str, layer: MoEMixin, device: Device) -> None:
-        self._layer, self._device, tensors = layer, device, job.checkpoint.tensors
-        experts, self.fills = layer._local_experts(), []
+    def __init__(self, context: LoadContext, path: str, layer: MoEMixin, device: Device) -> None:
+        self._layer, tensors = layer, context.checkpoint.tensors
+        experts = layer._local_experts()
         self._tenants = dict(enumerate(experts))
-        for projection in layer._projections.values():
-            origins: ExpertOrigins = Apart(job.checkpoint, path, projection.shard)
-            if is_stacked(tensors, path):
-                like_gpt_oss = layer.activation == "swigluoai"
-                origins = Stacked(tensors, path, projection.shard, layer.num_experts, like_gpt_oss)
-            self.fills.append(_ProjectionFill(job, origins, projection, experts, device))
-            job.used |= origins.taken
+        unstack(tensors, path, like_gpt_oss=layer.activation == "swigluoai")
+        self.loads = [_ProjectionLoad(context, path, p, experts, device) for p in layer._projections.values()]
         # What is left over is refused, unless it is another rank's.
-        job.linears.add(path)
+        context.linears.add(path)
         elsewhere = set(map(str, set(range(layer.num_experts)) - set(experts)))
         for name in (name for name in tensors.entries if name.startswith(f"{path}.")):
             expert = name.removeprefix(f"{path}.").partition(".")[0]
             if expert in elsewhere:
-                job.used.add(name)
+                tensors.used.add(name)
             elif expert.isdigit():
-                job.linears.add(name.rpartition(".")[0])
+                context.linears.add(name.rpartition(".")[0])
 
     def apply(self) -> None:
         try:
-            for fill in self.fills:
-                fill.apply()
+            for load in self.loads:
+                load.apply()
             self._layer._tenants = self._tenants
         finally:
             self._layer._pending = True
@@ -100,46 +86,47 @@ class ExpertFill:
         self._layer._commit()
 
 
-class _ProjectionFill:
+class _ProjectionLoad:
     def __init__(
-        self,
-        job: LoadContext,
-        origins: ExpertOrigins,
-        projection: Projection,
-        experts: list[int],
-        device: Device,
+        self, context: LoadContext, path: str, projection: Projection, experts: list[int], device: Device
     ) -> None:
-        self._job, self.origins, self._projection, self._experts = job, origins, projection, experts
+        self._context, self._path, self._projection, self._experts = context, path, projection, experts
         self._device, self._config = device, projection.spec.config
         self._scale_dtype: str | None = None
-        self.quantized, self._parts = origins.is_quantized(experts[0]), range(len(projection.shard.parts))
+        self.quantized = self.parts(experts[0]).quantized
         if self.quantized:
-            self._rehearse()
+            self._dry_run()
         projection.check_served(self._config, device, self._scale_dtype)
         for expert in experts:
-            for index in () if self.quantized else self._parts:
-                name, values = origins.floats(expert, index, self._float_window(index))
-                check_finite(job.checkpoint.tensors, name, values, projection.stages[0])
-            list(self._biases(expert))
+            list(self._floats(expert, check=True))
 
     def apply(self) -> None:
-        projection, framework = self._projection, self._job.framework
+        projection, framework = self._projection, self._context.framework
         projection.expect(self._config, self._device, self._scale_dtype)
         for place, expert in enumerate(self._experts):
-            weights = self._codes(expert) if self.quantized else self._floats(expert)
-            for name, array, part, window in (*weights, *self._biases(expert)):
-                tensor = to_tensor(framework, array.astype(_held(array), copy=False), _HOST)
+            for name, array, part, window in (*self._codes(expert), *self._floats(expert)):
+                tensor = _on_host(framework, array)
                 projection.load(name, Source(tensor, name, window, projection.shard.locate(part)[1]), place)
 
-    def _rehearse(self) -> None:
+    def parts(self, expert: int) -> StoredParts:
+        shard = self._projection.shard
+        ways = [
+            [f"{self._path}.{expert}.{name}" for name in way]
+            for way in (GATE_UP if shard.parts[1:] else DOWN)
+        ]
+        return StoredParts(self._context.checkpoint, shard, ways)
+
+    def _dry_run(self) -> None:
         """Finds the one scheme, and the dtype of scales, that hold every expert."""
         first, dtypes, has_zeros = None, set(), False
         for piece in (piece for expert in self._experts for piece in self._pieces(expert)):
             stored, plain = piece.stored, piece.plain
             first = first or piece
+            if plain.g_idx is not None:
+                raise stored.refusal("has act-order (g_idx), which experts cannot have")
             if not plain.with_zero_points().can_fuse_with(first.plain.with_zero_points()):
                 problem = f"differs from {first.stored.path} in its scheme, and a layer's experts share one"
-                raise stored.error(str(stored.mark()), problem)
+                raise stored.refusal(problem)
             assert plain.tensors.scales is not None
             stage = self._projection.new_stage(plain.config)
             label = f"{stored.tensors.listing}: a scale of {stored.path}"
@@ -150,70 +137,77 @@ class _ProjectionFill:
         if self._config._scheme.is_affine:
             self._scale_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
 
-    def _pieces(self, expert: int) -> list[Piece]:
-        return [piece.for_stage(self._projection.stages[0]) for piece in self.origins.pieces(expert)]
+    def _pieces(self, expert: int) -> list[StoredPiece]:
+        return self.parts(expert).pieces(self._path, self._projection.stages[0]) if self.quantized else []
 
     def _codes(self, expert: int) -> Iterator[tuple[str, np.ndarray, int | None, Window]]:
-        assert self._config
-        for piece in self._pieces(expert):
-            plain = piece.plain if self._config.symmetric else piece.plain.with_zero_points()
-            for name, array in plain.by_name(self._projection.spec).items():
-                yield name, array, piece.part, piece.window
+        for part, _, window, plain in self._pieces(expert):
+            assert self._config
+            for name, array in (
+                (plain if self._config.symmetric else plain.with_zero_points()).by_name().items()
+            ):
+                yield name, array, part, window
 
-    def _floats(self, expert: int) -> Iterator[tuple[str, np.ndarray, int, Window]]:
-        for index in self._parts:
-            values = self.origins.floats(expert, index, window := self._float_window(index)).values
-            yield "weight", values.T if self._job.framework.transposed else values, index, window
-
-    def _biases(self, expert: int) -> Iterator[tuple[str, np.ndarray, int, Window]]:
-        for index in self._parts if self._projection.has_bias else ():
-            yield "bias", self.origins.bias(expert, index), index, self._projection.shard.window(index, None)
-
-    def _float_window(self, index: int) -> Window:
+    def _floats(self, expert: int, check: bool = False) -> Iterator[tuple[str, np.ndarray, int, Window]]:
+        """The weights, unless they are quantized, and the biases."""
+        parts, shard = self.parts(expert), self._projection.shard
         format = weight_format(self._config, "float32") if self._config else None
-        return self._projection.shard.float_window(index, format)
+        for index, whole in enumerate(parts.wholes):
+            if not self.quantized:
+                if whole.marker():
+                    raise whole.refusal(f"is quantized, but other experts of {self._path} are not")
+                region = parts.floats(index, window := shard.float_window(index, format))
+                values = region.read()
+                if check:
+                    check_finite(region.tensors, region.name, values, self._projection.stages[0])
+                transposed = parts.transposed != self._context.framework.transposed
+                yield "weight", values.T if transposed else values, index, window
+            if self._projection.has_bias:
+                yield "bias", parts.bias(index), index, shard.window(index, None)
 
 
-class ForeignFill:
+class ForeignExpertsLoad:
     """Quantized files swap transformers' module for a layer. Float ones are written into its tensors."""
 
-    def __init__(self, job: LoadContext, path: str, module: Module, places: list[Place]) -> None:
-        layout = layout_of(job.framework, job.layer_type._models, module)
-        if isinstance(layout, str) or job.experts_type is None:
+    def __init__(self, context: LoadContext, path: str, module: Module, places: list[Place]) -> None:
+        layout = layout_of(context.framework, context.layer_type._models, module)
+        if isinstance(layout, str) or context.experts_type is None:
             problem = f"is not stored under the model's own names, and cannot be converted: {layout}"
-            raise job.checkpoint.tensors.error(path, problem)
-        self._job, self._module, self._places = job, module, places
+            raise context.checkpoint.tensors.error(path, problem)
+        self._context, self._module, self._places = context, module, places
         self._layout: Layout = layout
-        self._device = job.device_of(module.gate_up_proj)
+        self._device = context.device_of(module.gate_up_proj)
         options = layout.options(module)
-        self._layer: Module = job.experts_type(**options, device=Device("meta"), prefix=places[0].path)
-        self._fill = ExpertFill(job, path, self._layer, self._device)
-        job.replaced.update(f"{place.path}.{name}" for place in places for name in layout.names)
+        self._layer: Module = context.experts_type(**options, device=Device("meta"), prefix=places[0].path)
+        self._load = MoELoad(context, path, self._layer, self._device)
+        context.replaced.update(f"{place.path}.{name}" for place in places for name in layout.names)
 
     def apply(self) -> None:
-        if not any(fill.quantized for fill in self._fill.fills):
+        if not any(load.quantized for load in self._load.loads):
             self._write_floats()
             return
-        self._fill.apply()
+        self._load.apply()
         self._layer.training = self._module.training
         for place in self._places:
-            self._job.layer_type._models.replace(place.parent, place.name, self._layer)
+            self._context.layer_type._models.replace(place.parent, place.name, self._layer)
 
     def _write_floats(self) -> None:
-        job, framework, module = self._job, self._job.framework, self._module
+        context, framework, module = self._context, self._context.framework, self._module
         for name in self._layout.names:
-            if job.lazy.lacks_memory(old := getattr(module, name)):
+            if context.lazy.lacks_memory(old := getattr(module, name)):
                 memory = framework.empty(tuple(old.shape), framework.dtype(old), self._device)
-                module._parameters[name] = job.lazy.materialize(old, memory)
+                module._parameters[name] = context.lazy.materialize(old, memory)
         for name, shard_id, target in self._layout.parts(module):
-            origins, index = self._fill.fills[shard_id == "w2"].origins, int(shard_id == "w3")
             for expert in range(self._layout.num_experts):
+                parts, index = self._load.loads[shard_id == "w2"].parts(expert), int(shard_id == "w3")
                 if name.endswith("bias"):
-                    values = origins.bias(expert, index)
+                    values = parts.bias(index)
                 else:
-                    values = origins.floats(expert, index, Window(*map(range, target.shape[1:]))).values
-                framework.assign(target[expert], to_tensor(framework, values.astype(_held(values)), _HOST))
+                    values = parts.floats(index, Window(*map(range, target.shape[1:]))).read()
+                framework.assign(
+                    target[expert], _on_host(framework, values.T if parts.transposed else values)
+                )
 
 
-def _held(array: np.ndarray) -> np.dtype:
-    return np.dtype(np.float32) if array.dtype == np.float64 else array.dtype
+def _on_host(framework: Framework, array: np.ndarray) -> Tensor:
+    return to_tensor(framework, array.astype(np.float32) if array.dtype == np.float64 else array, HOST)

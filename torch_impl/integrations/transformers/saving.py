@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qlayers._checkpoints.files.record import with_record
-from qlayers._checkpoints.save.saving import gather
+from qlayers._checkpoints.files.settings import with_record
+from qlayers._checkpoints.save.model import gather
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Device
 from torch_impl.integrations.transformers.config import QLayersConfig

@@ -10,11 +10,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.integrations.accelerate import get_device
 
+from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.experts import MIXTRAL_BLOCK
 from qlayers._checkpoints.files.tensors import Tensors
-from qlayers._checkpoints.formats.checkpoint import Checkpoint
-from qlayers._checkpoints.formats.expert_origins import MIXTRAL_BLOCK
 from qlayers._checkpoints.formats.native import NativeReader
-from qlayers._checkpoints.load.loading import load_checkpoint
+from qlayers._checkpoints.load.model import load_checkpoint
 from qlayers._config.config import QuantConfig
 from torch_impl.integrations.transformers.placement import DeviceMap, stand_in, swappable
 from torch_impl.layers import Linear

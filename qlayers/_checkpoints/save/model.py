@@ -1,0 +1,256 @@
+"""Gathers a model's tensors and config, and chooses the format that holds them exactly."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qlayers._checkpoints.experts import DOWN, GATE_UP, MIXTRAL_BLOCK
+from qlayers._checkpoints.files.commit import commit
+from qlayers._checkpoints.files.folder import read_config
+from qlayers._checkpoints.files.tensors import spec_of
+from qlayers._checkpoints.formats import compressed_tensors, native
+from qlayers._checkpoints.formats.native import Layer
+from qlayers._checkpoints.fused import FusedNames, PackedModules
+from qlayers._checkpoints.walk import check_model, is_quantized, tensors_of, walk
+from qlayers._config.config import weight_format
+from qlayers._framework.host import to_array
+from qlayers._framework.protocol import Framework, Lazy, Models, Module, Tensor
+from qlayers._layers.linear import LinearMixin
+from qlayers._layers.loading import LoadingMixin
+from qlayers._layers.moe.layer import MoEMixin
+from qlayers._sharding.shard import Shard
+from qlayers._weight.spec import G_IDX, NAMES, WeightSpec
+from qlayers._weight.stamp import STAMP
+from shared_kernels.formats import FLOAT_DTYPES, WHOLE
+
+Arrays = dict[str, np.ndarray]
+_STALE_KEYS = "quantization_config", "compression_config", "qlayers"
+
+
+def save_checkpoint(
+    layer_type: type[LinearMixin],
+    lazy: Lazy,
+    model: Module,
+    target: str | os.PathLike[str],
+    packed: PackedModules | None,
+) -> None:
+    check_model(layer_type, model, "saved")
+    folder = Path(target).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; give the checkpoint's folder")
+    config, arrays = gather(layer_type, lazy, model, folder, packed)
+    commit(folder, config, {name: spec_of(name, array) for name, array in arrays.items()}, arrays.items())
+
+
+def gather(
+    layer_type: type[LinearMixin], lazy: Lazy, model: Module, folder: Path, packed: PackedModules | None
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The config and the tensors that a checkpoint in `folder` would get."""
+    framework, models = layer_type._framework, layer_type._models
+    config = _without_quantization(_own_config(framework, model) or read_config(folder))
+    modules = {place.path: module for place, module in walk(models, model)}
+    linears = {path: m for path, m in modules.items() if isinstance(m, (models.linear_type, layer_type))}
+    parallel: dict[str, Module] = {
+        path: linears.pop(path) for path, m in modules.items() if isinstance(m, LoadingMixin)
+    }
+    moes = {m: path for path, m in reversed(modules.items()) if isinstance(m, MoEMixin)}  # by first name
+    for path, layer in [*parallel.items(), *((path, moe) for moe, path in moes.items())]:
+        _check_whole(path, layer)
+    state = tensors_of(layer_type, model, without=moes)
+    if hollow := [name for name, tensor in state.items() if lazy.lacks_memory(tensor)]:
+        raise ValueError(f"{hollow[0]} has no memory to save; load the model first")
+    quantized = {path: linear for path, linear in linears.items() if is_quantized(linear)}
+    floats = [path for path in linears if path not in quantized]
+
+    layers, arrays = {}, {}
+    # compressed-tensors has no way to say that quantized weights are tied.
+    tied = len({id(linear._weight) for linear in quantized.values()}) < len(quantized)
+    names = FusedNames(model, packed, modules)
+    mixtral = bool(moes) and config.get("model_type") == "mixtral"
+    experts = (_split_experts(path, moe, mixtral) for moe, path in reversed(moes.items()))
+    for path, spec, held in chain(_take_layers(framework, quantized | parallel, names, state), *experts):
+        if "bias" in held:
+            arrays[f"{path}.bias"] = held.pop("bias")
+        if spec.config:
+            layers[path] = Layer(spec.config, len(held["weight"]), spec.k, held)
+        else:
+            arrays[f"{path}.weight"] = held["weight"]
+            floats.append(path)
+    arrays |= _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
+    if mixtral:
+        layers = {_mixtral_name(path): layer for path, layer in layers.items()}
+        arrays = {_mixtral_name(name): array for name, array in arrays.items()}
+    # Only a config with a model type lets transformers open the folder.
+    misread = "model_type" in config and _transformers_misreads(models, model, moes, layers)
+    options, write = choose_format(layers, floats, tied or misread)
+    if layers:
+        config["quantization_config"] = options
+    for path in list(layers):
+        arrays |= {f"{path}.{name}": array for name, array in write(layers.pop(path)).items()}
+    return config, arrays
+
+
+def choose_format(
+    layers: Mapping[str, Layer], float_linears: list[str], own: bool = False
+) -> tuple[dict[str, Any], Callable[[Layer], dict[str, np.ndarray]]]:
+    """The `quantization_config`, and what gives a layer's tensors in that format."""
+    if not own and all(map(compressed_tensors.expresses, layers.values())):
+        return compressed_tensors.options(layers, float_linears), compressed_tensors.tensors
+    return native.options(layers), native.tensors
+
+
+def _mixtral_name(name: str) -> str:
+    return name.replace(".mlp.", f".{MIXTRAL_BLOCK}.")
+
+
+def _take_layers(
+    framework: Framework, layers: dict[str, Module], names: FusedNames, state: dict[str, Tensor]
+) -> Iterator[tuple[str, WeightSpec, Arrays]]:
+    """Takes the weights of our linears out of `state`. A shared weight keeps its first name."""
+    seen = set()
+    for path, layer in layers.items():
+        spec, parallel = layer._weight._spec, isinstance(layer, LoadingMixin)
+        state.pop(f"{path}.{STAMP}", None)
+        held = {
+            name: state.pop(key)
+            for name in (*NAMES, *["bias"] * parallel)
+            if (key := f"{path}.{name}") in state
+        }
+        if "weight" not in held:
+            raise ValueError(f"{path} cannot be saved, as the model's state dict has no {path}.weight")
+        if (identity := id(layer if parallel else layer._weight)) in seen:
+            continue
+        seen.add(identity)
+        arrays = _to_arrays(framework, spec, held)
+        if parallel:
+            ways = names.candidates(path, [part.id for part in layer._shard.parts])
+            yield from _split_rows(path, spec, layer._shard, ways, arrays)
+        else:
+            yield path, spec._replace(config=layer.quant_config), arrays
+
+
+def _to_arrays(framework: Framework, spec: WeightSpec, state: Mapping[str, Tensor]) -> Arrays:
+    """Float weights come out as [N, K]."""
+    arrays = {name: to_array(framework, tensor) for name, tensor in state.items()}
+    return arrays | {"weight": arrays["weight"].T} if framework.transposed and not spec.config else arrays
+
+
+def _other_arrays(
+    layer_type: type[LinearMixin], state: dict[str, Tensor], linear_weights: set[str]
+) -> dict[str, np.ndarray]:
+    """A tied tensor keeps one name: the embedding's rather than the head's, as transformers expects."""
+    framework, arrays = layer_type._framework, {}
+    at_address: dict[int, list[np.ndarray]] = defaultdict(list)
+    for name in sorted(state, key=linear_weights.__contains__):
+        array = to_array(framework, state[name])
+        array = array.T if framework.transposed and name in linear_weights else array
+        earlier = at_address[layer_type._models.address(state[name])]
+        if not array.size or not any(_same(array, other) or _same(array.T, other) for other in earlier):
+            earlier.append(array)
+            arrays[name] = array
+    return arrays
+
+
+def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and first.tobytes() == second.tobytes()
+
+
+def _own_config(framework: Framework, model: Module) -> dict[str, Any] | None:
+    """That of a transformers model, brought up to date with what was done to the model."""
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        return None
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = config.get("architectures") or [type(model).__name__]
+    if hasattr(model, "dtype") and (dtype := framework.dtype_name(model.dtype)) in FLOAT_DTYPES:
+        config["dtype"] = dtype
+    if hasattr(model, "get_output_embeddings") and is_quantized(model.get_output_embeddings()):
+        config["tie_word_embeddings"] = False
+    return config
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.lower() not in _STALE_KEYS
+    }
+
+
+def _split_rows(
+    path: str, spec: WeightSpec, shard: Shard, ways: list[list[str]], state: Arrays
+) -> list[tuple[str, WeightSpec, Arrays]]:
+    """A layer as its parts or as one fused matrix, in the first of the `ways` that keeps every value."""
+    for way in ways:
+        bands = [shard.local(index) for index in range(len(way))] if way[1:] else [slice(0, shard.n)]
+        states = [_band(spec, state, rows) for rows in bands]
+        if all(states):
+            return [(part, spec, band) for part, band in zip(way, states, strict=True)]
+    raise ValueError(f"{path} has blocks of scales that fit neither its parts nor its whole matrix")
+
+
+def _band(spec: WeightSpec, state: Arrays, rows: slice) -> Arrays:
+    """Some rows, with scales in the config's own blocks. Empty if they vary within its blocks."""
+    band = {}
+    for name, array in state.items():
+        if name in ("input_scale", G_IDX):
+            band[name] = array
+        elif name in ("weight", "bias"):
+            band[name] = array[rows]
+        else:
+            assert spec.config
+            held, wanted = spec.format("float32"), weight_format(spec.config, "float32")
+            heights = held.block[0], wanted.block[0]
+            if name == "weight_outer_scale":
+                heights = 1 if held.outer_by_row else WHOLE, WHOLE
+            own, height = (spec.n if side == WHOLE else side for side in heights)
+            by_row = array[np.arange(rows.start, rows.stop) // own]
+            band[name] = by_row[::height]
+            if band[name][np.arange(len(by_row)) // height].tobytes() != by_row.tobytes():
+                return {}
+    return band
+
+
+def _check_whole(path: str, layer: LoadingMixin | MoEMixin) -> None:
+    if isinstance(layer, MoEMixin):
+        if layer.tp_size > 1 or len(set(layer._local_experts())) < layer.num_experts:
+            raise ValueError(
+                f"{path} holds one rank's share of the experts, and a checkpoint holds them all. "
+                "Save from a model built with tp_size=1 and ep_size=1: its checkpoint loads at any size"
+            )
+    elif len(layer._shard.columns) < layer._shard.k or any(len(p.rows) < p.size for p in layer._shard.parts):
+        raise ValueError(
+            f"{path} holds one rank's shard, and a checkpoint holds whole layers. "
+            "Save from a model built with tp_size=1: its checkpoint loads at any size"
+        )
+    try:
+        layer.process_weights_after_loading()
+    except RuntimeError as error:
+        raise ValueError(f"{path} cannot be saved: {error}") from None
+
+
+def _split_experts(path: str, layer: MoEMixin, mixtral: bool) -> Iterator[tuple[str, WeightSpec, Arrays]]:
+    """Each matrix of each expert is saved as a linear."""
+    experts = layer._local_experts()
+    for projection, names in zip(layer._projections.values(), (GATE_UP, DOWN), strict=True):
+        for expert in range(layer.num_experts):
+            state = _to_arrays(layer._framework, projection.spec, projection.read(experts.index(expert)))
+            ways = [[f"{path}.{expert}.{name}" for name in way] for way in names[int(mixtral) :]]
+            yield from _split_rows(path, projection.spec, projection.shard, ways, state)
+
+
+def _transformers_misreads(
+    models: Models, model: Module, moes: Iterable[MoEMixin], layers: Mapping[str, Layer]
+) -> bool:
+    """Experts in compressed-tensors' format. It has one scheme for all, and initializes what it misses."""
+    if not (quantized := [moe for moe in moes if moe.quant_config]):
+        return False
+    config, *others = {layer.config for layer in layers.values()}
+    plain = config._scheme.is_affine and config.symmetric and not config.activations
+    unfit = bool(others) or not plain or any(moe.has_bias for moe in quantized)
+    return unfit or models.reads_only_stacked_experts(model)
