@@ -72,6 +72,6 @@ def _moved(matrix: Strided, items: tl.tensor) -> Strided:
 
 @triton.jit
 def _join(gates: tl.tensor, ups: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
-    logits = GATE.slope * (gates + GATE.cubic * gates * gates * gates if GATE.cubic else gates)
+    logits = GATE.slope * (gates + GATE.cubic * gates * gates * gates if GATE.cubic != 0 else gates)
     active = gates * 0.5 * (1 + tl.erf(logits)) if GATE.erf else tl.div_rn(gates, 1 + tl.exp(-logits))
     return active * (ups + GATE.up_offset)
