@@ -16,12 +16,13 @@ demo: .venv/demo.installed
 	$(BIN)/python docs/examples/demo.py $(ARGS)
 
 # Every worker loads both frameworks, so more than a few cost more memory than they save time.
+# Bytecode is kept even where the environment says otherwise, as many tests start Python again.
 test: .venv/tests.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run -Werror $(shell find shared_kernels -name '*.cu' -o -name '*.cuh')
 	$(BIN)/mypy
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # The stem names an extra in setup.cfg.
 .venv/%.installed: setup.cfg Makefile | $(BIN)/pip

@@ -112,7 +112,7 @@ def assert_layer(kit, layer, x):
 
 def run_python(code, blocked=()):
     """Runs `code` in a new interpreter in which the `blocked` packages cannot be imported."""
-    prelude = f"import sys; sys.modules.update(dict.fromkeys({list(blocked)}))\n"
+    prelude = f"import sys, tests; sys.modules.update(dict.fromkeys({list(blocked)}))\n"
     done = subprocess.run([sys.executable, "-c", prelude + code], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

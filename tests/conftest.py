@@ -12,6 +12,9 @@ from shared_kernels.dlpack import ITEM_BYTES
 from tests.kits import PaddleKit, TorchKit
 from tests.pairs import covering_pairs
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores, so more threads would only spin.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 FORCED = {
     "framework": {"QLAYERS_METHOD": "framework"},
     "triton": {"QLAYERS_METHOD": "triton"},
@@ -57,7 +60,8 @@ def pairwise(items):
         runs = all(can_run(*kit[:2]) for kit in kits)
         tests[item.parent, item.originalname, runs][tuple(item.callspec._idlist)] = item
     for cases in tests.values():
-        yield from map(cases.get, covering_pairs(cases))
+        alike = [mark.args for mark in next(iter(cases.values())).iter_markers("alike")]
+        yield from map(cases.get, covering_pairs(cases, alike))
 
 
 @cache

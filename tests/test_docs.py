@@ -6,7 +6,8 @@ import shlex
 import pytest
 
 from qlayers import cli
-from tests.checks import ROOT, run_python
+from tests.checks import ROOT
+from tests.processes import run_script
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,11 +26,13 @@ def stand_in_for_hub_model(folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "py(?:thon)?")])
-def test_samples_run(torch_cpu, paddle_cpu, tmp_path, page):
+def test_samples_run(torch_cpu, paddle_cpu, tmp_path, monkeypatch, page):
     code = samples(page, "py(?:thon)?")
     if HUB_NAME in code:
         stand_in_for_hub_model(tmp_path)
-    run_python(f"import os; sys.path[0] = os.getcwd(); os.chdir({str(tmp_path)!r})\n{code}")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "samples.py").write_text(code)
+    run_script("samples.py")
 
 
 @pytest.mark.parametrize("page", ["README.md", "cli.md"])

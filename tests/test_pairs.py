@@ -24,3 +24,9 @@ def test_few_cases_have_every_pair(sizes):
     chosen = covering_pairs(cases)
     assert pairs_in(chosen) == pairs_in(cases) and chosen <= set(cases)
     assert len(chosen) <= 1.3 * sizes[0] * sizes[1]
+
+
+def test_values_that_are_alike_all_run_but_share_their_pairs():
+    chosen = covering_pairs(list(product("abcd", "012345")), alike=[("b", "c", "d")])
+    assert {letter for letter, _ in chosen} == set("abcd") and len(chosen) == 12
+    assert len({(letter == "a", digit) for letter, digit in chosen}) == 12

@@ -1,15 +1,11 @@
 """Collectives inside graphs, between two real processes on gloo."""
 
-import local_ranks
 import pytest
 
-from tests.checks import ROOT
+from tests.processes import run_ranks
 
 
 @pytest.mark.parametrize("name", ["torch", "paddle"])
-def test_ranks_compile_whole(name, monkeypatch, capfd):
+def test_ranks_compile_whole(name):
     pytest.importorskip(name)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    status = local_ranks.run(2, ["-m", "tests.compilers.rank", name], timeout=600)
-    out, err = capfd.readouterr()
-    assert status == 0 and out.count("passed") == 2, out + err
+    run_ranks(2, "tests.compilers.rank", name)

@@ -204,7 +204,7 @@ def test_the_samples_in_the_docs_run(ql, tmp_path, monkeypatch):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(saved("tiny"))
     samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.DOTALL)
-    exec(re.sub('name = ".*"', 'name = "tiny"', "\n".join(samples)), results := {})
+    exec(re.sub('"HuggingFaceTB/[^"]*"', '"tiny"', "\n".join(samples)), results := {})
     assert len(quantized_paths(ql, results["model"])) == 14
 
 

@@ -51,6 +51,7 @@ def problem_for(chip, config, dtype, n, k):
 
 
 @every_chip
+@pytest.mark.alike("sm_80", "sm_89", "sm_120")
 @pytest.mark.parametrize(
     "name, dtype",
     [

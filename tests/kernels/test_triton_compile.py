@@ -89,15 +89,14 @@ def parameter_bytes(compiled):
     return [int(size) for size, kind in described if not kind.startswith("hidden")]
 
 
+@pytest.mark.alike("sm_90", "sm_80")
+@pytest.mark.alike("gfx90a", "gfx942")
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.architecture)
 @pytest.mark.parametrize(
-    ("target", "program"),
-    [
-        pytest.param(target, program, id=f"{target.architecture}-{program.kernel}-{index}")
-        for target in TARGETS
-        for index, program in enumerate(covering_programs(target.capability))
-    ],
+    "index", [pytest.param(i, id=f"{program.kernel}-{i}") for i, program in enumerate(covering_programs(0))]
 )
-def test_compiles_to_what_the_launcher_expects(target, program):
+def test_compiles_to_what_the_launcher_expects(target, index):
+    program = list(covering_programs(target.capability))[index]
     compiled, binary = program.compile(target), program.binary(target)
     assert binary.image.startswith(b"\x7fELF") and binary.name.encode() in binary.image
     assert parameter_bytes(compiled) == [4 if letter in "if" else 8 for letter in program.signature]

@@ -143,6 +143,7 @@ def assert_quantizes_as_the_cpu(backend, format, source, start=None, **options):
 
 
 @every_rule
+@pytest.mark.alike("2-2152", "131-17", "9-288")
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (2, 2152), (131, 17), (9, 288)])
 def test_quantize_gives_the_bytes_of_the_cpu(backend, format, n, k):
     assert_quantizes_as_the_cpu(backend, format, weights(n, k))

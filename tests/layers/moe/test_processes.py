@@ -1,12 +1,7 @@
 """Two real processes on gloo, tensor parallel and expert parallel, against one."""
 
-import local_ranks
-
-from tests.checks import ROOT
+from tests.processes import run_ranks
 
 
-def test_two_ranks_match_one_process(host_kit, monkeypatch, capfd):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    status = local_ranks.run(2, ["-m", "tests.layers.moe.rank", host_kit.name], timeout=600)
-    out, err = capfd.readouterr()
-    assert status == 0 and out.count("passed") == 2, out + err
+def test_two_ranks_match_one_process(host_kit):
+    run_ranks(2, "tests.layers.moe.rank", host_kit.name)
