@@ -44,7 +44,9 @@ def pytest_collection_modifyitems(config, items):
     # Without a driver, GPU tests are left out. Asked for by name, they are not.
     if "gpu" not in config.option.markexpr and not os.path.exists("/dev/nvidiactl"):
         kept = [item for item in kept if not item.get_closest_marker("gpu")]
-    kept = set(kept if config.option.full else pairwise(kept))
+    if not config.option.full:
+        kept = pairwise(item for item in kept if not item.get_closest_marker("full"))
+    kept = set(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

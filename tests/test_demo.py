@@ -5,11 +5,20 @@ import re
 import pytest
 
 
-def test_demo(torch_cpu, paddle_cpu, capsys):
+@pytest.mark.parametrize(
+    ("tokens", "bounds"),
+    [
+        pytest.param(64, {"wint8": 0.0036, "wint4": 0.41}, id="openings"),
+        pytest.param(None, {"wint8": 0.004, "wint4": 0.37}, id="whole texts", marks=pytest.mark.full),
+    ],
+)
+def test_demo(torch_cpu, paddle_cpu, capsys, monkeypatch, tokens, bounds):
     demo = pytest.importorskip("demo")
+    whole = demo.sample_texts
+    monkeypatch.setattr(demo, "sample_texts", lambda tokenizer: [text[:tokens] for text in whole(tokenizer)])
     demo.main(["--cpu", "--tokens", "6"])
     sections = dict(section.split("\n", 1) for section in capsys.readouterr().out.strip().split("\n\n"))
-    for scheme, most in {"wint8": 0.004, "wint4": 0.37}.items():
+    for scheme, most in bounds.items():
         report = sections[scheme]
         divergences = [float(kl) for kl in re.findall(r"KL (\S+)", report)]
         assert len(divergences) == 2 and all(0 < kl <= most for kl in divergences)
