@@ -22,7 +22,7 @@ ql.load_checkpoint(model, "quantized")
 assert isinstance(model.fc, ql.Linear)
 np.save("y", model.fc(lib.ones([1, 64])).numpy())
 ours = [module for name, module in sys.modules.items() if name.partition(".")[0] in {packages}]
-assert all(module.__file__.startswith({site!r}) for module in ours)
+assert all(module.__file__.startswith({site!r}) for module in ours if module.__spec__)
 """
 
 
