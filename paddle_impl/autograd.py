@@ -1,4 +1,4 @@
-"""Gradients through a frozen quantized weight."""
+"""Steps with a backward pass of their own, such as the product with a frozen quantized weight."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,26 +9,25 @@ from paddle import Tensor
 Forward = Callable[[Tensor, Tensor | None], Tensor]
 
 
-class _FrozenLinear(paddle.autograd.PyLayer):
+class _Step(paddle.autograd.PyLayer):
     @staticmethod
     def forward(
-        ctx: Any, forward: Forward, dequantize: Callable[[str], Tensor], x: Tensor, bias: Any
+        ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any
     ) -> Tensor:
-        ctx.dequantize = dequantize
-        ctx.wanted = [not tensor.stop_gradient for tensor in (x, bias) if isinstance(tensor, Tensor)]
-        return forward(x, bias)
+        ctx.step, ctx.frozen = (
+            backward,
+            {i: t.stop_gradient for i, t in enumerate(inputs) if isinstance(t, Tensor)},
+        )
+        return forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        for_x, *for_bias = ctx.wanted
-        grads = [
-            float_matmul(grad, ctx.dequantize(str(grad.dtype).removeprefix("paddle.")).T) if for_x else None
-        ]
-        for wanted in for_bias:
-            grads.append(
-                grad.cast("float32").reshape([-1, grad.shape[-1]]).sum(0).cast(grad.dtype) if wanted else None
-            )
-        return tuple(grads)
+        grads = ctx.step(grad)  # Paddle takes one for each tensor, and refuses any but None for a frozen one.
+        return tuple(None if is_frozen else grads[index] for index, is_frozen in ctx.frozen.items())
+
+
+def with_backward(forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any) -> Tensor:
+    return _Step.apply(forward, backward, *inputs)
 
 
 def float_matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,4 +45,11 @@ def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
 def with_gradient(
     forward: Forward, dequantize: Callable[[str], Tensor], x: Tensor, bias: Tensor | None
 ) -> Tensor:
-    return _FrozenLinear.apply(forward, dequantize, x, bias)
+    for_x, for_bias = needs_gradient(x, None), bias is not None and not bias.stop_gradient
+
+    def backward(grad: Tensor) -> list[Tensor | None]:
+        grad_x = float_matmul(grad, dequantize(str(grad.dtype).removeprefix("paddle.")).T) if for_x else None
+        rows = grad.cast("float32").reshape([-1, grad.shape[-1]]) if for_bias else None
+        return [grad_x, None if rows is None else rows.sum(0).cast(grad.dtype)]
+
+    return with_backward(forward, backward, x, bias)

@@ -1,23 +1,8 @@
 """The collectives of `paddle.distributed`."""
 
-from collections.abc import Callable
 from typing import Any
 
-import paddle
 from paddle import Tensor, distributed
-
-Step = Callable[[Tensor], Tensor]
-
-
-class _WithBackward(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, steps: tuple[Step, Step]) -> Tensor:
-        forward, ctx.step = steps
-        return forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.step(grad)
 
 
 class PaddleCollectives:
@@ -34,6 +19,3 @@ class PaddleCollectives:
         ranks: list[Tensor] = []
         distributed.all_gather(ranks, tensor, group=group)
         return ranks
-
-    def with_backward(self, forward: Step, backward: Step, x: Tensor) -> Tensor:
-        return _WithBackward.apply(x, (forward, backward))

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
-from paddle_impl.autograd import float_matmul, needs_gradient, with_gradient
+from paddle_impl.autograd import float_matmul, needs_gradient, with_backward, with_gradient
 from paddle_impl.ops import PaddleOps
 from qlayers._config.platforms import hip_platform, platform_name
 from qlayers._engines.selection import device_target
@@ -28,6 +28,7 @@ class PaddleFramework:
     ops: Ops = PaddleOps()
     address = staticmethod(dlpack.pointer)
     needs_gradient = staticmethod(needs_gradient)
+    with_backward = staticmethod(with_backward)
     with_gradient = staticmethod(with_gradient)
 
     def default_device(self) -> Device:

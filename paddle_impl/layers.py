@@ -2,26 +2,28 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
+from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.framework import PaddleFramework
 from paddle_impl.graphs.calls import recordable
+from paddle_impl.lazy import PaddleLazy
 from paddle_impl.models import PaddleModels
 from paddle_impl.modes import PaddleModes
 from qlayers._layers.linear import LinearMixin
+from qlayers._sharding.lifecycle import LifecycleMixin
+from qlayers._weight.holder import WeightHolder
 from qlayers._weight.stamp import STAMP
 
 
-class Linear(LinearMixin, nn.Layer):
-    """A frozen linear layer over a quantized weight. Make one with `Linear.from_float`."""
+class Frozen(WeightHolder, nn.Layer):
+    """The base of every layer."""
 
-    _framework = PaddleFramework()
-    _models = PaddleModels()
-    _modes = PaddleModes()
-    forward = recordable(LinearMixin.forward)
+    _framework, _models, _modes = PaddleFramework(), PaddleModels(), PaddleModes()
 
     def _apply(
         self, func: Any, device: Any, dtype: Any, blocking: Any, include_sublayers: bool = True
@@ -31,9 +33,9 @@ class Linear(LinearMixin, nn.Layer):
 
     def set_state_dict(self, state_dict: Any, use_structured_name: bool = True) -> Any:
         # With no stamp to refuse, Paddle would pass over a tensor too many, such as zero points.
-        given = self._weight_in(state_dict, "")
-        if given and STAMP not in given:
-            self._weight._check_names(given, "")
+        for stem, given in self._states_in(state_dict, "").items():
+            if STAMP not in given:
+                self._weights()[stem]._check_names(given, stem)
         return super().set_state_dict(state_dict, use_structured_name)
 
     set_dict = load_dict = set_state_dict
@@ -47,17 +49,40 @@ class Linear(LinearMixin, nn.Layer):
         use_hook: bool = True,
         keep_vars: bool = True,
     ) -> Any:
-        prefix = structured_name_prefix
-        destination = OrderedDict() if destination is None else destination
-        state = self._weight_state()
-        if not use_hook:  # as `set_state_dict` asks, to find where values go
-            _divert_set_value(state, lambda arrived: self._load_weight(arrived, prefix))
-        # The codes come last, when all that belongs with them has arrived.
-        destination.update({prefix + name: state[name] for name in reversed(state)})
-        with self._weight_hidden():
-            return super()._state_dict_impl(
-                destination, include_sublayers, prefix, include_non_persistable_buffer, use_hook, keep_vars
-            )
+        prefix, destination = structured_name_prefix, OrderedDict() if destination is None else destination
+        for stem, state in self._states_in(self._weight_state(), "").items():
+            if not use_hook:  # This is how `set_state_dict` asks, to find where values go.
+                _divert_set_value(state, partial(self._load_arrived, prefix, stem))
+            # The codes come last, when all that belongs with them has arrived.
+            destination.update({prefix + stem + name: state[name] for name in reversed(state)})
+        return super(Frozen, self._without_weights())._state_dict_impl(
+            destination, include_sublayers, prefix, include_non_persistable_buffer, use_hook, keep_vars
+        )
+
+    def _load_arrived(self, prefix: str, stem: str, state: dict[str, Tensor]) -> None:
+        self._load_states({stem: state}, prefix)
+
+
+class Loadable(LifecycleMixin, Frozen):
+    """The base of those that are built empty. Paddle can neither convert nor pickle what has no memory."""
+
+    _collectives, _lazy = PaddleCollectives(), PaddleLazy()
+
+    def _allocate_on(self: Any, place: Any = None) -> None:
+        framework = self._framework
+        self._allocate(framework.default_device() if place is None else framework.named_device(place))
+
+    def _apply(self, func: Any, device: Any, *others: Any, **options: Any) -> None:
+        self._allocate_on(device)
+        super()._apply(func, device, *others, **options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._allocate_on()
+        return super().__reduce_ex__(protocol)
+
+
+class Linear(LinearMixin[Tensor], Frozen):
+    __doc__, forward = LinearMixin.__doc__, recordable(LinearMixin.forward)
 
 
 def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> None:

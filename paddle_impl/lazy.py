@@ -1,12 +1,10 @@
 """Parameters made under `paddle.LazyGuard`, and how they get memory."""
 
-from typing import Any, ClassVar
-
 from paddle import Tensor, nn
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from paddle_impl.framework import PaddleFramework, lacks_memory
-from qlayers._framework.protocol import Device, Lazy
+from qlayers._framework.protocol import Device
 
 
 class PaddleLazy:
@@ -28,17 +26,3 @@ class PaddleLazy:
     def computed_buffers(self, module: nn.Layer, ancestors: list[nn.Layer]) -> dict[str, Tensor]:
         """`LazyGuard` holds back parameters alone."""
         return {}
-
-
-class Deferring:
-    """For layers that `LazyGuard` holds back. Paddle can neither convert nor pickle what has no memory."""
-
-    _lazy: ClassVar[Lazy] = PaddleLazy()
-
-    def _allocate_on(self: Any, place: Any = None) -> None:
-        framework = self._framework
-        self._allocate(framework.default_device() if place is None else framework.named_device(place))
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._allocate_on()
-        return super().__getstate__()  # type: ignore[return-value]

@@ -1,34 +1,29 @@
-"""The MoT layers as Paddle classes."""
+"""The MoT layers as Paddle layers."""
+
+from paddle import Tensor
 
 from paddle_impl import parallel
 from paddle_impl.graphs.calls import recordable
 from qlayers._layers import mot as layers
 
 
-class _Routed(layers.MoTMixin):
+class _Routed:
     forward = recordable(layers.MoTMixin.forward)
 
 
-class MoTLinear(_Routed, layers.OneMatrixMixin, parallel.ReplicatedLinear):
-    """Multiplies text tokens by its own weight and image tokens by `gen_exp`'s, in one product."""
-
-    _plain_type = parallel.ReplicatedLinear
-    _returns_bias = False
+class MoTLinear(_Routed, layers.ReplicatedMixin[Tensor], parallel.ReplicatedLinear):
+    __doc__, _plain_type = layers.ReplicatedMixin.__doc__, parallel.ReplicatedLinear
 
 
-class MoTMergedColumnParallelLinear(_Routed, layers.MergedColumnMixin, parallel.MergedColumnParallelLinear):
-    """`MergedColumnParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
-
-    _plain_type = parallel.MergedColumnParallelLinear
-
-
-class MoTQKVParallelLinear(_Routed, layers.QKVMixin, parallel.QKVParallelLinear):
-    """`QKVParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
-
-    _plain_type = parallel.QKVParallelLinear
+class MoTMergedColumnParallelLinear(
+    _Routed, layers.MergedColumnMixin[Tensor], parallel.MergedColumnParallelLinear
+):
+    __doc__, _plain_type = layers.MergedColumnMixin.__doc__, parallel.MergedColumnParallelLinear
 
 
-class MoTRowParallelLinear(_Routed, layers.OneMatrixMixin, parallel.RowParallelLinear):
-    """`RowParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
+class MoTQKVParallelLinear(_Routed, layers.QKVMixin[Tensor], parallel.QKVParallelLinear):
+    __doc__, _plain_type = layers.QKVMixin.__doc__, parallel.QKVParallelLinear
 
-    _plain_type = parallel.RowParallelLinear
+
+class MoTRowParallelLinear(_Routed, layers.RowMixin[Tensor], parallel.RowParallelLinear):
+    __doc__, _plain_type = layers.RowMixin.__doc__, parallel.RowParallelLinear

@@ -1,38 +1,31 @@
-"""The tensor-parallel layers as Paddle classes."""
+"""The tensor-parallel layers as Paddle layers."""
 
-from typing import Any
+from paddle import Tensor
 
-from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.graphs.calls import recordable
-from paddle_impl.layers import Linear
-from paddle_impl.lazy import Deferring
+from paddle_impl.layers import Linear, Loadable
 from qlayers._layers import parallel as layers
 
 
-class _Parallel(Deferring, layers.ParallelMixin, Linear):
-    _collectives = PaddleCollectives()
+class _Parallel(layers.ParallelMixin[Tensor], Loadable, Linear):
     forward = recordable(layers.ParallelMixin.forward)
 
-    def _apply(self, func: Any, device: Any, *others: Any, **options: Any) -> None:
-        self._allocate_on(device)
-        super()._apply(func, device, *others, **options)
+
+class ReplicatedLinear(layers.ReplicatedMixin[Tensor], _Parallel):
+    __doc__ = layers.ReplicatedMixin.__doc__
 
 
-class ReplicatedLinear(layers.ReplicatedMixin, _Parallel):
-    """Every rank holds the whole weight."""
+class ColumnParallelLinear(layers.ColumnMixin[Tensor], _Parallel):
+    __doc__ = layers.ColumnMixin.__doc__
 
 
-class ColumnParallelLinear(layers.ColumnMixin, _Parallel):
-    """Each rank computes some of the outputs."""
+class MergedColumnParallelLinear(layers.MergedColumnMixin[Tensor], ColumnParallelLinear):
+    __doc__ = layers.MergedColumnMixin.__doc__
 
 
-class MergedColumnParallelLinear(layers.MergedColumnMixin, ColumnParallelLinear):
-    """Several column-parallel layers over one input, such as gate and up, in one product."""
+class QKVParallelLinear(layers.QKVMixin[Tensor], ColumnParallelLinear):
+    __doc__ = layers.QKVMixin.__doc__
 
 
-class QKVParallelLinear(layers.QKVMixin, ColumnParallelLinear):
-    """Attention's three projections in one product. Each rank computes some of the heads."""
-
-
-class RowParallelLinear(layers.RowMixin, _Parallel):
-    """Each rank takes some of the inputs, and the ranks' results are summed."""
+class RowParallelLinear(layers.RowMixin[Tensor], _Parallel):
+    __doc__ = layers.RowMixin.__doc__

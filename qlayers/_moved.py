@@ -9,17 +9,21 @@ from typing import Any
 MOVED = {
     "_config.QuantConfig": "_config.config.QuantConfig",
     "_methods.Method": "_engines.engine.Method",
-    "_moe.pickling._unpickle": "_layers.moe.pickling._unpickle",
-    "_parallel.floats.FloatParts": "_sharding.floats.FloatParts",
+    "_moe.pickling._unpickle": "_sharding.sharded._unpickle",
+    "_parallel.floats.FloatParts": "_moved.Attributes",
     "_parallel.group.Group": "_sharding.group.Group",
     "_parallel.sharding.Part": "_sharding.shard.Part",
     "_parallel.sharding.Shard": "_sharding.shard.Shard",
-    "_parallel.staging.Stage": "_sharding.pending.PendingWeight",
+    "_parallel.staging.Stage": "_moved.Attributes",
     "_recipe.Grain": "_weight.spec.ScaleLayout",
-    "_recipe.MoTRecipe": "_weight.spec.MoTWeightSpec",
+    "_recipe.MoTRecipe": "_weight.spec.WeightSpec",
     "_recipe.Recipe": "_weight.spec.WeightSpec",
     "_weight._unpickle": "_weight.weight._unpickle",
 }
+
+
+class Attributes:
+    """Stands for a class that is gone. The layer that held the object reads its attributes as it opens."""
 
 
 def install() -> None:

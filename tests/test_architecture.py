@@ -1,6 +1,7 @@
 """The packages import in one direction, and each framework works without the other."""
 
 import ast
+import graphlib
 import inspect
 import re
 
@@ -72,6 +73,10 @@ def test_each_folder_imports_only_from_those_below_it_in_the_manual():
                 if name.startswith("qlayers") and depth.get(".".join(name.split(".")[:2]), -1) < own
             ]
             assert not above, f"{module} imports {above}"
+
+
+def test_no_imports_form_a_cycle():
+    assert list(graphlib.TopologicalSorter(import_graph()).static_order())
 
 
 def test_few_files_lie_loose():

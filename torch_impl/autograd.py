@@ -1,4 +1,4 @@
-"""Gradients through a frozen quantized weight."""
+"""Steps with a backward pass of their own, such as the product with a frozen quantized weight."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +9,21 @@ from torch import Tensor
 Forward = Callable[[Tensor, Tensor | None], Tensor]
 
 
-class _FrozenLinear(torch.autograd.Function):
+class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, forward: Forward, dequantize: Callable[[str], Tensor], x: Tensor, bias: Any
+        ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any
     ) -> Tensor:
-        ctx.dequantize = dequantize
-        return forward(x.detach(), bias)
+        ctx.step = backward
+        return forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, _, for_x, for_bias = ctx.needs_input_grad
-        grad_x = grad @ ctx.dequantize(str(grad.dtype).removeprefix("torch.")) if for_x else None
-        return None, None, grad_x, grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None
+        return None, None, *ctx.step(grad)
+
+
+def with_backward(forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any) -> Tensor:
+    return _Step.apply(forward, backward, *inputs)
 
 
 def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
@@ -32,4 +34,10 @@ def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
 def with_gradient(
     forward: Forward, dequantize: Callable[[str], Tensor], x: Tensor, bias: Tensor | None
 ) -> Tensor:
-    return _FrozenLinear.apply(forward, dequantize, x, bias)
+    for_x, for_bias = x.requires_grad, bias is not None and bias.requires_grad
+
+    def backward(grad: Tensor) -> list[Tensor | None]:
+        grad_x = grad @ dequantize(str(grad.dtype).removeprefix("torch.")) if for_x else None
+        return [grad_x, grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None]
+
+    return with_backward(lambda x, bias: forward(x.detach(), bias), backward, x, bias)

@@ -1,23 +1,9 @@
 """The collectives of `torch.distributed`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-Step = Callable[[Tensor], Tensor]
-
-
-class _WithBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, forward: Step, backward: Step, x: Tensor) -> Tensor:
-        ctx.step = backward
-        return forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, ctx.step(grad)
 
 
 class TorchCollectives:
@@ -33,6 +19,3 @@ class TorchCollectives:
         ranks = [torch.empty_like(tensor) for _ in range(distributed.get_world_size(group))]
         distributed.all_gather(ranks, tensor, group=group)
         return ranks
-
-    def with_backward(self, forward: Step, backward: Step, x: Tensor) -> Tensor:
-        return _WithBackward.apply(forward, backward, x)

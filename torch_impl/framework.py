@@ -12,7 +12,7 @@ from qlayers._config.platforms import hip_platform
 from qlayers._framework.ops import Ops
 from qlayers._framework.protocol import Device, Scratch
 from shared_kernels import dlpack
-from torch_impl.autograd import needs_gradient, with_gradient
+from torch_impl.autograd import needs_gradient, with_backward, with_gradient
 from torch_impl.ops import TorchOps
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
@@ -28,6 +28,7 @@ class TorchFramework:
     ops: Ops = TorchOps()
     address = staticmethod(Tensor.data_ptr)
     needs_gradient = staticmethod(needs_gradient)
+    with_backward = staticmethod(with_backward)
     with_gradient = staticmethod(with_gradient)
 
     def default_device(self) -> Device:

@@ -1,4 +1,4 @@
-"""The MoT layers as Torch classes."""
+"""The MoT layers as torch modules."""
 
 from typing import Any
 
@@ -6,39 +6,30 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qlayers._layers import mot as layers
-from qlayers._layers.mot_matmul import Expert, Lists, routed_linear, routed_quantized_linear
+from qlayers._layers.mot_matmul import routed_linear
 from torch_impl import parallel
-from torch_impl.graphs.linear import traced_routed_linear, traced_routed_quantized_linear
+from torch_impl.graphs.linear import traced_routed_linear
 
 
-class _Routed(layers.MoTMixin):
-    def _routed_linear(self, x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
-        return (traced_routed_linear if is_compiling() else routed_linear)(x, lists, text, vae)
-
-    def _routed_quantized_linear(self, *operands: Any) -> tuple[Tensor, Tensor]:
-        return (traced_routed_quantized_linear if is_compiling() else routed_quantized_linear)(*operands)
+class _Routed:
+    @staticmethod
+    def _routed_linear(*operands: Any) -> tuple[Tensor, Tensor]:
+        return (traced_routed_linear if is_compiling() else routed_linear)(*operands)
 
 
-class MoTLinear(_Routed, layers.OneMatrixMixin, parallel.ReplicatedLinear):
-    """Multiplies text tokens by its own weight and image tokens by `gen_exp`'s, in one product."""
-
-    _plain_type = parallel.ReplicatedLinear
-    _returns_bias = False
+class MoTLinear(_Routed, layers.ReplicatedMixin[Tensor], parallel.ReplicatedLinear):
+    __doc__, _plain_type = layers.ReplicatedMixin.__doc__, parallel.ReplicatedLinear
 
 
-class MoTMergedColumnParallelLinear(_Routed, layers.MergedColumnMixin, parallel.MergedColumnParallelLinear):
-    """`MergedColumnParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
-
-    _plain_type = parallel.MergedColumnParallelLinear
-
-
-class MoTQKVParallelLinear(_Routed, layers.QKVMixin, parallel.QKVParallelLinear):
-    """`QKVParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
-
-    _plain_type = parallel.QKVParallelLinear
+class MoTMergedColumnParallelLinear(
+    _Routed, layers.MergedColumnMixin[Tensor], parallel.MergedColumnParallelLinear
+):
+    __doc__, _plain_type = layers.MergedColumnMixin.__doc__, parallel.MergedColumnParallelLinear
 
 
-class MoTRowParallelLinear(_Routed, layers.OneMatrixMixin, parallel.RowParallelLinear):
-    """`RowParallelLinear` with a second expert, `gen_exp`. It returns `(output, bias)`."""
+class MoTQKVParallelLinear(_Routed, layers.QKVMixin[Tensor], parallel.QKVParallelLinear):
+    __doc__, _plain_type = layers.QKVMixin.__doc__, parallel.QKVParallelLinear
 
-    _plain_type = parallel.RowParallelLinear
+
+class MoTRowParallelLinear(_Routed, layers.RowMixin[Tensor], parallel.RowParallelLinear):
+    __doc__, _plain_type = layers.RowMixin.__doc__, parallel.RowParallelLinear

@@ -1,40 +1,30 @@
-"""The tensor-parallel layers as Torch classes."""
+"""The tensor-parallel layers as torch modules."""
 
-from typing import Any
+from torch import Tensor
 
 from qlayers._layers import parallel as layers
-from torch_impl.collectives import TorchCollectives
-from torch_impl.layers import Linear
-from torch_impl.lazy import TorchLazy
-from torch_impl.modes import finish_loading
+from torch_impl.layers import Linear, Loadable
 
 
-class _Parallel(layers.ParallelMixin, Linear):
-    _collectives, _lazy = TorchCollectives(), TorchLazy()
-
-    def _finish_loading(self) -> None:
-        finish_loading(super()._finish_loading)
-
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
-        self._finish_if_whole()
+class _Parallel(layers.ParallelMixin[Tensor], Loadable, Linear):
+    """Each is a `Linear` over one rank's share of the weight."""
 
 
-class ReplicatedLinear(layers.ReplicatedMixin, _Parallel):
-    """Every rank holds the whole weight."""
+class ReplicatedLinear(layers.ReplicatedMixin[Tensor], _Parallel):
+    __doc__ = layers.ReplicatedMixin.__doc__
 
 
-class ColumnParallelLinear(layers.ColumnMixin, _Parallel):
-    """Each rank computes some of the outputs."""
+class ColumnParallelLinear(layers.ColumnMixin[Tensor], _Parallel):
+    __doc__ = layers.ColumnMixin.__doc__
 
 
-class MergedColumnParallelLinear(layers.MergedColumnMixin, ColumnParallelLinear):
-    """Several column-parallel layers over one input, such as gate and up, in one product."""
+class MergedColumnParallelLinear(layers.MergedColumnMixin[Tensor], ColumnParallelLinear):
+    __doc__ = layers.MergedColumnMixin.__doc__
 
 
-class QKVParallelLinear(layers.QKVMixin, ColumnParallelLinear):
-    """Attention's three projections in one product. Each rank computes some of the heads."""
+class QKVParallelLinear(layers.QKVMixin[Tensor], ColumnParallelLinear):
+    __doc__ = layers.QKVMixin.__doc__
 
 
-class RowParallelLinear(layers.RowMixin, _Parallel):
-    """Each rank takes some of the inputs, and the ranks' results are summed."""
+class RowParallelLinear(layers.RowMixin[Tensor], _Parallel):
+    __doc__ = layers.RowMixin.__doc__

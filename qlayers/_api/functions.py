@@ -27,7 +27,7 @@ class Functions(Generic[TensorT, DTypeT]):
 
     def quantize(
         self, weight: TensorT, config: ConfigLike | None, *, method: str | None = None
-    ) -> QuantizedWeight:
+    ) -> QuantizedWeight[TensorT]:
         """Quantizes a float weight on its own device, for `linear` or `Linear`.
 
         Args:
@@ -45,7 +45,7 @@ class Functions(Generic[TensorT, DTypeT]):
     def linear(
         self,
         x: TensorT | tuple[TensorT, ...],
-        weight: QuantizedWeight,
+        weight: QuantizedWeight[TensorT],
         bias: TensorT | None = None,
         *,
         out_dtype: DTypeT | str | None = None,
@@ -174,7 +174,7 @@ class Functions(Generic[TensorT, DTypeT]):
         layout: str,
         arch: int | None = None,
         method: str | None = None,
-    ) -> QuantizedWeight:
+    ) -> QuantizedWeight[TensorT]:
         """Makes a weight with exactly the codes and scales of another library's layout, on their device.
 
         Args:
@@ -196,7 +196,7 @@ class Functions(Generic[TensorT, DTypeT]):
         return import_weight(self._framework, codes, scales, config, layout, arch, method)
 
     def export_weight(
-        self, weight: QuantizedWeight, *, layout: str, arch: int | None = None
+        self, weight: QuantizedWeight[TensorT], *, layout: str, arch: int | None = None
     ) -> tuple[TensorT, TensorT]:
         """The inverse of `import_weight`: a weight's codes and scales in another library's layout.
 

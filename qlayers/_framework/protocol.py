@@ -103,6 +103,11 @@ class Framework(Hashable, Protocol):
 
     def needs_gradient(self, x: Tensor, bias: Tensor | None) -> bool: ...
 
+    def with_backward(
+        self, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any
+    ) -> Tensor:
+        """`forward(*inputs)`, whose gradient `backward` turns into a list with one for each input."""
+
     def with_gradient(
         self,
         forward: Callable[[Tensor, Tensor | None], Tensor],

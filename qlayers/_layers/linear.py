@@ -1,74 +1,104 @@
 """The logic of `Linear`, which each framework mixes into its own module class."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias
 
 from qlayers._config.config import ConfigLike, QuantConfig
 from qlayers._engines.engine import Method
-from qlayers._framework.modes import Modes, follow_autocast
-from qlayers._framework.protocol import Device, Framework, Models, Module, Tensor, check_shape, check_tensor
-from qlayers._weight.spec import NAMES
-from qlayers._weight.stamp import STAMP, check_stamp, stamp_tensor
-from qlayers._weight.weight import QuantizedWeight, check_weight, quantize
-from shared_kernels.formats import FLOAT_DTYPES
+from qlayers._framework.modes import follow_autocast
+from qlayers._framework.protocol import (
+    Device,
+    Framework,
+    Models,
+    Module,
+    Tensor,
+    TensorT,
+    check_shape,
+    check_tensor,
+)
+from qlayers._weight.holder import WeightHolder
+from qlayers._weight.weight import QuantizedWeight, bias_in, check_weight, quantize
+
+Input: TypeAlias = TensorT | tuple[TensorT, ...]  # floats, or `(codes, scales)`
 
 
-class LinearMixin:
-    """A frozen linear layer over a quantized weight."""
+class LinearMixin(WeightHolder, Generic[TensorT]):
+    """A frozen linear layer over a quantized weight W of N outputs by K inputs: `y = x @ W^T + bias`.
 
-    _framework: ClassVar[Framework]
-    _models: ClassVar[Models]
-    _modes: ClassVar[Modes]
-    training: bool
-    _parameters: Any  # the module's own dict, which each framework types differently
+    It stands in for the framework's own linear layer. `from_float` makes one from such a layer.
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
+    Args:
+        weight: What `quantize` or `import_weight` returned. The layer shares it.
+        bias: `[N]`, on the weight's device, in the dtype of the floats that were quantized.
+            It is copied. Default: None.
+
+    Example:
+        >>> layer = ql.Linear.from_float(nn.Linear(256, 64), "wint4")
+        >>> list(layer(randn(2, 5, 256)).shape)
+        [2, 5, 64]
+    """
+
+    def __init__(self, weight: QuantizedWeight[TensorT], bias: TensorT | None = None) -> None:
         check_weight(self._framework, weight)
         if bias is not None:
             check_bias(self._framework, bias, "bias", weight._spec.dtype, weight._device, weight.out_features)
         super().__init__()
-        self._weight = weight
-        self._input_dtype = weight._spec.dtype
+        self._weight, self._input_dtype, self._registered = weight, weight._spec.dtype, {}
         self._register_weight()
         frozen = None if bias is None else self._framework.parameter(self._framework.copy(bias))
         self._parameters["bias"] = frozen
 
     @classmethod
     def from_float(cls, linear: Module, config: ConfigLike | None, *, method: str | None = None) -> Self:
-        """A quantized copy of the framework's linear layer, on the same device. `method` forces one."""
+        """A quantized copy of one of the framework's linear layers, on the same device.
+
+        Args:
+            linear: An `nn.Linear`, which is left as it is.
+            config: A scheme's name, a dict or a `QuantConfig`. None keeps the weight in floats.
+            method: Forces a method, such as "triton". Default: the best one for the device.
+        """
         check_float_linear(cls, linear)
-        layer = cls(
-            quantize(cls._framework, linear.weight, config, f"the weight of {linear}", method), linear.bias
-        )
+        weight = quantize(cls._framework, linear.weight, config, f"the weight of {linear}", method)
+        layer = cls(weight, linear.bias)
         layer.training = linear.training
         return layer
 
     @property
     def in_features(self) -> int:
+        """K, the inputs that this rank holds."""
         return self._weight.in_features
 
     @property
     def out_features(self) -> int:
+        """N, the outputs that this rank holds."""
         return self._weight.out_features
 
     @property
     def quant_config(self) -> QuantConfig | None:
+        """How the weight is quantized, or None if it is not."""
         return self._weight.config
 
     @property
     def method(self) -> Method:
+        """How the layer is computed on its device, and why."""
         return self._weight.method
 
-    def dequantized_weight(self) -> Tensor:
-        """float32, in the framework's orientation."""
+    def dequantized_weight(self) -> TensorT:
+        """The values that the layer multiplies by, in float32: `[N, K]` in torch and `[K, N]` in Paddle."""
         return self._weight.dequantize()
 
-    def forward(self, x: Tensor | tuple[Tensor, ...], out_dtype: Any = None) -> Tensor:
-        """x is a float tensor, or `(codes, scales)`, for which `out_dtype` defaults to the layer's dtype."""
+    def forward(self, x: Input[TensorT], out_dtype: Any = None) -> TensorT:
+        """Computes `x @ W^T + bias`, of shape `[..., N]`.
+
+        Args:
+            x: `[..., K]` in the layer's dtype, or `(codes, scales)` from one of `functional`'s quantizers.
+            out_dtype: The result's dtype for `(codes, scales)`. Default: the layer's.
+        """
         return self._product(x, self._parameters["bias"], out_dtype)
 
-    def _product(self, x: Tensor | tuple[Tensor, ...], bias: Tensor | None, out_dtype: Any) -> Tensor:
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def _product(self, x: Input[Tensor], bias: Tensor | None, out_dtype: Any) -> Tensor:
         """Every layer's product with its weight goes through here."""
         framework, weight, own = self._framework, self._current_weight(), self._input_dtype
         if self._modes.any():
@@ -76,9 +106,9 @@ class LinearMixin:
             weight = self._modes.traceable(weight)
         if isinstance(x, tuple):
             dtype = own if out_dtype is None else framework.dtype_name(out_dtype)
-            if bias is not None and dtype != own and dtype in FLOAT_DTYPES:
-                bias = framework.copy(bias, dtype=dtype)
-            return weight._quantized_linear(x, bias, dtype)
+            return weight._quantized_linear(
+                x, bias if dtype == own else bias_in(framework, bias, dtype), dtype
+            )
         if out_dtype is not None or not isinstance(x, framework.tensor_type) or framework.dtype(x) != own:
             check_tensor(framework, x, "x", [own])
             check_out_dtype(framework, x, out_dtype)
@@ -87,83 +117,21 @@ class LinearMixin:
     def extra_repr(self) -> str:
         return f"{self._weight._summary()}, bias={self._parameters['bias'] is not None}"
 
-    def _weight_parameters(self) -> dict[str, Tensor]:
-        return self._weight._tensors
+    def _weights(self) -> dict[str, QuantizedWeight[Tensor]]:
+        return {"": self._weight}
 
-    def _register_weight(self) -> None:
-        self._registered = tensors = self._weight_parameters()
-        for name in NAMES:
-            if name in tensors:
-                self._parameters[name] = tensors[name]
-            else:
-                self._parameters.pop(name, None)
-
-    def _current_weight(self) -> QuantizedWeight:
+    def _current_weight(self) -> QuantizedWeight[Tensor]:
         """The weight, once it is sure that the parameters are its tensors."""
         weight, parameters = self._weight, self._parameters
         for name, tensor in weight._tensors.items():
             if parameters.get(name) is not tensor:
-                self._follow_weight()
+                self._check_parameters()
+                self._register_weight()  # Another layer that shares the weight has moved it.
         return weight
 
-    def _follow_weight(self) -> None:
-        """Catches up with a layer that shares the weight and has moved it."""
-        for name, tensor in self._registered.items():
-            if self._parameters.get(name) is not tensor:
-                raise RuntimeError(
-                    f"a quantized layer's {name} cannot be assigned; load a state dict into it"
-                )
-        self._register_weight()
-
-    @contextmanager
-    def _converting(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """Follows `.to()`, around the framework's own conversion of the other parameters."""
-        probe = convert(self._framework.empty((1,), self._input_dtype, self._weight._device))
-        self._convert_weight(self._framework.device(probe), self._framework.dtype(probe))
-        self._register_weight()
-        self._input_dtype = self._framework.dtype(probe)
-        with self._weight_hidden():
-            yield
-
-    def _convert_weight(self, device: Device, dtype: str) -> None:
+    def _convert_weights(self, device: Device, dtype: str) -> None:
         """A cast changes the dtype of inputs and outputs: codes and scales keep theirs."""
         self._weight._move(device)
-
-    def _weight_state(self) -> dict[str, Tensor]:
-        self._follow_weight()
-        state, stamp = self._weight.state_dict(), self._weight._stamp()
-        return {**state, STAMP: stamp_tensor(self._framework, stamp)} if stamp else state
-
-    def _load_weight(self, state: Mapping[str, Tensor], prefix: str) -> None:
-        if STAMP in state:
-            check_stamp(self._framework, state[STAMP], self._weight._stamp() or "a float weight", prefix)
-        self._take_state({name: tensor for name, tensor in state.items() if name != STAMP}, prefix)
-        self._register_weight()
-
-    def _take_state(self, state: Mapping[str, Tensor], prefix: str) -> None:
-        self._weight._load(state, prefix)
-
-    def _weight_in(self, state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-        return {name: state[prefix + name] for name in (*NAMES, STAMP) if prefix + name in state}
-
-    @contextmanager
-    def _weight_hidden(self) -> Iterator[None]:
-        """Lets the framework treat the other parameters in its usual way."""
-        everything = self._parameters
-        vars(self)["_parameters"] = {name: p for name, p in everything.items() if name not in NAMES}
-        try:
-            yield
-        finally:
-            vars(self)["_parameters"] = {**everything, **self._parameters}
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The weight pickles itself in the plain layout, which opens on any device.
-        parameters = {name: None if name in NAMES else tensor for name, tensor in self._parameters.items()}
-        return {**vars(self), "_parameters": parameters, "_registered": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        self._register_weight()
 
 
 def check_float_linear(layer_type: type[LinearMixin], linear: Module) -> None:

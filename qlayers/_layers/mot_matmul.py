@@ -1,12 +1,11 @@
 """The product of two experts' weights with their tokens, however the weights are held."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qlayers._engines.engine import ExpertWeights, check_operands
 from qlayers._framework.protocol import Framework, Tensor
 from qlayers._ops.mot import mot_linear
 from qlayers._weight.weight import EngineWeight
-from shared_kernels.formats import FLOAT_DTYPES
 
 Lists = tuple[Tensor, Tensor]  # the text's tokens, and the image's
 
@@ -15,28 +14,26 @@ class Expert(NamedTuple):
     weight: EngineWeight
     bias: Tensor | None
 
-    def giving(self, dtype: str) -> "Expert":
-        """With the bias in the result's dtype. One that no result can have is left for the usual checks."""
-        framework, bias = self.weight._framework, self.bias
-        if bias is None or dtype == framework.dtype(bias) or dtype not in FLOAT_DTYPES:
-            return self
-        return Expert(self.weight, framework.copy(bias, dtype=dtype))
+    def stored(self, x: Any, dtype: str) -> Any:
+        """x, float or `(codes, scales)`, as this expert's engine takes it."""
+        return self.weight._stored_rows(x, dtype) if isinstance(x, tuple) else self.weight._stored_columns(x)
 
     def operand(self) -> ExpertWeights:
-        weight = self.weight
-        return ExpertWeights(weight._engine, weight._resident, self.bias, weight._input_scale)
+        return self.weight._with_bias(self.bias)
 
 
-def routed_linear(x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[Tensor, Tensor]:
-    """What `mot_linear` returns: y, and each token's expert. Gradients reach x and the biases."""
+def routed_linear(x: Any, lists: Lists, text: Expert, vae: Expert, dtype: str) -> tuple[Tensor, Tensor]:
+    """What `mot_linear` returns: y, and each token's expert. Gradients reach a float x and the biases."""
     framework = text.weight._framework
     if _fit_one_launch(text.weight, vae.weight):
-        y, ids = mot_linear(text.weight._stored_columns(x), lists, (text.operand(), vae.operand()))
+        y, ids = mot_linear(text.stored(x, dtype), lists, (text.operand(), vae.operand()))
     else:
-        for weight, bias in text, vae:
+        for weight, bias in () if isinstance(x, tuple) else (text, vae):
             check_operands(framework, weight._device, weight.out_features, weight.in_features, x, bias)
-        inputs = text.weight._stored_columns(x), vae.weight._stored_columns(x)
-        y, ids = _one_at_a_time(inputs, lists, text, vae)
+        y, ids = _one_at_a_time((text.stored(x, dtype), vae.stored(x, dtype)), lists, text, vae)
+    if isinstance(x, tuple):
+        leading = tuple(x[0].shape[:-1])
+        return framework.reshape(y, (*leading, y.shape[-1])), framework.reshape(ids, leading)
     if framework.needs_gradient(x, text.bias) or framework.needs_gradient(x, vae.bias):
         # y is recorded as each expert's dense product, and the choice hands each its own tokens' gradients.
         text_y, vae_y = (
@@ -45,19 +42,6 @@ def routed_linear(x: Tensor, lists: Lists, text: Expert, vae: Expert) -> tuple[T
         )
         return by_expert(framework, ids, text_y, vae_y), ids
     return y, ids
-
-
-def routed_quantized_linear(
-    x: tuple[Tensor, ...], lists: Lists, text: Expert, vae: Expert, dtype: str
-) -> tuple[Tensor, Tensor]:
-    """`routed_linear` for `(codes, scales)`, which pass no gradients."""
-    framework, rows = text.weight._framework, text.weight._stored_rows(x, dtype)
-    if _fit_one_launch(text.weight, vae.weight):
-        y, ids = mot_linear(rows, lists, (text.operand(), vae.operand()))
-    else:
-        y, ids = _one_at_a_time((rows, vae.weight._stored_rows(x, dtype)), lists, text, vae)
-    leading = tuple(x[0].shape[:-1])
-    return framework.reshape(y, (*leading, y.shape[-1])), framework.reshape(ids, leading)
 
 
 def by_expert(framework: Framework, ids: Tensor, text: Tensor | None, vae: Tensor | None) -> Tensor:

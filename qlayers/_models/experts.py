@@ -109,7 +109,7 @@ class Conversion(NamedTuple):
         framework = self.layer_type._framework
         if (device := framework.device(module.gate_up_proj)).platform == "meta":
             raise ValueError(f"{self.path} is on the meta device, so it has no values to quantize")
-        projections = self._blank(module, Device("meta"))._projections.values()
+        projections = self._blank(module, Device("meta"))._sharded.values()
         for name, projection in zip(WEIGHTS, projections, strict=True):
             projection.check_served(self.config, device)
             if not framework.all_finite(getattr(module, name)):

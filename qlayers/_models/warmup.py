@@ -12,8 +12,10 @@ from qlayers._framework.protocol import Framework, Module, Tensor
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._layers.mot import MoTMixin
-from qlayers._layers.parallel import ParallelMixin
 from qlayers._models.quantize import check_module, modules_of
+from qlayers._sharding.lifecycle import LifecycleMixin
+from qlayers._weight.holder import WeightHolder
+from qlayers._weight.weight import EngineWeight
 from shared_kernels.cuda.compiler import in_processes
 
 _CPU_TOKENS = 1, 16  # one count for each of its kernels
@@ -46,13 +48,10 @@ def warmup(layer_type: type[LinearMixin], model: Module, max_tokens: int, progre
 
 
 def _engines(layer: Module) -> list[Engine]:
-    if isinstance(layer, MoEMixin):
-        layer.process_weights_after_loading()
-        return [projection.stack.engine for projection in layer._projections.values()]
-    if isinstance(layer, ParallelMixin) and layer._pending:
+    if isinstance(layer, LifecycleMixin):
         layer._finish_loading()
-    engine = getattr(layer._weight, "_engine", None) if isinstance(layer, LinearMixin) else None
-    return [engine] if engine else []
+    weights = layer._weights().values() if isinstance(layer, WeightHolder) else ()
+    return [weight._engine for weight in weights if isinstance(weight, EngineWeight)]
 
 
 def _token_counts(engine: Engine, max_tokens: int) -> Sequence[int]:
@@ -72,7 +71,7 @@ def _rehearse(framework: Framework, layer: Module, engine: Engine, tokens: int) 
         return tensor
 
     is_moe = isinstance(layer, MoEMixin)
-    dtype = layer._projections["w13_"].spec.dtype if is_moe else layer._input_dtype
+    dtype = layer._input_dtype
     k = layer.hidden_size if is_moe else layer._weight.in_features
     inputs = [zeros(dtype, tokens, k)]
     if tokens <= _CPU_TOKENS[-1]:

@@ -1,4 +1,4 @@
-"""Cuts a rank's pieces out of a checkpoint's tensors, and lays their scales at the rank's grain."""
+"""Cuts a rank's pieces out of a checkpoint's tensors, and lays their scales out as the rank holds them."""
 
 from math import prod
 from typing import NamedTuple
@@ -67,11 +67,12 @@ class Cutter:
             floats = crop_floats(framework, source, needed)
             if framework.device(floats) != self._device:
                 floats = framework.copy(floats, self._device)
-            alone = self._spec._replace(n=len(window.rows), k=len(window.columns), scale_layout=None)
+            alone = self._spec._replace(
+                n=len(window.rows), k=len(window.columns), scale_layout=None, gated=False
+            )
             engine = alone.engine(self._device, self._scale_dtype)
-            for name, tensor in alone.by_name(
-                engine.quantize(floats, transposed=framework.transposed)
-            ).items():
+            quantized = engine.quantize(floats, transposed=framework.transposed)
+            for name, tensor in alone.by_name(quantized).items():
                 found = Source(tensor, f"the {name} of {source.label}", window, {index: part.rows})
                 pieces.setdefault(name, {}).update(self.cut(name, found))
             if self._act_order:
@@ -83,10 +84,8 @@ class Cutter:
         check_tensor(framework, source.tensor, source.label, [element.storage, *FLOAT_DTYPES])
         shape = self._format.tensor_specs(len(held_rows), len(held_columns)).codes.shape
         check_shape(source.tensor, source.label, shape)
-        octets, columns = (
-            framework.reinterpret(source.tensor, "uint8"),
-            _within(self._shard.columns, held_columns),
-        )
+        octets = framework.reinterpret(source.tensor, "uint8")
+        columns = _within(self._shard.columns, held_columns)
         first, last = columns.start * element.bits, columns.stop * element.bits
         pieces = {}
         for index, rows in source.rows.items():

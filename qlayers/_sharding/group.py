@@ -1,6 +1,6 @@
 """A rank among others, and what they exchange before and after a product."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from numbers import Integral
@@ -10,7 +10,7 @@ from qlayers._framework.protocol import Framework, Tensor, check_tensor
 from qlayers._sharding.shard import check_size
 from shared_kernels.formats import FLOAT_DTYPES
 
-Step = Callable[[Tensor], Tensor]
+ALONE = None, 0, 1  # the process group, rank and size of a layer that is kept whole
 
 
 class Collectives(Protocol):
@@ -24,39 +24,45 @@ class Collectives(Protocol):
 
     def all_gather(self, tensor: Tensor, group: Any) -> list[Tensor]: ...
 
-    def with_backward(self, forward: Step, backward: Step, x: Tensor) -> Tensor:
-        """`forward(x)`, whose gradient `backward` turns into x's."""
-
 
 class Group:
-    """Each of its steps passes gradients on, given that all ranks compute the same loss."""
+    """Each of its steps passes gradients on, given that all ranks compute the same loss.
+
+    Pickles name this class, so it stays here.
+    """
+
+    kind = "tp"  # or "ep": how the names of the layer's options begin
 
     def __init__(
-        self, framework: Framework, collectives: Collectives, handle: Any, rank: int | None, size: int | None
+        self, framework: Framework, collectives: Collectives, kind: str, handle: Any, rank: Any, size: Any
     ) -> None:
         """A rank and a size given outright need no process group until something is exchanged."""
         self._framework, self._collectives = framework, collectives
-        self.handle, self._lost = handle, False
+        self.kind, self.handle, self._lost = kind, handle, False
         place = collectives.place(handle) if rank is None or size is None or handle is not None else None
         if place and place[0] < 0:
-            raise ValueError("this process is not a member of tp_group")
+            raise ValueError(f"this process is not a member of {kind}_group")
         self.size = (place or (0, 1))[1] if size is None else size
-        check_size("tp_size", self.size)
+        check_size(f"{kind}_size", self.size)
         if rank is None and self.size > 1 and not (place and place[1] == self.size):
-            raise ValueError(f"tp_size={size} needs a tp_rank, as there is no process group of that size")
+            raise ValueError(f"{kind}_size={size} needs a {kind}_rank, as no process group has that size")
         self.rank = (place[0] if place and self.size > 1 else 0) if rank is None else rank
-        if not isinstance(self.rank, Integral) or not 0 <= self.rank < self.size:
-            raise ValueError(
-                f"tp_rank must be from 0 to {self.size - 1}, as tp_size={self.size}; got {rank!r}"
-            )
+        if not isinstance(self.rank, Integral) or not 0 <= int(self.rank) < self.size:
+            raise ValueError(f"{kind}_rank must be from 0 to {self.size - 1}, got {rank!r}")
         if handle is not None and place != (self.rank, self.size):
-            raise ValueError(f"tp_rank={rank} and tp_size={size} disagree with tp_group's {place}")
+            raise ValueError(
+                f"{kind}_rank={rank} and {kind}_size={size} disagree with {kind}_group's {place}"
+            )
+
+    def joined(self, handle: Any) -> "Group":
+        """The same rank of another process group."""
+        return Group(self._framework, self._collectives, self.kind, handle, self.rank, self.size)
 
     def shared(self, x: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
         """An input that every rank has whole, so that its gradient is the sum of theirs."""
         if self.size > 1 and self._framework.needs_gradient(x, None) and self._is_present():
             copied = self._framework.copy
-            return self._collectives.with_backward(copied, lambda grad: self._sum(copied(grad)), x)
+            return self._framework.with_backward(copied, lambda grad: [self._sum(copied(grad))], x)
         return x
 
     def split(self, x: Tensor, k: int) -> Tensor:
@@ -73,7 +79,9 @@ class Group:
         """The sum of all ranks' y, which may be overwritten."""
         self._require("reduce_results=True")
         if self._framework.needs_gradient(y, None):
-            return self._collectives.with_backward(lambda t: self._sum(self._framework.copy(t)), _same, y)
+            return self._framework.with_backward(
+                lambda t: self._sum(self._framework.copy(t)), lambda g: [g], y
+            )
         return self._sum(y)
 
     def gathered(self, y: Tensor, widths: Sequence[int]) -> Tensor:
@@ -81,7 +89,7 @@ class Group:
         self._require("gather_output=True")
         spans = list(pairwise(accumulate(widths, initial=0)))
         if self._framework.needs_gradient(y, None):
-            return self._collectives.with_backward(partial(self._gather, spans), partial(self._own, spans), y)
+            return self._framework.with_backward(partial(self._gather, spans), partial(self._own, spans), y)
         return self._gather(spans, y)
 
     def _sum(self, y: Tensor) -> Tensor:
@@ -102,10 +110,10 @@ class Group:
         whole = framework.ops.concat([one[..., start:stop] for start, stop in spans for one in ranks], -1)
         return whole if wide is y else framework.copy(whole, dtype=framework.dtype(y))
 
-    def _own(self, spans: list[tuple[int, int]], whole: Tensor) -> Tensor:
+    def _own(self, spans: list[tuple[int, int]], whole: Tensor) -> list[Tensor]:
         starts = [start * self.size + self.rank * (stop - start) for start, stop in spans]
         pieces = [whole[..., at : at + stop - start] for at, (start, stop) in zip(starts, spans, strict=True)]
-        return self._framework.ops.concat(pieces, -1)
+        return [self._framework.ops.concat(pieces, -1)]
 
     def _widened(self, y: Tensor) -> Tensor:
         """Paddle's gloo sums float16 wrongly, and torch's rounds after every term."""
@@ -118,7 +126,7 @@ class Group:
 
     def _require(self, reason: str) -> None:
         if not self._is_present():
-            hint = "a pickle does not hold one, so set tp_group" if self._lost else "there is none"
+            hint = f"a pickle does not hold one, so set {self.kind}_group" if self._lost else "there is none"
             raise RuntimeError(
                 f"{reason} needs a process group in which this is rank {self.rank} of {self.size}; {hint}"
             )
@@ -128,7 +136,3 @@ class Group:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "handle": None, "_lost": self._lost or self.handle is not None}
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

@@ -1,12 +1,10 @@
-"""Collects a rank's pieces of one quantized weight, until they make a state that it can take whole."""
+"""Collects a rank's pieces of a quantized weight, until they make a state that it can take whole."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from qlayers._config.schemes import SCHEMES
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Tensor
 from qlayers._sharding.cutting import Cutter, Piece, Source
@@ -14,10 +12,12 @@ from qlayers._sharding.shard import Shard
 from qlayers._weight.spec import G_IDX, State, WeightSpec
 from shared_kernels.formats import FLOAT_DTYPES
 
+Key = tuple[int, int]  # an expert's place on the rank, and the index of a part
+
 
 @dataclass
 class PendingWeight:
-    """It never touches the weight, so whatever it refuses costs nothing. One serves each expert of a MoE.
+    """It never touches the weight, so whatever it refuses costs nothing. A linear layer is expert 0.
 
     The tensors of a part belong together: a part is replaced by all of them, or stays as it is.
     """
@@ -25,63 +25,57 @@ class PendingWeight:
     spec: WeightSpec
     shard: Shard
     act_order: bool
-    scale_dtype: str  # of integer schemes
+    scale_dtype: str  # of affine schemes
     fixed: bool = False  # whether scale_dtype must stay; the first load settles it otherwise
-    loaded: bool = False  # whether the weight holds values
-    pieces: dict[int, dict[str, Piece]] = field(default_factory=dict)
-    input_scales: dict[int, float] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"spec" if name == "recipe" else name: value for name, value in state.items()})
+    loaded: set[int] = field(default_factory=set)  # the experts whose values the weight holds
+    pieces: dict[Key, dict[str, Piece]] = field(default_factory=dict)
+    input_scales: dict[Key, float] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
         """The tensors that make a part."""
-        return [
-            name for name in self.spec.state_specs(self.scale_dtype, self.act_order) if name != "input_scale"
-        ]
+        specs = self.spec.state_specs(self.scale_dtype, self.act_order)
+        return [name for name in specs if name != "input_scale"]
 
-    @property
-    def is_full(self) -> bool:
-        return all(len(self.pieces.get(i, ())) == len(self.names) for i in range(len(self.shard.parts)))
+    def parts(self, expert: int) -> list[Key]:
+        return [(expert, index) for index in range(len(self.shard.parts))]
 
-    @property
-    def input_scale(self) -> float | None:
-        """Fused parts share their input, and the largest scale clips none of them."""
-        return max(self.input_scales.values(), default=None)
+    def is_full(self, expert: int) -> bool:
+        return all(len(self.pieces.get(key, ())) == len(self.names) for key in self.parts(expert))
 
-    def add(self, name: str, source: Source, device: Device) -> None:
-        framework, config = self.spec.framework, self.spec.config
+    def input_scale(self, expert: int) -> float:
+        """Fused parts share their input, and the largest scale clips none of them. It is 0 if none came."""
+        return max(self.input_scales.get(key, 0) for key in self.parts(expert))
+
+    def add(self, name: str, source: Source, device: Device, expert: int = 0) -> None:
+        config, keys = self.spec.config, [(expert, index) for index in source.rows]
         assert config
         cutter = Cutter(self.spec, self.shard, self.act_order, device, self.scale_dtype)
         if name == "input_scale":
-            scales = {index: piece.item() for index, piece in cutter.cut(name, source).items()}
+            scales = {(expert, index): piece.item() for index, piece in cutter.cut(name, source).items()}
             if min(scales.values()) < np.finfo(np.float32).tiny:
                 raise ValueError(f"{source.label} must be positive, got {min(scales.values())}")
             self.input_scales |= scales
             return
-        if name == "weight" and framework.dtype(source.tensor) in FLOAT_DTYPES:
-            self._check_no_scale_waits(source)
+        if name == "weight" and self.spec.framework.dtype(source.tensor) in FLOAT_DTYPES:
+            self._check_no_scale_waits(keys, source.label)
             tensors = cutter.quantize(source)
             if config.input_scale is not None:
-                self.input_scales = dict.fromkeys(source.rows, config.input_scale) | self.input_scales
+                self.input_scales = dict.fromkeys(keys, config.input_scale) | self.input_scales
         else:
             tensors = {name: cutter.cut(name, source)}
             if name == "weight_scale":
                 tensors[name] = {i: self.exact(piece, source.label) for i, piece in tensors[name].items()}
-        for index in source.rows:  # A whole part is beginning again.
-            self.pieces[index] = self._unfinished(index) | {name: by[index] for name, by in tensors.items()}
+        for key in keys:  # A part that was whole begins again.
+            self.pieces[key] = self._unfinished(key) | {name: by[key[1]] for name, by in tensors.items()}
 
     def drop_unfinished(self) -> None:
         """Forgets the parts of which only some tensors came, so that none meets those of a later load."""
-        self.pieces = {
-            index: tensors for index, tensors in self.pieces.items() if not self._unfinished(index)
-        }
+        self.pieces = {key: tensors for key, tensors in self.pieces.items() if not self._unfinished(key)}
 
     def exact(self, scales: np.ndarray, label: str) -> np.ndarray:
         """Scales in the dtype that the weight must keep, if it must keep one."""
-        assert self.spec.config
-        if not self.fixed or SCHEMES[self.spec.config.name].scale_dtype:
+        if not (self.fixed and self.spec.config and self.spec.config._scheme.is_affine):
             return scales
         with np.errstate(over="ignore"):
             cast = scales.astype(np.float32).astype(self.scale_dtype)
@@ -92,23 +86,22 @@ class PendingWeight:
             )
         return cast
 
-    def missing(self) -> list[tuple[str, int]]:
+    def missing(self, expert: int) -> list[tuple[str, Key]]:
         """Each name and part that must still come."""
-        parts, config = range(len(self.shard.parts)), self.spec.config
-        begun = sorted(self.pieces) if self.loaded else parts
-        absent = [(name, i) for name in self.names for i in begun if name not in self.pieces.get(i, ())]
+        parts, config = self.parts(expert), self.spec.config
+        begun = [key for key in parts if key in self.pieces or expert not in self.loaded]
+        absent = [(name, key) for name in self.names for key in begun if name not in self.pieces.get(key, ())]
         if config and config.input_scale is not None:
-            absent += [("input_scale", i) for i in parts if i not in self.input_scales]
+            absent += [("input_scale", key) for key in parts if key not in self.input_scales]
         return absent
 
-    def state(self, device: Device, current: Callable[[], State]) -> dict[str, Tensor]:
-        """The weight's state, but for `input_scale`. Parts that did not come are taken from `current()`."""
-        framework, parts = self.spec.framework, range(len(self.shard.parts))
-        old = {} if self.is_full else current()
-        state = {}
+    def state(self, device: Device, current: Callable[[], State], expert: int = 0) -> dict[str, Tensor]:
+        """The matrix's state, but for `input_scale`. Parts that did not come are taken from `current()`."""
+        framework, old, state = self.spec.framework, {} if self.is_full(expert) else current(), {}
         for name in self.names:
             pieces = [
-                self.pieces[i][name] if i in self.pieces else self._kept(name, old[name], i) for i in parts
+                self.pieces[key][name] if key in self.pieces else self._kept(name, old[name], key[1])
+                for key in self.parts(expert)
             ]
             if name == "weight":
                 pieces = [p if framework.device(p) == device else framework.copy(p, device) for p in pieces]
@@ -119,19 +112,22 @@ class PendingWeight:
                 state[name] = to_tensor(framework, self._joined(name, pieces), device)
         return state
 
-    def settle(self, scale_dtype: str) -> None:
-        """The weight has taken a state, and holds scales of this dtype."""
-        self.pieces, self.loaded, self.fixed, self.scale_dtype = {}, True, True, scale_dtype
+    def settle(self, expert: int, scale_dtype: str) -> None:
+        """The weight has taken a state for this expert, and holds scales of this dtype."""
+        self.loaded.add(expert)
+        self.fixed, self.scale_dtype = True, scale_dtype
+        for key in self.parts(expert):
+            self.pieces.pop(key, None)
 
-    def _unfinished(self, index: int) -> dict[str, Piece]:
-        tensors = self.pieces.get(index, {})
+    def _unfinished(self, key: Key) -> dict[str, Piece]:
+        tensors = self.pieces.get(key, {})
         return {} if len(tensors) == len(self.names) else tensors
 
-    def _check_no_scale_waits(self, source: Source) -> None:
+    def _check_no_scale_waits(self, keys: list[Key], label: str) -> None:
         """Codes that were cast to floats would be quantized again, and their scales dropped."""
-        if waiting := [name for index in source.rows for name in self._unfinished(index) if name != "weight"]:
+        if names := [name for key in keys for name in self._unfinished(key) if name != "weight"]:
             raise ValueError(
-                f"{source.label} is float, but a {waiting[0]} came for it; give the codes in their own dtype"
+                f"{label} is float, but a {names[0]} came for it; give the codes in their own dtype"
             )
 
     def _kept(self, name: str, tensor: Tensor, index: int) -> Piece:
@@ -150,4 +146,6 @@ class PendingWeight:
             return pieces[0]
         dtypes = {piece.dtype.name for piece in pieces}
         dtype = self.spec.state_specs(dtypes.pop() if len(dtypes) == 1 else "float32")[name].dtype
-        return np.concatenate([piece.astype(dtype) for piece in pieces])
+        joined = np.concatenate([piece.astype(dtype) for piece in pieces])
+        # Another expert may have settled the dtype since these scales came.
+        return self.exact(joined, name) if name == "weight_scale" else joined

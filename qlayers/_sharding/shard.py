@@ -80,7 +80,7 @@ class Shard(NamedTuple):
         return Window(rows, range(self.k) if format and format.block[1] == WHOLE else columns)
 
     def scale_layout(self, config: QuantConfig | None, act_order: bool = False) -> ScaleLayout | None:
-        """The coarsest grain at which the rank's scales keep their values, whatever is loaded."""
+        """The largest blocks in which the rank's scales keep their values, whatever is loaded."""
         if config is None:
             return None
         format = weight_format(config, "float32")
@@ -133,12 +133,9 @@ def by_heads(
     k: int, head_size: int, v_head_size: int, heads: int, kv_heads: int, rank: int, ranks: int
 ) -> Shard:
     """With fewer KV heads than ranks, a rank has the one that its queries use."""
-    for name, size in {
-        "head_size": head_size,
-        "v_head_size": v_head_size,
-        "total_num_kv_heads": kv_heads,
-    }.items():
-        check_size(name, size)
+    check_size("head_size", head_size)
+    check_size("v_head_size", v_head_size)
+    check_size("total_num_kv_heads", kv_heads)
     queries = _share("total_num_heads", heads, rank, ranks)
     if heads % kv_heads:
         raise ValueError(f"total_num_heads={heads} is not a multiple of total_num_kv_heads={kv_heads}")

@@ -1,10 +1,11 @@
 """What a weight is besides its tensors, and the names and shapes that follow from that."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from qlayers._config.config import QuantConfig, activation_format, weight_format
+from qlayers._config.config import QuantConfig, activation_format, get_config, weight_format
 from qlayers._engines.engine import Engine
 from qlayers._engines.selection import make_engine
 from qlayers._framework.protocol import Device, Framework, Tensor
@@ -45,10 +46,30 @@ class WeightSpec(NamedTuple):
     dtype: str  # of the float weight that it came from
     forced: str | None = None  # the method that the user asked for
     scale_layout: ScaleLayout | None = None  # None: as the config says
+    layer: str = "linear"  # "mot" and "moe" choose a method that can map rows to experts
+    experts: int = 0  # how many such matrices a MoE layer stacks
+    gated: bool = False  # whether its rows are a gate's and then an up's
+    has_bias: bool = False  # whether the stack holds the experts' biases
 
-    @property
-    def layer(self) -> str:
-        return "linear"
+    @classmethod
+    def from_plain(cls, framework: Framework, config: Any, *fields: Any) -> "WeightSpec":
+        spec = cls(framework, get_config(config), *fields)
+        layout = spec.scale_layout
+        return spec._replace(scale_layout=layout and ScaleLayout(tuple(layout[0]), *layout[1:]))  # type: ignore[arg-type]
+
+    def to_plain(self) -> list[Any]:
+        """The fields after `framework`, in built-in types alone."""
+        layout = self.scale_layout and tuple(self.scale_layout)
+        return [*self._replace(config=self.config and self.config.to_dict(), scale_layout=layout)[1:]]  # type: ignore[arg-type]
+
+    def traced_text(self, method: str, scale_dtype: str, tensors: list[str]) -> str:
+        """A weight's form, which `qlayers._weight.traced` explains and reads."""
+        config, *fields = self._replace(
+            forced=method
+        ).to_plain()  # The resident layout depends on the method.
+        if config and config["input_scale"] is not None:
+            config["input_scale"] = 1.0  # Its value is among the tensors.
+        return json.dumps([scale_dtype, tensors, config, *fields], separators=(",", ":"))
 
     @property
     def offset(self) -> int:
@@ -67,7 +88,7 @@ class WeightSpec(NamedTuple):
         return replace(format, block=self.scale_layout.block, outer_by_row=self.scale_layout.outer_by_row)
 
     def state_specs(self, scale_dtype: str, act_order: bool = False) -> dict[str, TensorSpec]:
-        """The tensors of the state dict."""
+        """The tensors of one matrix in a state dict."""
         if self.config is None:
             shape = (self.k, self.n) if self.framework.transposed else (self.n, self.k)
             return {"weight": TensorSpec(shape, self.dtype)}
@@ -81,12 +102,13 @@ class WeightSpec(NamedTuple):
         return specs
 
     def engine(self, device: Device, scale_dtype: str, act_order: bool = False) -> Engine:
-        """For the matrix as it is stored, which a column map makes wider."""
+        """For the matrix as it is stored, which a column map makes wider. Raises if no method serves it."""
         format, width = self.format(scale_dtype) if self.config else unquantized_format(self.dtype), self.k
         if act_order or self.offset:
             group, width = stored_shape(self.k, format.block[1], self.offset, self.span)
             format = replace(format, block=(format.block[0], group))
-        matrix = Matrix(format, self.n, width, activation_format(self.config) if self.config else None)
+        activations = activation_format(self.config) if self.config else None
+        matrix = Matrix(format, self.n, width, activations, self.gated)
         return make_engine(self.framework, device, matrix, self.config, self.forced, self.layer)
 
     def tensor_names(self) -> QuantTensors[str]:
@@ -97,14 +119,6 @@ class WeightSpec(NamedTuple):
     def by_name(self, tensors: QuantTensors[Any]) -> dict[str, Any]:
         named = zip(self.tensor_names().present(), tensors, strict=True)
         return {name: tensor for name, tensor in named if tensor is not None}
-
-
-class MoTWeightSpec(WeightSpec):
-    """Its method is chosen for a row mapping, and an engine holds its weight even if that is float."""
-
-    @property
-    def layer(self) -> str:
-        return "mot"
 
 
 def check_act_order(config: QuantConfig | None, name: str) -> None:

@@ -1,37 +1,52 @@
-"""A weight as a graph takes it: its tensors, and a form that says how to read them.
+"""Puts a weight together again from what a graph hands to an op: its tensors and its form.
 
 A form is text that means the same in every process and holds no value of the weight. So identical
 layers share a graph, a cached graph fits any weight of its form, and a reload changes only tensors.
 """
 
 import json
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
-from qlayers._config.config import get_config
-from qlayers._framework.protocol import Framework
-from qlayers._weight.spec import MoTWeightSpec, ScaleLayout, WeightSpec
+from qlayers._framework.protocol import Device, Framework, Tensor
+from qlayers._weight.spec import G_IDX, WeightSpec
+from qlayers._weight.weight import EngineWeight
+from shared_kernels.formats import QuantTensors
+
+MOST_ENGINES = 8192  # more than the quantized matrices of any model
 
 
-class TracedWeight(NamedTuple):
-    spec: WeightSpec  # which forces the method, as the resident layout depends on it
+class TracedForm(NamedTuple):
+    spec: WeightSpec
     scale_dtype: str
     tensors: list[str]  # the name of each
 
 
-def traced_text(spec: WeightSpec, method: str, scale_dtype: str, tensors: list[str]) -> str:
-    config = spec.config and spec.config.to_dict()
-    if config and config["input_scale"] is not None:
-        config["input_scale"] = 1.0  # its value is among the tensors
-    fields = config, spec.n, spec.k, spec.dtype, method, spec.scale_layout, spec.layer
-    return json.dumps([*fields, scale_dtype, tensors], separators=(",", ":"))
-
-
 @cache
-def read_traced(framework: Framework, text: str) -> TracedWeight:
-    config, n, k, dtype, method, scale_layout, layer, scale_dtype, tensors = json.loads(text)
-    scale_layout = scale_layout and ScaleLayout(tuple(scale_layout[0]), *scale_layout[1:])
-    kind = MoTWeightSpec if layer == "mot" else WeightSpec
-    return TracedWeight(
-        kind(framework, get_config(config), n, k, dtype, method, scale_layout), scale_dtype, tensors
+def read_traced(framework: Framework, form: str) -> TracedForm:
+    scale_dtype, tensors, *fields = json.loads(form)
+    return TracedForm(WeightSpec.from_plain(framework, *fields), scale_dtype, tensors)
+
+
+def borrowed_weight(framework: Framework, form: str, tensors: Sequence[Tensor]) -> EngineWeight:
+    """It multiplies and dequantizes, for one call."""
+    skeleton, names = _skeleton(framework, form, framework.device(tensors[0]), framework.address(tensors[0]))
+    held, weight = dict(zip(names, tensors, strict=True)), object.__new__(EngineWeight)
+    vars(weight).update(
+        vars(skeleton),
+        _resident=QuantTensors._make(map(held.get, QuantTensors._fields)),
+        _input_scale=held.get("input_scale"),
+        _sources=held.get("sources"),
+        _places=held.get("places"),
     )
+    return weight
+
+
+@lru_cache(maxsize=MOST_ENGINES)
+def _skeleton(
+    framework: Framework, form: str, device: Device, address: int
+) -> tuple[EngineWeight, list[str]]:
+    """It holds no tensor. An engine keeps its kernels bound to one weight, so each address has its own."""
+    spec, scale_dtype, names = read_traced(framework, form)
+    return EngineWeight(spec, device, scale_dtype, G_IDX in names), names

@@ -1,26 +1,24 @@
-"""A layer's weight, quantized or not, and the linear function over it."""
+"""`QuantizedWeight`, and the ways in which it is held: by an engine, as a stack of experts, or as floats."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from math import nan, prod
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from qlayers._config.config import ConfigLike, get_config
-from qlayers._engines.engine import Method, QuantizedRows, check_operands
+from qlayers._engines.engine import ExpertWeights, Method, QuantizedRows, check_operands
 from qlayers._engines.selection import UNQUANTIZED
 from qlayers._framework.host import to_array, to_tensor
-from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor, filled
+from qlayers._framework.protocol import Device, Framework, Tensor, TensorT, check_shape, check_tensor, filled
 from qlayers._ops.activations import quantized_input, quantized_rows
 from qlayers._packing.columns import ColumnMap, check_groups
 from qlayers._packing.fields import check_scales
-from qlayers._weight.spec import G_IDX, MoTWeightSpec, ScaleLayout, State, WeightSpec, check_act_order
-from qlayers._weight.spec import NAMES as NAMES
+from qlayers._weight.spec import G_IDX, State, WeightSpec, check_act_order
 from qlayers._weight.stamp import stamp_text
-from qlayers._weight.traced import traced_text
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import FLOAT_DTYPES, QuantTensors, TensorSpec, ceil_div
 
@@ -29,39 +27,60 @@ RELOADED = (
     "a quantized weight needed for gradient computation has been modified by an inplace operation: "
     "it was reloaded or moved after the forward pass"
 )
+FLOATS_ONLY = "an unquantized layer takes float activations, not (codes, scales)"
+_EXTRAS = "input_scale", G_IDX, "bias"  # the tensors of a state that no engine holds
 
 
-class QuantizedWeight(ABC):
-    """What `quantize` returns."""
+class QuantizedWeight(ABC, Generic[TensorT]):
+    """A matrix of N outputs by K inputs, held as codes and scales on one device.
+
+    Each value is `(decode(code) - zero_point) * scale * outer_scale`, with the terms that its scheme
+    has. `quantize` and `import_weight` make one, and `linear` and `Linear` multiply by it.
+
+    Attributes:
+        config: Its `QuantConfig`, or None if it is not quantized.
+        method: The `Method` that multiplies by it on this device.
+        out_features: N.
+        in_features: K.
+
+    Example:
+        >>> weight = ql.quantize(randn(256, 256), "wint4")
+        >>> weight.config.group_size, weight.nbytes
+        (128, 34816)
+        >>> sorted(weight.state_dict())
+        ['weight', 'weight_scale']
+    """
 
     method: Method
     _tensors: dict[str, Tensor]  # what stays in memory, as frozen parameters
     _operands: list[Tensor]  # all that a product reads
-    _form: str | None = None  # for graphs, if an engine holds the weight: see `traced`
+    _form: str | None = None  # how a graph reads the operands, if an engine holds the weight
 
-    def __init__(self, spec: WeightSpec, state: State) -> None:
-        self._spec, self._framework = spec, spec.framework
-        self._device = spec.framework.device(state["weight"])
+    def __init__(self, spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool = False) -> None:
+        """It has no tensors until `_hold` or `_clear`. Only affine schemes heed `scale_dtype`."""
+        self._spec, self._framework, self._device = spec, spec.framework, device
+        self._scale_dtype, self._act_order = scale_dtype, act_order
         self.config, self.out_features, self.in_features = spec.config, spec.n, spec.k
-        self._act_order = G_IDX in state
-        # Only integer schemes heed it: the others have a scale dtype of their own.
-        self._scale_dtype = spec.framework.dtype(state.get("weight_scale", state["weight"]))
 
     @property
     def nbytes(self) -> int:
-        """The memory that it holds."""
+        """The bytes of memory that it holds."""
         return sum(prod(t.shape) * ITEM_BYTES[self._framework.dtype(t)] for t in self._tensors.values())
 
-    @abstractmethod
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, TensorT]:
         """Codes, scales and zero points in the plain layout, under a layer's names for them."""
+        return self._read()
 
-    def dequantize(self) -> Tensor:
-        """The values that the codes stand for: float32, in the framework's orientation."""
+    def dequantize(self) -> TensorT:
+        """The values that the codes stand for, in float32: `[N, K]` in torch and `[K, N]` in Paddle."""
         return self._dequantize("float32")
 
-    def to(self, device: Any) -> "QuantizedWeight":
-        """A copy on `device`, named as the framework names devices."""
+    def to(self, device: Any) -> "QuantizedWeight[TensorT]":
+        """A copy with the same values on another device, where its method is chosen again.
+
+        Args:
+            device: Anything that the framework takes as a device.
+        """
         state = {name: self._framework.copy(t, device) for name, t in self.state_dict().items()}
         moved = self._framework.device(state["weight"]).platform != self._device.platform
         return build_weight(self._spec._replace(forced=None) if moved else self._spec, state)
@@ -70,16 +89,11 @@ class QuantizedWeight(ABC):
         return f"QuantizedWeight({self._summary()})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        framework, config, n, k, dtype, forced, scale_layout = self._spec
         # Paddle cannot pickle FP8, so it travels as bytes.
-        state = self.state_dict()
-        fp8 = {
-            name: framework.dtype(t) for name, t in state.items() if framework.dtype(t).startswith("float8")
-        }
+        framework, state, fields = self._framework, self.state_dict(), self._spec.to_plain()
+        fp8 = {name: dtype for name, t in state.items() if (dtype := framework.dtype(t)).startswith("float8")}
         state |= {name: framework.reinterpret(state[name], "uint8") for name in fp8}
-        settings, lie = config and config.to_dict(), scale_layout and tuple(scale_layout)
-        saved = framework, settings, n, k, dtype, forced, state, fp8, lie, self._spec.layer
-        return _unpickle, (PICKLE_VERSION, *saved)
+        return _unpickle, (PICKLE_VERSION, framework, *fields[:5], state, fp8, *fields[5:])
 
     def _summary(self) -> str:
         settings = self.config.to_dict() if self.config else {}
@@ -87,135 +101,217 @@ class QuantizedWeight(ABC):
         described = (f"{key}={value}" for key, value in details.items() if value is not None)
         return ", ".join([*described, f"method={self.method.name}"])
 
+    def _specs(self) -> dict[str, TensorSpec]:
+        """The tensors of the state dict. A stack has its experts on a leading axis."""
+        spec, leading = self._spec, (self._spec.experts,) * bool(self._spec.experts)
+        specs = spec.state_specs(self._scale_dtype, self._act_order)
+        if spec.has_bias:
+            specs["bias"] = TensorSpec((spec.n,), spec.dtype)
+        return {name: TensorSpec((*leading, *shape), dtype) for name, (shape, dtype) in specs.items()}
+
+    def _stamp(self) -> str | None:
+        spec, names = self._spec, self._specs().keys() - {"bias"}
+        return stamp_text(spec.format(self._scale_dtype), names, spec.offset) if self.config else None
+
+    def _blank(self, specs: Mapping[str, TensorSpec]) -> dict[str, Tensor]:
+        """Tensors that stand for NaN, so that they cannot pass for loaded ones."""
+        state, framework = {}, self._framework
+        for name, (shape, dtype) in specs.items():
+            is_float = "scale" in name or dtype in FLOAT_DTYPES
+            state[name] = filled(framework, shape, nan if is_float else 0, dtype, self._device)
+        if self.config and self._act_order:
+            groups = np.arange(self.in_features, dtype=np.int32) // self.config.group_size
+            state[G_IDX] = to_tensor(framework, groups, self._device)
+        return state
+
+    def _clear(self) -> None:
+        """Takes new memory to load into."""
+        self._hold(self._blank(self._specs()))
+
     def _move(self, device: Device) -> None:
         """In place, so that layers which share this weight go on sharing it."""
         if device != self._device:
-            self.__dict__.update(vars(self.to(device)))
+            vars(self).update(vars(self.to(device)))
 
-    def _load(self, state: State, prefix: str) -> None:
-        """Takes new values in the plain layout, all of them or none."""
-        self._check(state, prefix)
-        self._overwrite({name: self._framework.copy(tensor, self._device) for name, tensor in state.items()})
-
-    def _check(self, state: State, prefix: str) -> None:
-        self._check_names(state, prefix)
-        for name, (shape, dtype) in self._specs().items():
-            dtypes = FLOAT_DTYPES if dtype in FLOAT_DTYPES else [dtype]
-            check_tensor(self._framework, state[name], prefix + name, dtypes)
-            check_shape(state[name], prefix + name, shape)
-            if name.startswith("weight") and "scale" in name:
-                check_scales(to_array(self._framework, state[name]), prefix + name)
-
-    def _set_input_scale(self, scale: float) -> None:
-        """In place."""
-        assert self.config
-        self.config = get_config(self.config, input_scale=scale)
-        self._spec = self._spec._replace(config=self.config)
-        self._tensors["input_scale"].detach().fill_(scale)
-
-    @contextmanager
-    def _editing(self) -> Iterator[Tensor]:
-        """An unquantized weight as floats in the framework's orientation, to write into."""
-        yield self._tensors["weight"].detach()
-
-    def _stamp(self) -> str | None:
-        if self.config is None:
-            return None
-        return stamp_text(self._spec.format(self._scale_dtype), self._specs(), self._spec.offset)
+    def _converted(self, spec: WeightSpec, device: Device) -> "QuantizedWeight[TensorT]":
+        """The weight of a layer that is moved, or cast to the spec's dtype. Codes and scales keep theirs."""
+        if spec.config:
+            self._move(device)
+            return self
+        return build_weight(
+            spec, {"weight": self._framework.copy(self._read()["weight"], device, spec.dtype)}
+        )
 
     def _check_names(self, state: State, prefix: str) -> None:
         if state.keys() != self._specs().keys():
             needs, given = ([prefix + name for name in names] for names in (self._specs(), state))
             raise ValueError(f"this layer's weight loads from {needs} together, got {given}")
 
-    def _specs(self) -> dict[str, TensorSpec]:
-        return self._spec.state_specs(self._scale_dtype, self._act_order)
+    def _check(self, state: State, prefix: str) -> None:
+        self._check_names(state, prefix)
+        for name, (shape, dtype) in self._specs().items():
+            tensor, label = state[name], prefix + name
+            check_tensor(self._framework, tensor, label, FLOAT_DTYPES if dtype in FLOAT_DTYPES else [dtype])
+            check_shape(tensor, label, shape)
+            if name == "input_scale":
+                for scale in to_array(self._framework, tensor).flat:
+                    get_config(self.config, input_scale=scale)  # type: ignore[arg-type]
+            elif "scale" in name:
+                check_scales(to_array(self._framework, tensor), label)
+
+    def _load(self, state: State) -> None:
+        """Takes, in place, the values of a state dict that has passed `_check`."""
+        self._overwrite({name: self._framework.copy(tensor, self._device) for name, tensor in state.items()})
+
+    def _set_input_scale(self, scale: float, expert: int = 0) -> None:
+        assert self.config
+        self.config = get_config(self.config, input_scale=scale)
+        self._spec = self._spec._replace(config=self.config)
+        self._tensors["input_scale"].detach().fill_(scale)
+
+    @contextmanager
+    def _editing(self, expert: int = 0) -> Iterator[Tensor]:
+        """An unquantized matrix as floats in the framework's orientation, to write into."""
+        yield self._tensors["weight"].detach()
+
+    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
+        raise TypeError(FLOATS_ONLY)
 
     @abstractmethod
-    def _overwrite(self, state: State) -> None:
-        """Takes checked tensors on its own device. Without an `input_scale`, it keeps its own."""
+    def _hold(self, state: State) -> None:
+        """Takes a state on its own device, whose memory it may keep."""
 
     @abstractmethod
-    def _dequantize(self, dtype: str) -> Tensor: ...
+    def _read(self, expert: int = 0) -> dict[str, Tensor]:
+        """The state of one matrix, which may share memory with the weight."""
+
+    @abstractmethod
+    def _overwrite(self, state: State, expert: int = 0) -> None:
+        """Takes checked tensors of one matrix, on its own device. With no `input_scale` it keeps its own."""
+
+    @abstractmethod
+    def _dequantize(self, dtype: str, expert: int = 0) -> Tensor: ...
 
     @abstractmethod
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    @abstractmethod
-    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor: ...
 
+class EngineWeight(QuantizedWeight[Tensor]):
+    """Held in an engine's resident layout. So are MoT's and MoE's floats, as codes of 16 or 32 bits.
 
-_FLOATS_ONLY = "an unquantized layer takes float activations, not (codes, scales)"
+    With act-order, or in a shard that begins inside a group, the columns are stored under a
+    `ColumnMap`, which nothing outside the weight sees.
+    """
 
-
-class EngineWeight(QuantizedWeight):
-    _sources: Tensor = None  # a column map's, on the device
+    _map: ColumnMap | None = None
+    _sources: Tensor = None  # the map's arrays, on the device
     _places: Tensor = None
     _writes = 0
 
-    def __init__(self, spec: WeightSpec, state: State) -> None:
-        super().__init__(spec, state)
-        freeze = spec.framework.parameter
-        self._engine = spec.engine(self._device, self._scale_dtype, self._act_order)
+    def __init__(self, spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool = False) -> None:
+        super().__init__(spec, device, scale_dtype, act_order)
+        self._engine = spec.engine(device, scale_dtype, act_order)
         self.method = self._engine.method
-        self._resident = self._engine.resident(self._store(state)).map(freeze)
-        self._extra_tensors = {name: freeze(state[name]) for name in ("input_scale", G_IDX) if name in state}
-        self._tensors = spec.by_name(self._resident) | self._extra_tensors
-        self._input_scale = self._tensors.get("input_scale")
-        held = (
-            self._resident._asdict()
-            | self._extra_tensors
-            | {"sources": self._sources, "places": self._places}
-        )
-        held = {name: tensor for name, tensor in held.items() if tensor is not None}
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + (self._map.sources.nbytes + self._map.places.nbytes if self._map else 0)
+
+    def _hold(self, state: State) -> None:
+        self._bind(self._engine.resident(self._stored(state)), state)
+
+    def _bind(self, resident: QuantTensors[Tensor], state: State) -> None:
+        spec, freeze = self._spec, self._framework.parameter
+        self._resident = resident.map(freeze)
+        self._extras = {name: freeze(state[name]) for name in _EXTRAS if name in state}
+        self._input_scale = self._extras.get("input_scale")
+        own = spec.by_name(self._resident) if spec.config else {"weight": self._resident.codes}
+        self._tensors = own | self._extras
+        held = self._resident._asdict() | self._extras | {"sources": self._sources, "places": self._places}
+        held = {name: tensor for name, tensor in held.items() if tensor is not None and name != "bias"}
         self._operands = list(held.values())
-        self._form = traced_text(spec, self.method.name, self._scale_dtype, list(held))
+        self._form = spec.traced_text(self.method.name, self._scale_dtype, list(held))
 
-    def state_dict(self) -> dict[str, Tensor]:
-        state = self._spec.by_name(self._plain()) | self._extra_tensors
-        return {name: tensor.detach() for name, tensor in state.items()}
+    def _matrix(self, expert: int) -> QuantTensors[Tensor]:
+        return self._resident
 
-    def _store(self, state: State) -> QuantTensors[Tensor]:
-        """The tensors for the engine."""
-        return self._spec.tensor_names().map(state.get)
+    def _stored(self, state: State) -> QuantTensors[Tensor]:
+        """The plain tensors of the engine's matrix. The column map follows the state, in place."""
+        if self.config is None:
+            return self._engine.quantize(state["weight"], transposed=self._framework.transposed)
+        plain = self._spec.tensor_names().map(state.get)
+        if self._act_order or self._spec.offset:
+            columns = self._column_map(state.get(G_IDX))
+            plain = self._through_host(columns.stored, plain)
+            self._set_map(columns)
+        return plain
 
-    def _plain(self) -> QuantTensors[Tensor]:
-        return self._engine.plain(self._resident)
+    def _column_map(self, g_idx: Tensor | None) -> ColumnMap:
+        spec, (format, _, width) = self._spec, self._engine.matrix[:3]
+        group = spec.format(self._scale_dtype).block[1]
+        groups = ceil_div(spec.span, group)
+        if g_idx is None:
+            g_idx = np.arange(spec.offset, spec.span) // group
+        else:
+            check_groups(g_idx := to_array(self._framework, g_idx), G_IDX, group, groups)
+        return ColumnMap.of(g_idx, groups, format.block[1], width)
 
-    def _stored_columns(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """x with the columns that the engine's matrix has. The operands are checked before any launch."""
-        return x
+    def _set_map(self, columns: ColumnMap) -> None:
+        framework, self._map = self._framework, columns
+        sources, places = (to_tensor(framework, array, self._device) for array in columns[:2])
+        if self._sources is None:
+            self._sources, self._places = framework.parameter(sources), framework.parameter(places)
+        else:
+            framework.assign(self._sources, sources)
+            framework.assign(self._places, places)
 
-    def _stored_rows(self, x: tuple[Tensor, ...], dtype: str) -> QuantizedRows:
-        """The same for `(codes, scales)`."""
-        if self._spec.config is None:
-            raise TypeError(_FLOATS_ONLY)
-        return quantized_rows(self._engine, x, dtype)
+    def _through_host(self, permute: Callable[..., Any], plain: QuantTensors[Tensor]) -> QuantTensors[Tensor]:
+        arrays = permute(self._engine.matrix.format.element, plain.map(partial(to_array, self._framework)))
+        return arrays.map(partial(to_tensor, self._framework, device=self._device))
 
-    def _overwrite(self, state: State) -> None:
+    def _read(self, expert: int = 0) -> dict[str, Tensor]:
+        if self.config is None:
+            return {"weight": self._dequantize(self._spec.dtype, expert)}
+        plain = self._engine.plain(self._matrix(expert))
+        plain = self._through_host(self._map.plain, plain) if self._map else plain
+        return {name: tensor.detach() for name, tensor in (self._spec.by_name(plain) | self._extras).items()}
+
+    def _overwrite(self, state: State, expert: int = 0) -> None:
         framework, spec = self._framework, self._spec
-        scale_name = spec.tensor_names().present()[1]
-        specs = spec.state_specs(framework.dtype(state[scale_name]), self._act_order)
-        # Only float32 is ever cast to, which loses nothing. A scale that can keep its dtype does.
-        state = {
-            name: t if framework.dtype(t) == specs[name].dtype else framework.copy(t, dtype="float32")
-            for name, t in state.items()
-        }
-        if "input_scale" in state:
-            assert spec.config
-            spec = spec._replace(config=get_config(spec.config, input_scale=state["input_scale"].item()))
-        if specs != self._specs():
-            self.__dict__.update(vars(build_weight(spec, state)))
+        # Affine scales keep the dtype that they come in. Others are widened to float32, which is exact.
+        scale_dtype = _scale_dtype(framework, state)
+        specs = spec.state_specs(scale_dtype, self._act_order)
+        if specs != spec.state_specs(self._scale_dtype, self._act_order):
+            fresh = self._empty_like(spec, self._device, scale_dtype)
+            fresh._overwrite(state, expert)
+            vars(self).update(vars(fresh))
             return
-        self._write(state)
-        for name in self._extra_tensors.keys() & state.keys():
-            framework.assign(self._extra_tensors[name], state[name])
-        self._spec, self.config = spec, spec.config
-
-    def _write(self, state: State) -> None:
-        self._engine.overwrite(self._resident, self._store(state))
+        state = {name: _as_dtype(framework, tensor, specs[name].dtype) for name, tensor in state.items()}
+        self._engine.overwrite(self._matrix(expert), self._stored(state))
         self._writes += 1
-        self._framework.mark_changed(self._resident.codes)
+        framework.mark_changed(self._resident.codes)
+        if G_IDX in state:
+            framework.assign(self._extras[G_IDX], state[G_IDX])
+        if "input_scale" in state:
+            self._set_input_scale(state["input_scale"].item(), expert)
+
+    def _empty_like(self, spec: WeightSpec, device: Device, scale_dtype: str) -> QuantizedWeight[Tensor]:
+        """A blank weight with this one's input scales and biases."""
+        fresh = blank_weight(spec, device, scale_dtype, self._act_order)
+        for name, tensor in self._extras.items():
+            self._framework.assign(fresh._tensors[name], tensor)
+        return fresh
+
+    @contextmanager
+    def _editing(self, expert: int = 0) -> Iterator[Tensor]:
+        floats = self._read(expert)["weight"]
+        yield floats
+        self._overwrite({"weight": floats}, expert)
+
+    def _dequantize(self, dtype: str, expert: int = 0) -> Tensor:
+        engine, transposed = self._engine, self._framework.transposed
+        values = engine.dequantize(engine.plain(self._matrix(expert)), dtype, transposed=transposed)
+        return values if self._places is None else self._framework.take(values, self._places, 1 - transposed)
 
     def _for_backward(self) -> Callable[[str], Tensor]:
         """`_dequantize`, for as long as the weight is what the forward pass saw."""
@@ -228,137 +324,148 @@ class EngineWeight(QuantizedWeight):
 
         return dequantize
 
-    def _dequantize(self, dtype: str) -> Tensor:
-        plain = self._engine.plain(self._resident)
-        return self._engine.dequantize(plain, dtype, transposed=self._framework.transposed)
-
-    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self._framework.needs_gradient(x, bias):
-            forward = partial(self._engine.linear, self._resident, input_scale=self._input_scale)
-            return self._framework.with_gradient(forward, self._for_backward(), x, bias)
-        return self._engine.linear(self._resident, x, bias, self._input_scale)
-
-    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
-        return quantized_input(self._engine, self._resident, x, bias, dtype)
-
-
-class ColumnPermutedWeight(EngineWeight):
-    """Stored under a column map, which nothing outside it sees."""
-
-    _map: ColumnMap
-
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self._map.sources.nbytes + self._map.places.nbytes
-
-    def _store(self, state: State) -> QuantTensors[Tensor]:
-        """The map follows the state, in place."""
-        framework, spec, (format, _, width) = self._framework, self._spec, self._engine.matrix[:3]
-        group = spec.format(self._scale_dtype).block[1]
-        groups = ceil_div(spec.span, group)
-        if self._act_order:
-            g_idx = to_array(framework, state[G_IDX])
-            check_groups(g_idx, G_IDX, group, groups)
-        else:
-            g_idx = np.arange(spec.offset, spec.span) // group
-        columns = ColumnMap.of(g_idx, groups, format.block[1], width)
-        plain = super()._store(state).map(partial(to_array, framework))
-        stored = columns.stored(format.element, plain).map(self._on_device)
-
-        self._map, sources, places = (
-            columns,
-            self._on_device(columns.sources),
-            self._on_device(columns.places),
-        )
-        if self._sources is None:
-            self._sources, self._places = framework.parameter(sources), framework.parameter(places)
-        else:
-            framework.assign(self._sources, sources)
-            framework.assign(self._places, places)
-        return stored
-
-    def _plain(self) -> QuantTensors[Tensor]:
-        stored = super()._plain().map(partial(to_array, self._framework))
-        return self._map.plain(self._engine.matrix.format.element, stored).map(self._on_device)
-
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return to_tensor(self._framework, array, self._device)
-
-    def _dequantize(self, dtype: str) -> Tensor:
-        axis = 0 if self._framework.transposed else 1
-        return self._framework.take(super()._dequantize(dtype), self._places, axis)
-
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._framework.needs_gradient(x, bias):
             return self._framework.with_gradient(self._multiply, self._for_backward(), x, bias)
+        if self._sources is None:  # the common case, which is spared two calls
+            return self._engine.linear(self._resident, x, bias, self._input_scale)
         return self._multiply(x, bias)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)
 
+    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
+        return quantized_input(self._engine, self._resident, x, bias, dtype, self._code_columns())
+
+    def _with_bias(self, bias: Tensor | None) -> ExpertWeights:
+        """As a product that maps rows to experts takes it."""
+        scale = self._input_scale
+        if scale is not None and self._spec.experts:
+            scale = self._framework.reshape(scale, (self._spec.experts,))
+        return ExpertWeights(self._engine, self._resident, bias, scale)
+
     def _stored_columns(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """x with the columns that the engine's matrix has. The operands are checked before any launch."""
+        if self._sources is None:
+            return x
         check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
         return self._framework.take(x, self._sources, -1)
 
     def _stored_rows(self, x: tuple[Tensor, ...], dtype: str) -> QuantizedRows:
-        return quantized_rows(self._engine, x, dtype, (self.in_features, self._sources))
+        """The same for `(codes, scales)`."""
+        return quantized_rows(self._engine, x, dtype, self._code_columns())
 
-    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
-        return quantized_input(
-            self._engine, self._resident, x, bias, dtype, (self.in_features, self._sources)
-        )
+    def _code_columns(self) -> tuple[int, Tensor] | None:
+        """The column map for activations that come quantized, which only a quantized weight takes."""
+        if self.config is None:
+            raise TypeError(FLOATS_ONLY)
+        return None if self._sources is None else (self.in_features, self._sources)
 
 
-class EngineFloatWeight(EngineWeight):
-    """Floats that an engine holds as codes of 16 or 32 bits, so that a row mapping can multiply by them."""
-
-    def __init__(self, spec: WeightSpec, state: State) -> None:
-        super().__init__(spec, state)
-        self._tensors = {"weight": self._resident.codes}  # Its scale is always 1.
+class ExpertStack(EngineWeight):
+    """One matrix of each of a rank's experts, with their biases. They are written and read one at a time."""
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"weight": self._dequantize(self._spec.dtype)}
+        framework, specs = self._framework, self._specs()
+        held = {name: tensor.detach() for name, tensor in self._tensors.items()}
+        is_plain = specs == {name: (tuple(t.shape), framework.dtype(t)) for name, t in held.items()}
+        if is_plain and not self._map and len(self._written) == self._spec.experts:
+            return held
+        state = self._blank({name: spec for name, spec in specs.items() if name not in _EXTRAS})
+        for expert in self._written:
+            matrix = self._read(expert)
+            for name, stacked in state.items():
+                with framework.ops.scope(stacked):
+                    framework.ops.write(stacked[expert], matrix[name])
+        return state | {name: held[name] for name in self._extras}
 
-    @contextmanager
-    def _editing(self) -> Iterator[Tensor]:
-        state = self.state_dict()
-        yield state["weight"]
-        self._overwrite(state)
+    def dequantize(self) -> Tensor:
+        framework, spec = self._framework, self._spec
+        shape = (spec.k, spec.n) if framework.transposed else (spec.n, spec.k)
+        values = framework.empty((spec.experts, *shape), "float32", self._device)
+        with framework.ops.scope(values):
+            for expert in range(spec.experts):
+                framework.ops.write(values[expert], self._dequantize("float32", expert))
+        return values
 
-    def _store(self, state: State) -> QuantTensors[Tensor]:
-        return self._engine.quantize(state["weight"], transposed=self._framework.transposed)
+    def _clear(self) -> None:
+        """The matrices' memory is not touched until they come."""
+        self._written: set[int] = set()
+        if self._spec.offset:
+            self._set_map(self._column_map(None))
+        extras = {name: spec for name, spec in self._specs().items() if name in _EXTRAS}
+        self._bind(self._engine.stack(self._spec.experts), self._blank(extras))
 
-    def _overwrite(self, state: State) -> None:
-        self._write(state)
+    def _hold(self, state: State) -> None:
+        self._clear()
+        self._load(state)
 
-    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
-        raise TypeError(_FLOATS_ONLY)
+    def _load(self, state: State) -> None:
+        for expert in range(self._spec.experts):
+            self._copy_in({name: tensor[expert] for name, tensor in state.items()}, expert)
+        for name, tensor in self._extras.items():
+            self._framework.assign(tensor, state[name])
+
+    def _copy_in(self, state: State, expert: int) -> None:
+        copy = partial(self._framework.copy, device=self._device)
+        self._overwrite({name: copy(t) for name, t in state.items() if name not in _EXTRAS}, expert)
+
+    def _converted(self, spec: WeightSpec, device: Device) -> QuantizedWeight[Tensor]:
+        if spec.config and device == self._device:
+            self._spec = spec
+            if spec.has_bias:
+                bias = self._framework.copy(self._extras["bias"], dtype=spec.dtype)
+                self._extras["bias"] = self._tensors["bias"] = self._framework.parameter(bias)
+            return self
+        fresh: Any = self._empty_like(spec, device, self._scale_dtype)
+        for expert in self._written:
+            fresh._copy_in(self._read(expert), expert)
+        return fresh
+
+    def _matrix(self, expert: int) -> QuantTensors[Tensor]:
+        return self._engine.expert(self._resident, expert)
+
+    def _read(self, expert: int = 0) -> dict[str, Tensor]:
+        is_written, specs = expert in self._written, self._spec.state_specs(self._scale_dtype)
+        state = super()._read(expert) if is_written else self._blank(specs)
+        return state | {name: tensor.detach()[expert] for name, tensor in self._extras.items()}
+
+    def _overwrite(self, state: State, expert: int = 0) -> None:
+        super()._overwrite(state, expert)
+        self._written.add(expert)
+
+    def _set_input_scale(self, scale: float, expert: int = 0) -> None:
+        self._extras["input_scale"].detach()[expert] = scale
+
+    def _forget(self, expert: int) -> None:
+        self._written.discard(expert)
+        for tensor in self._extras.values():
+            with self._framework.ops.scope(tensor):
+                tensor.detach()[expert] = nan
 
 
-class FloatWeight(QuantizedWeight):
+class FloatWeight(QuantizedWeight[Tensor]):
+    """An unquantized linear layer's weight, which the framework's own matmul takes."""
+
     method = UNQUANTIZED
 
-    def __init__(self, spec: WeightSpec, state: State) -> None:
-        super().__init__(spec, state)
-        self._tensors = {name: spec.framework.parameter(tensor) for name, tensor in state.items()}
+    def _hold(self, state: State) -> None:
+        self._tensors = {name: self._framework.parameter(tensor) for name, tensor in state.items()}
         self._operands = list(self._tensors.values())
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def _read(self, expert: int = 0) -> dict[str, Tensor]:
         return {name: tensor.detach() for name, tensor in self._tensors.items()}
 
-    def _overwrite(self, state: State) -> None:
+    def _overwrite(self, state: State, expert: int = 0) -> None:
         self._framework.assign(self._tensors["weight"], state["weight"])
         self._framework.mark_changed(self._tensors["weight"])
 
-    def _dequantize(self, dtype: str) -> Tensor:
+    def _dequantize(self, dtype: str, expert: int = 0) -> Tensor:
         return self._framework.copy(self._tensors["weight"], dtype=dtype)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
         return self._framework.float_linear(x, self._tensors["weight"], bias)
-
-    def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
-        raise TypeError(_FLOATS_ONLY)
 
 
 class MetaWeight(FloatWeight):
@@ -367,29 +474,43 @@ class MetaWeight(FloatWeight):
     method = Method("meta", "the method is chosen once the weight is on a real device")
 
 
-def build_weight(spec: WeightSpec, state: State) -> QuantizedWeight:
+def build_weight(spec: WeightSpec, state: State) -> QuantizedWeight[Tensor]:
     """Holds a state in the plain layout, in the way that suits its spec and device."""
-    if spec.framework.device(state["weight"]).platform == "meta":
-        return MetaWeight(spec, state)
-    if G_IDX in state:
-        check_act_order(spec.config, G_IDX)
-    if spec.config is None:
-        return (FloatWeight if spec.layer == "linear" else EngineFloatWeight)(spec, state)
-    return (ColumnPermutedWeight if G_IDX in state or spec.offset else EngineWeight)(spec, state)
+    device = spec.framework.device(state["weight"])
+    weight = _without_tensors(spec, device, _scale_dtype(spec.framework, state), G_IDX in state)
+    weight._hold(state)
+    return weight
 
 
 def blank_weight(
-    spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool = False
-) -> QuantizedWeight:
-    """A weight to load into. Every value is NaN, so that it cannot pass for a loaded one."""
-    state = {}
-    for name, (shape, dtype) in spec.state_specs(scale_dtype, act_order).items():
-        value = nan if "scale" in name or spec.config is None else 0
-        state[name] = filled(spec.framework, shape, value, dtype, device)
-    if spec.config and act_order:
-        groups = np.arange(spec.k, dtype=np.int32) // spec.config.group_size
-        state[G_IDX] = to_tensor(spec.framework, groups, device)
-    return build_weight(spec, state)
+    spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool
+) -> QuantizedWeight[Tensor]:
+    """A weight to load into, whose every value is NaN."""
+    weight = _without_tensors(spec, device, scale_dtype, act_order)
+    weight._clear()
+    return weight
+
+
+def _without_tensors(spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool) -> Any:
+    if act_order:
+        check_act_order(spec.config, G_IDX)
+    kind = (
+        ExpertStack if spec.experts else EngineWeight if spec.config or spec.layer == "mot" else FloatWeight
+    )
+    return (MetaWeight if device.platform == "meta" else kind)(spec, device, scale_dtype, act_order)
+
+
+def _scale_dtype(framework: Framework, state: State) -> str:
+    return framework.dtype(state.get("weight_scale", state["weight"]))
+
+
+def bias_in(framework: Framework, bias: Tensor | None, dtype: str) -> Tensor | None:
+    """In the result's dtype. One that no result can have is left for the usual checks."""
+    return _as_dtype(framework, bias, dtype) if bias is not None and dtype in FLOAT_DTYPES else bias
+
+
+def _as_dtype(framework: Framework, tensor: Tensor, dtype: str) -> Tensor:
+    return tensor if framework.dtype(tensor) == dtype else framework.copy(tensor, dtype=dtype)
 
 
 def spec_for(
@@ -411,19 +532,18 @@ def spec_for(
 
 def quantize(
     framework: Framework, weight: Tensor, config: ConfigLike | None, name: str, forced: str | None = None
-) -> QuantizedWeight:
+) -> QuantizedWeight[Tensor]:
     return quantize_by(spec_for(framework, weight, config, name, forced), weight)
 
 
-def quantize_by(spec: WeightSpec, weight: Tensor) -> QuantizedWeight:
+def quantize_by(spec: WeightSpec, weight: Tensor) -> QuantizedWeight[Tensor]:
     """For a weight that `spec_for` has passed."""
     framework, device = spec.framework, spec.framework.device(weight)
     if spec.config is None:
         return build_weight(spec, {"weight": framework.copy(weight)})
     state = spec.by_name(spec.engine(device, spec.dtype).quantize(weight, transposed=framework.transposed))
     if spec.config.input_scale is not None:
-        state["input_scale"] = framework.empty((1,), "float32", device)
-        state["input_scale"][0] = spec.config.input_scale
+        state["input_scale"] = filled(framework, (1,), spec.config.input_scale, "float32", device)
     return build_weight(spec, state)
 
 
@@ -434,15 +554,15 @@ def check_weight(framework: Framework, weight: QuantizedWeight) -> None:
         raise TypeError(f"expected a {framework.name} weight, got a {weight._framework.name} one")
 
 
-def _unpickle(version: int, *saved: Any) -> QuantizedWeight:
-    """Saved pickles name this function, so it stays here."""
+def _unpickle(version: int, framework: Framework, *saved: Any) -> QuantizedWeight[Tensor]:
+    """Pickles name this function, so it stays here."""
     if version > PICKLE_VERSION:
         raise ValueError(f"this weight was saved in format {version} by a newer qlayers; upgrade to open it")
-    framework, config, n, k, dtype, forced, state, fp8 = saved[:8]
-    scale_layout = ScaleLayout(*saved[8]) if version > 1 and saved[8] else None
-    state |= {name: framework.reinterpret(state[name], fp8_dtype) for name, fp8_dtype in fp8.items()}
-    # A method forced on one machine may not exist on this one.
-    if forced and framework.device(state["weight"]).platform == "cpu" and forced != "framework":
-        forced = None
-    kind = MoTWeightSpec if saved[9:] == ("mot",) else WeightSpec
-    return build_weight(kind(framework, get_config(config), n, k, dtype, forced, scale_layout), state)
+    spec, (state, fp8) = WeightSpec.from_plain(framework, *saved[:5], *saved[7:]), saved[5:7]
+    return opened_weight(spec, state | {name: framework.reinterpret(state[name], fp8[name]) for name in fp8})
+
+
+def opened_weight(spec: WeightSpec, state: State) -> QuantizedWeight[Tensor]:
+    """From a pickle. A method that was forced on one machine may not exist on this one."""
+    is_lost = spec.framework.device(state["weight"]).platform == "cpu" and spec.forced != "framework"
+    return build_weight(spec._replace(forced=None) if is_lost else spec, state)

@@ -8,7 +8,7 @@ from tests.checks import ROOT
 
 # A line that ends in an error code must be flagged with it, and no other line may be.
 USER = """
-from typing import assert_type
+from typing import Any, assert_type
 
 import {lib}
 from {lib} import Tensor, nn
@@ -26,7 +26,16 @@ def use(x: Tensor, model: nn.Sequential) -> None:
     assert_type(ql.quantize_model(model, "wint4"), nn.Sequential)
     assert_type(ql.load_checkpoint(model, "folder"), nn.Sequential)
     assert_type(ql.get_config("wint4", group_size=64), qlayers.QuantConfig)
+    assert_type(weight.dequantize(), Tensor)
+    assert_type(ql.Linear(weight)(x), Tensor)
+    assert_type(ql.FusedMoE.from_float(x, x, 2, renormalize=False)(x, x), Tensor)
+    assert_type(ql.RowParallelLinear(8, 8, reduce_results=False)(x), Tensor | Any)
+    assert_type(ql.MoTRowParallelLinear(8, 8)(x, x, x), tuple[Tensor, Tensor | None] | Any)
 
+    ql.RowParallelLinear(8, 8, reduce_result=False)  # call-arg
+    ql.MoTQKVParallelLinear(8, 2, 2, tp_size="2")  # arg-type
+    ql.FusedMoE.from_float(x, x, 2, renormalise=False)  # call-arg
+    ql.Linear(weight)("x")  # arg-type
     ql.quantize("w", "wint4")  # arg-type
     ql.linear(x, x)  # arg-type
     ql.functional.mxfp4_quant(x, scale_rounding="down")  # arg-type

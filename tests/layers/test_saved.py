@@ -1,5 +1,6 @@
 """What a release saved of every layer class still opens, and computes what it did."""
 
+import io
 import pickle
 
 import numpy as np
@@ -54,3 +55,22 @@ def test_state_dicts_load(name):
 def test_checkpoints_load(name, writer):
     zoo = Zoo(name)
     assert_outputs(name, zoo.ql.load_checkpoint(zoo.blank(WHOLE), RELEASE / writer / "checkpoint"))
+
+
+def test_new_pickles_name_only_paths_that_stay(name):
+    """A name that leaves this list needs a row in `qlayers/_moved.py`."""
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, attribute):
+            named.add(f"{module}.{attribute}" if module.startswith("qlayers") else module)
+            return super().find_class(module, attribute)
+
+    zoo = Zoo(name)
+    Recorder(io.BytesIO(pickle.dumps((zoo.loaded(WHOLE | SHARDS), zoo.half_loaded())))).load()
+    assert {path for path in named if path.startswith(("qlayers", f"{name}_impl"))} == {
+        "qlayers._sharding.group.Group",
+        "qlayers._sharding.sharded._unpickle",
+        "qlayers._weight.weight._unpickle",
+        *(f"{name}_impl.{file}" for file in ("collectives", "framework", "layers", "moe", "mot", "parallel")),
+    }

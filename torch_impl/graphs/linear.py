@@ -5,39 +5,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers._layers.mot_matmul import Expert, routed_linear, routed_quantized_linear
-from qlayers._weight.borrowed import borrowed_weight
-from qlayers._weight.traced import read_traced
+from qlayers._layers.mot_matmul import Expert, routed_linear
+from qlayers._weight.traced import borrowed_weight, read_traced
 from qlayers._weight.weight import EngineWeight
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
 
 
 def _weight(tensors: list[Tensor], form: str) -> EngineWeight:
-    return borrowed_weight(FRAMEWORK, form, tensors, tensors[0].data_ptr())
+    return borrowed_weight(FRAMEWORK, form, tensors)
 
 
 def _outputs(form: str) -> int:
     return read_traced(FRAMEWORK, form).spec.n
 
 
-def _linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
-    return _weight(weight, form)._linear(x, bias)
-
-
-def _fake_linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
-    return rows_like(x, _outputs(form))
-
-
-def _quantized_linear(
-    x: list[Tensor], bias: Tensor | None, weight: list[Tensor], form: str, dtype: str
+def _linear(
+    x: Tensor, bias: Tensor | None, scales: list[Tensor], dtype: str, weight: list[Tensor], form: str
 ) -> Tensor:
-    return _weight(weight, form)._quantized_linear(tuple(x), bias, dtype)
+    """With `scales`, x is codes."""
+    held = _weight(weight, form)
+    return held._quantized_linear((x, *scales), bias, dtype) if scales else held._linear(x, bias)
+
+
+def _fake_linear(x: Tensor, *rest: Any) -> Tensor:
+    return rows_like(x, _outputs(rest[-1]), rest[2])
 
 
 def _routed(
     x: Tensor,
     text_bias: Tensor | None,
     vae_bias: Tensor | None,
+    scales: list[Tensor],
+    dtype: str,
     lists: list[Tensor],
     text: list[Tensor],
     vae: list[Tensor],
@@ -45,32 +44,12 @@ def _routed(
     vae_form: str,
 ) -> tuple[Tensor, Tensor]:
     experts = Expert(_weight(text, text_form), text_bias), Expert(_weight(vae, vae_form), vae_bias)
-    y, ids = routed_linear(x, (lists[0], lists[1]), *experts)
+    y, ids = routed_linear((x, *scales) if scales else x, (lists[0], lists[1]), *experts, dtype)
     return y.contiguous(), ids.contiguous()
 
 
 def _fake_routed(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return rows_like(x, _outputs(rest[-1])), x.new_empty(x.shape[:-1], dtype=torch.int32)
-
-
-def _routed_quantized(
-    x: list[Tensor],
-    lists: list[Tensor],
-    text: list[Tensor],
-    text_bias: Tensor | None,
-    text_form: str,
-    vae: list[Tensor],
-    vae_bias: Tensor | None,
-    vae_form: str,
-    dtype: str,
-) -> tuple[Tensor, Tensor]:
-    experts = Expert(_weight(text, text_form), text_bias), Expert(_weight(vae, vae_form), vae_bias)
-    y, ids = routed_quantized_linear(tuple(x), (lists[0], lists[1]), *experts, dtype)
-    return y.contiguous(), ids.contiguous()
-
-
-def _fake_routed_quantized(x: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    return rows_like(x[0], _outputs(rest[-2]), rest[-1]), x[0].new_empty(x[0].shape[:-1], dtype=torch.int32)
+    return rows_like(x, _outputs(rest[-1]), rest[3]), x.new_empty(x.shape[:-1], dtype=torch.int32)
 
 
 def _input_gradient(grad: Tensor, weight: list[Tensor], form: str) -> Tensor:
@@ -83,12 +62,6 @@ linear = define("linear", _linear, _fake_linear)
 recorded_linear = define("recorded_linear", _linear, _fake_linear)
 routed = define("routed_linear", _routed, _fake_routed)
 recorded_routed = define("recorded_routed_linear", _routed, _fake_routed)
-routed_quantized = define("routed_quantized_linear", _routed_quantized, _fake_routed_quantized)
-quantized_linear = define(
-    "quantized_linear",
-    _quantized_linear,
-    lambda x, bias, weight, form, dtype: rows_like(x[0], _outputs(form), dtype),
-)
 input_gradient = define(
     "input_gradient",
     _input_gradient,
@@ -97,18 +70,18 @@ input_gradient = define(
 
 
 def _keep_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, weight, ctx.form = inputs
+    *_, weight, ctx.form = inputs
     ctx.save_for_backward(*weight)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     weight, (for_x, for_bias) = list(ctx.saved_tensors), ctx.needs_input_grad[:2]
     grad_x = input_gradient(grad, weight, ctx.form) if for_x else None
-    return grad_x, _over_tokens(grad) if for_bias else None, [None] * len(weight), None
+    return grad_x, _over_tokens(grad) if for_bias else None, [], None, [None] * len(weight), None
 
 
 def _keep_routed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    text, vae, *ctx.forms = inputs[4:]
+    text, vae, *ctx.forms = inputs[6:]
     ctx.text_count = len(text)
     ctx.save_for_backward(output[1], *text, *vae)
 
@@ -119,7 +92,7 @@ def _routed_backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
     grads = [grad.where((ids == expert).unsqueeze(-1), 0) for expert in range(2)]
     grad_x = sum(map(input_gradient, grads, weights, ctx.forms)) if for_x else None
     biases = [_over_tokens(own) if wanted else None for own, wanted in zip(grads, for_biases, strict=True)]
-    return grad_x, *biases, [None] * 2, *([None] * len(weight) for weight in weights), None, None
+    return grad_x, *biases, [], None, [None] * 2, *([None] * len(weight) for weight in weights), None, None
 
 
 def _over_tokens(grad: Tensor) -> Tensor:
@@ -141,29 +114,23 @@ class TracedWeight:
         if weight._form is None:
             return FRAMEWORK.float_linear(x, weight._tensors["weight"], bias)
         op = recorded_linear if FRAMEWORK.needs_gradient(x, bias) else linear
-        return op(x, bias, weight._operands, weight._form)
+        return op(x, bias, [], FRAMEWORK.dtype(x), weight._operands, weight._form)
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         weight = self._held
         if weight._form is None:
             return weight._quantized_linear(x, bias, dtype)  # which raises
         with torch.no_grad():
-            return quantized_linear(
-                [t for t in x if t is not None], bias, weight._operands, weight._form, dtype
+            return linear(
+                x[0], bias, [t for t in x[1:] if t is not None], dtype, weight._operands, weight._form
             )
 
 
-def traced_routed_linear(x: Tensor, lists: tuple[Tensor, Tensor], text: Expert, vae: Expert) -> Any:
-    recorded = FRAMEWORK.needs_gradient(x, text.bias) or FRAMEWORK.needs_gradient(x, vae.bias)
-    op, first, second = recorded_routed if recorded else routed, text.weight, vae.weight
-    return op(
-        x, text.bias, vae.bias, list(lists), first._operands, second._operands, first._form, second._form
-    )
-
-
-def traced_routed_quantized_linear(
-    x: tuple[Tensor, ...], lists: tuple[Tensor, Tensor], text: Expert, vae: Expert, dtype: str
-) -> Any:
-    first, second = ((weight._operands, bias, weight._form) for weight, bias in (text, vae))
-    with torch.no_grad():
-        return routed_quantized([t for t in x if t is not None], list(lists), *first, *second, dtype)
+def traced_routed_linear(x: Any, lists: tuple[Tensor, Tensor], text: Expert, vae: Expert, dtype: str) -> Any:
+    x, *scales = [t for t in x if t is not None] if isinstance(x, tuple) else [x]
+    recorded = not scales and any(FRAMEWORK.needs_gradient(x, bias) for _, bias in (text, vae))
+    weights = text.weight._operands, vae.weight._operands, text.weight._form, vae.weight._form
+    with torch.set_grad_enabled(recorded):
+        return (recorded_routed if recorded else routed)(
+            x, text.bias, vae.bias, scales, dtype, list(lists), *weights
+        )

@@ -5,18 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers._engines.engine import ExpertWeights
-from qlayers._layers.moe.forward import NO_GRADIENT
+from qlayers._layers.moe.layer import refuse_gradient
 from qlayers._ops.steps import Mixture, Router, choose, mix
-from qlayers._weight.borrowed import borrowed_experts
-from qlayers._weight.traced import read_traced
+from qlayers._weight.traced import borrowed_weight, read_traced
 from shared_kernels.epilogue import Gate
 from shared_kernels.mapping import Routing
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
-
-
-def _experts(tensors: list[Tensor], form: str, gated: bool) -> ExpertWeights:
-    return borrowed_experts(FRAMEWORK, form, gated, tensors, tensors[0].data_ptr())
 
 
 def _route(
@@ -34,9 +28,8 @@ def _route(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     routing = Routing._make([top_k, renormalize, scoring, groups, top_groups, scale])
-    ids, weights = choose(
-        _experts(w13, form, True).engine, Router(routing, bias, by_token), logits, input_ids
-    )
+    engine = borrowed_weight(FRAMEWORK, form, w13)._engine
+    ids, weights = choose(engine, Router(routing, bias, by_token), logits, input_ids)
     return ids.contiguous(), weights.contiguous()
 
 
@@ -56,9 +49,7 @@ def _mix(
     weights: Tensor,
     addend: Tensor | None,
     w13_bias: Tensor | None,
-    w13_scale: Tensor | None,
     w2_bias: Tensor | None,
-    w2_scale: Tensor | None,
     function: str,
     limit: float | None,
     weight_on_input: bool,
@@ -66,13 +57,12 @@ def _mix(
     all_local: bool,
     log2phy: Tensor | None,
     expert_map: Tensor | None,
-    columns: Tensor | None,
 ) -> Tensor:
-    first = _experts(w13, w13_form, True)._replace(bias=w13_bias, input_scale=w13_scale)
-    second = _experts(w2, w2_form, False)._replace(bias=w2_bias, input_scale=w2_scale)
+    first, second = borrowed_weight(FRAMEWORK, w13_form, w13), borrowed_weight(FRAMEWORK, w2_form, w2)
+    experts = first._with_bias(w13_bias), second._with_bias(w2_bias)
     gate = Gate._make([function, torch.inf if limit is None else limit])
     mixture = Mixture(
-        first, second, gate, weight_on_input, balanced_over, all_local, log2phy, expert_map, columns
+        *experts, gate, weight_on_input, balanced_over, all_local, log2phy, expert_map, second._sources
     )
     return mix(mixture, tuple(x) if x[1:] else x[0], ids, weights, addend, dtype).contiguous()
 
@@ -87,7 +77,7 @@ def _copy(y: Tensor, inputs: list[Tensor]) -> Tensor:
 
 def _refuse(grad: Tensor) -> Tensor:
     """A backward pass is traced with the forward one, and must raise only if it runs."""
-    raise NotImplementedError(NO_GRADIENT)
+    return refuse_gradient(grad)
 
 
 _route_op, _mix_op = define("route", _route, _fake_route), define("mix_experts", _mix, _fake_mix)
@@ -110,13 +100,13 @@ torch.library.register_autograd(refusing_backward, _backward, setup_context=_kee
 def traced_route(
     stack: Any, router: Router, logits: Tensor, input_ids: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    w13 = stack.resident.present()
+    w13, form = stack._operands, stack._form
     with torch.no_grad():
-        return _route_op(logits, input_ids, router.bias, router.by_token, w13, stack.form, *router.routing)
+        return _route_op(logits, input_ids, router.bias, router.by_token, w13, form, *router.routing)
 
 
 def traced_mix(
-    forms: list[str],
+    stacks: list[Any],
     mixture: Mixture,
     x: Any,
     ids: Tensor,
@@ -124,9 +114,9 @@ def traced_mix(
     addend: Tensor | None,
     dtype: str,
 ) -> Tensor:
-    w13, w2, (function, limit), *options = mixture
+    w13, w2, (function, limit), *options, _ = mixture
     given = [tensor for tensor in x if tensor is not None] if isinstance(x, tuple) else [x]
-    stacks, beside = (w13.resident.present(), w2.resident.present()), (*w13[2:], *w2[2:])
+    held = *(stack._form for stack in stacks), *(stack._operands for stack in stacks)
     gate = function, None if limit == torch.inf else limit  # Inductor's code may have no name for inf.
     with torch.no_grad():
-        return _mix_op(given, dtype, *forms, *stacks, ids, weights, addend, *beside, *gate, *options)
+        return _mix_op(given, dtype, *held, ids, weights, addend, w13.bias, w2.bias, *gate, *options)

@@ -12,7 +12,6 @@ from qlayers._config.config import weight_format
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Device, Framework, Module, Tensor
 from qlayers._layers.moe.layer import MoEMixin
-from qlayers._layers.moe.projection import Projection
 from qlayers._models.experts import WEIGHTS, Layout, holds_fused_experts, layout_of
 from qlayers._models.quantize import Place
 from qlayers._sharding.cutting import Source
@@ -62,9 +61,9 @@ class MoELoad:
     def __init__(self, context: LoadContext, path: str, layer: MoEMixin, device: Device) -> None:
         self._layer, tensors = layer, context.checkpoint.tensors
         experts = layer._local_experts()
-        self._tenants = dict(enumerate(experts))
+        self._experts = dict(enumerate(experts))
         unstack(tensors, path, like_gpt_oss=layer.activation == "swigluoai")
-        self.loads = [_ProjectionLoad(context, path, p, experts, device) for p in layer._projections.values()]
+        self.loads = [_ProjectionLoad(context, path, layer, stem, experts, device) for stem in layer._sharded]
         # What is left over is refused, unless it is another rank's.
         context.linears.add(path)
         elsewhere = set(map(str, set(range(layer.num_experts)) - set(experts)))
@@ -76,20 +75,18 @@ class MoELoad:
                 context.linears.add(name.rpartition(".")[0])
 
     def apply(self) -> None:
-        try:
-            for load in self.loads:
-                load.apply()
-            self._layer._tenants = self._tenants
-        finally:
-            self._layer._pending = True
-            self._layer._register()
+        for load in self.loads:
+            load.apply()
+        self._layer._loaded_experts = self._experts
+        self._layer._check_whole()
         self._layer._commit()
 
 
 class _ProjectionLoad:
     def __init__(
-        self, context: LoadContext, path: str, projection: Projection, experts: list[int], device: Device
+        self, context: LoadContext, path: str, layer: MoEMixin, stem: str, experts: list[int], device: Device
     ) -> None:
+        self._layer, self._stem, projection = layer, stem, layer._sharded[stem]
         self._context, self._path, self._projection, self._experts = context, path, projection, experts
         self._device, self._config = device, projection.spec.config
         self._scale_dtype: str | None = None
@@ -102,11 +99,11 @@ class _ProjectionLoad:
 
     def apply(self) -> None:
         projection, framework = self._projection, self._context.framework
-        projection.expect(self._config, self._device, self._scale_dtype)
+        self._layer._expect(self._stem, self._config, self._device, self._scale_dtype)
         for place, expert in enumerate(self._experts):
             for name, array, part, window in (*self._codes(expert), *self._floats(expert)):
-                tensor = _on_host(framework, array)
-                projection.load(name, Source(tensor, name, window, projection.shard.locate(part)[1]), place)
+                source = Source(_on_host(framework, array), name, window, projection.shard.locate(part)[1])
+                self._layer._receive(self._stem, name, source, place)
 
     def parts(self, expert: int) -> StoredParts:
         shard = self._projection.shard
@@ -128,7 +125,7 @@ class _ProjectionLoad:
                 problem = f"differs from {first.stored.path} in its scheme, and a layer's experts share one"
                 raise stored.refusal(problem)
             assert plain.tensors.scales is not None
-            stage = self._projection.new_stage(plain.config)
+            stage = self._projection.new_stage(self._projection.spec._replace(config=plain.config))
             label = f"{stored.tensors.listing}: a scale of {stored.path}"
             dtypes.add(stage.exact(plain.tensors.scales, label).dtype.name)
             has_zeros |= plain.tensors.zeros is not None
@@ -138,7 +135,7 @@ class _ProjectionLoad:
             self._scale_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def _pieces(self, expert: int) -> list[StoredPiece]:
-        return self.parts(expert).pieces(self._path, self._projection.stages[0]) if self.quantized else []
+        return self.parts(expert).pieces(self._path, self._projection.stage) if self.quantized else []
 
     def _codes(self, expert: int) -> Iterator[tuple[str, np.ndarray, int | None, Window]]:
         for part, _, window, plain in self._pieces(expert):
@@ -159,10 +156,10 @@ class _ProjectionLoad:
                 region = parts.floats(index, window := shard.float_window(index, format))
                 values = region.read()
                 if check:
-                    check_finite(region.tensors, region.name, values, self._projection.stages[0])
+                    check_finite(region.tensors, region.name, values, self._projection.stage)
                 transposed = parts.transposed != self._context.framework.transposed
                 yield "weight", values.T if transposed else values, index, window
-            if self._projection.has_bias:
+            if self._projection.spec.has_bias:
                 yield "bias", parts.bias(index), index, shard.window(index, None)
 
 

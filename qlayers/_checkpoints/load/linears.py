@@ -74,7 +74,7 @@ class LinearLoad:
             replace_linears(context.layer_type, self._tied, build_weight(self._spec, state), context.users)
             return
         if first._weight._device == self._device and _same_kind(first._weight, plain):
-            first._load_weight(state, f"{place.path}.")  # It is in place, so captured graphs see it.
+            first._load_states({"": state}, f"{place.path}.")  # It is in place, for captured graphs.
             weight = first._weight
         else:
             weight = build_weight(self._spec, state)

@@ -10,7 +10,6 @@ from qlayers._config.config import weight_format
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Tensor
 from qlayers._layers.loading import LoadingMixin
-from qlayers._layers.memory import new_stage
 from qlayers._sharding.cutting import Source
 from qlayers._sharding.shard import Window
 from qlayers._weight.spec import NAMES
@@ -32,7 +31,8 @@ class ParallelLoad:
         context.linears.update(paths, (whole.path for whole in wholes))
         context.replaced.update(f"{path}.{name}" for path in paths for name in (*NAMES, "bias"))
 
-        self._spec, self._act_order, self._reallocate = layer._stage.spec, layer._stage.act_order, False
+        self._spec, self._act_order = layer._stage.spec, layer._stage.act_order
+        self._scale_dtype: str | None = None
         self._tied, self._quantized = tied, self._source.quantized
         self._float_parts = () if self._quantized or (tied and not wholes[0].is_there()) else self._parts
         if self._quantized:
@@ -48,13 +48,10 @@ class ParallelLoad:
 
     def apply(self) -> None:
         layer = self._layer
-        if self._reallocate:
-            layer._empty(self._spec, self._act_order, layer._weight._device)
         if self._tied and layer._weight._device.platform == "meta":  # The other name gave it memory.
             layer._weight._tensors["weight"] = layer._parameters["weight"]
-        layer._adopt(self._spec.config, self._act_order)
+        layer._adopt(self._spec.config, self._act_order, self._scale_dtype)
         layer._allocate(self._device)
-        layer._stage.pieces.clear()  # An earlier load may have been left half done.
         for piece in self._source.pieces(self._path, self._layer._stage) if self._quantized else ():
             for name, tensor, window in self._tensors(piece):
                 layer._load(name, tensor, piece.part, window)
@@ -69,7 +66,7 @@ class ParallelLoad:
         layer, pieces = self._layer, self._source.pieces(self._path, self._layer._stage)
         config, self._act_order = pieces[0].plain.config, pieces[0].plain.g_idx is not None
         self._spec = self._spec._replace(config=config)
-        stage = new_stage(self._spec, layer._shard, self._act_order, layer._asked_scale_dtype)
+        stage = layer._sharded[""].new_stage(self._spec, self._act_order)
         for piece in pieces:
             for name, tensor, window in self._tensors(piece):
                 label = f"{piece.stored.tensors.listing}: {piece.stored.path}.{name}"
@@ -77,9 +74,7 @@ class ParallelLoad:
         scales = stage.state(HOST, dict)[self._spec.tensor_names().present()[1]]
         dtype = self._context.framework.dtype(scales)
         stage.spec.engine(self._device, dtype, self._act_order)  # This raises if no method serves it.
-        # Scales that were loaded before hold these exactly only in the same dtype, or in float32.
-        fits = not layer._stage.fixed or layer._stage.scale_dtype in (dtype, "float32")
-        self._reallocate = config._scheme.is_affine and not fits
+        self._scale_dtype = dtype if config._scheme.is_affine else None
 
     def _tensors(self, piece: StoredPiece) -> Iterator[tuple[str, Tensor, Window]]:
         for name, array in piece.plain.by_name().items():

@@ -237,9 +237,11 @@ def _check_whole(path: str, layer: LoadingMixin | MoEMixin) -> None:
 def _split_experts(path: str, layer: MoEMixin, mixtral: bool) -> Iterator[tuple[str, WeightSpec, Arrays]]:
     """Each matrix of each expert is saved as a linear."""
     experts = layer._local_experts()
-    for projection, names in zip(layer._projections.values(), (GATE_UP, DOWN), strict=True):
+    for projection, names in zip(layer._sharded.values(), (GATE_UP, DOWN), strict=True):
         for expert in range(layer.num_experts):
-            state = _to_arrays(layer._framework, projection.spec, projection.read(experts.index(expert)))
+            state = _to_arrays(
+                layer._framework, projection.spec, projection.weight._read(experts.index(expert))
+            )
             ways = [[f"{path}.{expert}.{name}" for name in way] for way in names[int(mixtral) :]]
             yield from _split_rows(path, projection.spec, projection.shard, ways, state)
 

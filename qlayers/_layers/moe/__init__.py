@@ -1,1 +1,1 @@
-"""`FusedMoE`: a layer holds two `Projection`s, each of which loads into a `Stack` of experts."""
+"""`FusedMoE`: which experts a rank holds, how they are loaded, and what a call does."""

@@ -1,38 +1,97 @@
 """The logic of `FusedMoE`, which each framework mixes into its own module class."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast
 
 import numpy as np
 
-from qlayers._config.config import ConfigLike, QuantConfig, get_config
-from qlayers._engines.engine import Method
+from qlayers._config.config import ConfigLike, QuantConfig
+from qlayers._engines.engine import Engine, Method, check_operands
 from qlayers._framework.host import to_tensor
-from qlayers._framework.protocol import (
-    Models,
-    Module,
-    Tensor,
-    check_shape,
-    check_tensor,
-    float_dtype,
-    initial_device,
-)
+from qlayers._framework.modes import follow_autocast
+from qlayers._framework.protocol import Module, Tensor, TensorT, check_shape, check_tensor
+from qlayers._layers.linear import Input, check_out_dtype
 from qlayers._layers.moe import placement
-from qlayers._layers.moe.forward import ForwardMixin
-from qlayers._layers.moe.projection import Projection
-from qlayers._layers.moe.routing import TABLES
-from qlayers._sharding.group import Collectives, Group
+from qlayers._layers.moe.loading import TABLES, ExpertLoadingMixin
+from qlayers._layers.options import MoEOptions
+from qlayers._ops.routing import check_routing
+from qlayers._ops.steps import INTEGERS, Mixture, Router, choose, mix
+from qlayers._sharding.group import ALONE, Group
 from qlayers._sharding.shard import check_size
-from qlayers._weight.spec import WeightSpec
-from qlayers._weight.weight import MetaWeight
+from qlayers._weight.weight import FLOATS_ONLY, bias_in
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES
+from shared_kernels.mapping import Routing
 
-_ALONE = None, 0, 1  # a group, a rank and a size
+_GPT_OSS_LIMIT = 7.0
 
 
-class MoEMixin(ForwardMixin):
-    _collectives: ClassVar[Collectives]
-    _models: ClassVar[Models]
+class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
+    """A frozen mixture of E gated experts, with its routing. Its arguments have vLLM's names.
+
+    For each token, `y = sum(weight_e * w2_e(activation(w1_e(x)) * w3_e(x)))` over its `top_k` experts e.
+    The gate w1 and the up w3 are held together as w13.
+
+    It is built empty. Each parameter, such as `w13_weight`, has a `weight_loader(param, loaded_weight,
+    weight_name=None, shard_id=None, expert_id=None, return_success=False)`, which takes a checkpoint's
+    whole tensor and keeps the rank's share. `shard_id` is "w1", "w3" or "w2". With none, the tensor has
+    gate and up together, and with no `expert_id` it has all experts on a leading axis.
+
+    Args:
+        num_experts: E.
+        top_k: How many experts each token takes.
+        hidden_size: H, the width of x and y.
+        intermediate_size: I, the width inside an expert, of all ranks together.
+        quant_config: A scheme's name, a dict or a `QuantConfig`. Default: None, which keeps floats.
+        params_dtype: Of inputs, outputs and biases. Default: the framework's default dtype.
+        has_bias: Whether both matrices have a bias. Default: False.
+        activation: "silu", "gelu", "gelu_tanh", or gpt-oss's "swigluoai". Default: "silu".
+        swiglu_limit: Caps the gate and clamps the up. Default: 7 for "swigluoai", and otherwise none.
+        renormalize: Whether a token's chosen weights sum to 1. Default: True.
+        scoring_func: "softmax" or "sigmoid". Default: "softmax".
+        use_grouped_topk: Chooses within the best groups of experts. Default: False.
+        num_expert_group: How many groups there are. Default: None.
+        topk_group: How many of them a token may use. Default: None.
+        e_score_correction_bias: `[E]`, added to the scores to choose but not to weigh. Default: None.
+        routed_scaling_factor: Multiplies the chosen weights. Default: 1.
+        custom_routing_function: `f(hidden_states, gating_output, topk, renormalize)`, which returns
+            weights and ids. Default: None.
+        hash_indices_table: `[vocabulary, top_k]`, the experts of each token id. Default: None.
+        apply_router_weight_on_input: The weights multiply x and not the results. Default: False.
+        enable_force_load_balance: For profiling: experts are taken in turn. Default: False.
+        shared_experts: A module whose output for x is added. Default: None.
+        reduce_results: Whether the ranks' results are summed. Default: True.
+        tp_group: The processes that each hold a slice of I. Default: all, unless an `ep_` option is given.
+        tp_rank: With `tp_size`, builds one rank's slice without a process group. Default: the group's.
+        tp_size: The number of slices. Default: the group's.
+        disable_tp: Keeps each expert whole. Default: False.
+        ep_group: The processes that each hold a run of the experts. Default: None.
+        ep_rank: With `ep_size`, builds one rank's run without a process group. Default: the group's.
+        ep_size: The number of runs. Default: the group's.
+        expert_map: For each physical expert, its place on this rank or -1. Default: the rank's run.
+        num_redundant_experts: Physical experts beyond E, which hold copies. Default: 0.
+        log2phy: `[E]` or `[E, copies]`, the physical experts of each logical one. Default: None.
+        scale_dtype: Of the scales of wint4 and wint8. Default: that of the first ones loaded.
+        device: Default: the framework's default device.
+        method: Forces a method, such as "triton". Default: the best one for the device.
+        prefix: The layer's name in errors. Default: its class's name.
+
+    Example:
+        >>> moe = ql.FusedMoE(4, 2, 64, 64, quant_config="wint8")
+        >>> for expert in range(4):
+        ...     for shard_id, param in ("w1", moe.w13_weight), ("w3", moe.w13_weight), ("w2", moe.w2_weight):
+        ...         param.weight_loader(param, randn(64, 64), shard_id=shard_id, expert_id=expert)
+        >>> list(moe(randn(5, 64), router_logits=randn(5, 4)).shape)
+        [5, 64]
+    """
+
+    _route: Any = staticmethod(choose)  # A framework may put these two steps in a graph.
+    _mix: Any = staticmethod(mix)
+    e_score_correction_bias: TensorT | None
+    hash_indices_table: TensorT | None
+    scoring_func: Any
 
     def __init__(
         self,
@@ -51,10 +110,10 @@ class MoEMixin(ForwardMixin):
         use_grouped_topk: bool = False,
         num_expert_group: int | None = None,
         topk_group: int | None = None,
-        e_score_correction_bias: Tensor | None = None,
+        e_score_correction_bias: TensorT | None = None,
         routed_scaling_factor: float = 1.0,
-        custom_routing_function: Callable[..., tuple[Tensor, Tensor]] | None = None,
-        hash_indices_table: Tensor | None = None,
+        custom_routing_function: Callable[..., tuple[TensorT, TensorT]] | None = None,
+        hash_indices_table: TensorT | None = None,
         apply_router_weight_on_input: bool = False,
         enable_force_load_balance: bool = False,
         shared_experts: Module | None = None,
@@ -90,7 +149,7 @@ class MoEMixin(ForwardMixin):
         self.custom_routing_function = custom_routing_function
         self.apply_router_weight_on_input = apply_router_weight_on_input
         self.enable_force_load_balance, self.reduce_results = enable_force_load_balance, reduce_results
-        # Past the framework, which would take them for this layer's own parameters and buffers.
+        # These go past the framework, which would take them for this layer's own parameters and buffers.
         vars(self).update(
             e_score_correction_bias=e_score_correction_bias,
             hash_indices_table=hash_indices_table,
@@ -103,29 +162,23 @@ class MoEMixin(ForwardMixin):
         tp, ep = (tp_group, tp_rank, tp_size), (ep_group, ep_rank, ep_size)
         by_expert = any(option is not None for option in (*ep, expert_map))
         whole = disable_tp or (by_expert and all(option is None for option in tp))
-        self._tp = Group(framework, self._collectives, *(_ALONE if whole else tp))
-        with placement.naming_ep():
-            self._ep = Group(framework, self._collectives, *(ep if by_expert else _ALONE))
+        self._tp = Group(framework, self._collectives, "tp", *(ALONE if whole else tp))
+        self._ep = Group(framework, self._collectives, "ep", *(ep if by_expert else ALONE))
         placement.check_apart(self._collectives, self._tp, self._ep)
         self.tp_rank, self.tp_size = self._tp.rank, self._tp.size
         self.ep_rank, self.ep_size = self._ep.rank, self._ep.size
         physical = num_experts + num_redundant_experts
         self._places = placement.local_experts(framework, expert_map, physical, self._ep).tolist()
-        self.local_num_experts = len(self._local_experts())
+        self.local_num_experts, self._loaded_experts = len(self._local_experts()), {}
         self.shared_experts = shared_experts
 
-        given = framework.default_dtype() if params_dtype is None else params_dtype
-        dtype, config = float_dtype(framework, "params_dtype", given), get_config(quant_config)
-        scale_dtype = None if scale_dtype is None else float_dtype(framework, "scale_dtype", scale_dtype)
-        device = initial_device(framework, self._lazy, device)
-        self._projections, self._registered, self._tenants, self._pending = {}, {}, {}, True
-        shards = placement.shards(hidden_size, intermediate_size, self._tp)
-        for start, shard in zip(("w13_", "w2_"), shards, strict=True):
-            spec = WeightSpec(framework, config, shard.n, len(shard.columns), dtype, method)
-            count = self.local_num_experts
-            self._projections[start] = Projection(spec, shard, count, device, has_bias, scale_dtype)
+        w13, w2 = placement.shards(hidden_size, intermediate_size, self._tp)
+        options = quant_config, params_dtype, scale_dtype, device, method
+        stack = partial(self._new_weight, layer="moe", experts=self.local_num_experts, has_bias=has_bias)
+        self._sharded = {"w13_": stack(w13, options, gated=True), "w2_": stack(w2, options)}
+        self._input_dtype, self._registered, self._pending = self._sharded["w2_"].spec.dtype, {}, True
         self.intermediate_size_per_partition = intermediate_size // self.tp_size
-        self._register()
+        self._register_weight()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Tables and shared experts that come later are taken as the constructor takes them."""
@@ -153,83 +206,274 @@ class MoEMixin(ForwardMixin):
     @classmethod
     def from_float(
         cls,
-        w13: Tensor,
-        w2: Tensor,
+        w13: TensorT,
+        w2: TensorT,
         top_k: int,
         quant_config: ConfigLike | None = None,
         *,
-        w13_bias: Tensor | None = None,
-        w2_bias: Tensor | None = None,
-        **options: Any,
+        w13_bias: TensorT | None = None,
+        w2_bias: TensorT | None = None,
+        **options: Unpack[MoEOptions[TensorT]],
     ) -> Self:
-        """This rank's share of all experts, on their device. `options` are the constructor's.
+        """This rank's share of all experts, quantized on their own device.
 
-        In torch, `w13` is `[E, 2I, H]`, gate first, and `w2` is `[E, H, I]`. Paddle swaps the last two axes.
+        Args:
+            w13: `[E, 2I, H]` in torch and `[E, H, 2I]` in Paddle, with the gate first.
+            w2: `[E, H, I]` in torch and `[E, I, H]` in Paddle.
+            top_k: How many experts each token takes.
+            quant_config: A scheme's name, a dict or a `QuantConfig`. Default: None, which keeps floats.
+            w13_bias: `[E, 2I]`. Default: None.
+            w2_bias: `[E, H]`. Default: None.
+            **options: The constructor's keywords.
+
+        Example:
+            >>> w13 = randn(4, 128, 128)
+            >>> w2 = randn(4, 64, 128) if ql.__name__.endswith("paddle") else randn(4, 128, 64)
+            >>> ql.FusedMoE.from_float(w13, w2, 2, "wint8").intermediate_size
+            64
         """
         framework = cls._framework
         check_tensor(framework, w13, "w13", FLOAT_DTYPES)
         check_tensor(framework, w2, "w2", FLOAT_DTYPES)
-        if len(w2.shape) != 3:
-            raise ValueError(f"w2 must have three axes, the first for experts, got shape {list(w2.shape)}")
-        order = -1 if framework.transposed else 1
-        count, (hidden, intermediate) = w2.shape[0], w2.shape[1:][::order]
+        shape, order = list(cast(Tensor, w2).shape), -1 if framework.transposed else 1
+        if len(shape) != 3:
+            raise ValueError(f"w2 must have three axes, the first for experts, got shape {shape}")
+        count, (hidden, intermediate) = shape[0], shape[1:][::order]
         check_shape(w13, "w13, to match w2,", [count, *(2 * intermediate, hidden)[::order]])
         has_bias = w13_bias is not None or w2_bias is not None
-        options = {
-            "params_dtype": w13.dtype,
+        usual: Any = {
+            "params_dtype": framework.dtype(w13),
             "device": framework.device(w13),
             "has_bias": has_bias,
-            **options,
         }
-        layer = cls(count, top_k, hidden, intermediate, quant_config=quant_config, **options)
-        tensors = {"w13_weight": w13, "w2_weight": w2}
+        layer = cls(count, top_k, hidden, intermediate, quant_config=quant_config, **usual | options)
+        layer._load("w13_weight", w13)
+        layer._load("w2_weight", w2)
         if has_bias or layer.has_bias:
             for name, bias, n in (("w13_bias", w13_bias, 2 * intermediate), ("w2_bias", w2_bias, hidden)):
-                tensors[name] = np.zeros((count, n), np.float32) if bias is None else bias
-        for name, tensor in tensors.items():
-            layer._load(name, tensor, None, None)
+                layer._load(name, np.zeros((count, n), np.float32) if bias is None else bias)
         layer.process_weights_after_loading()
         return layer
 
     @property
     def quant_config(self) -> QuantConfig | None:
-        return self._projections["w13_"].spec.config
+        """How the experts are quantized, or None if they are not."""
+        return self._sharded["w13_"].spec.config
 
     @property
     def method(self) -> Method:
-        return MetaWeight.method if self._device.platform == "meta" else self._engine.method
+        """How the layer is computed on its device, and why."""
+        return self._sharded["w13_"].weight.method
 
     @property
-    def expert_map(self) -> Tensor:
-        """A copy: for each physical expert, its place on this rank or -1."""
+    def expert_map(self) -> TensorT:
+        """A copy, in int32: for each physical expert, its place on this rank or -1."""
         device = self._lazy.home(self._device) if self._device.platform == "meta" else self._device
         return to_tensor(self._framework, np.array(self._places, np.int32), device)
 
     @property
-    def tp_group(self) -> Any:
-        return self._tp.handle
-
-    @tp_group.setter
-    def tp_group(self, handle: Any) -> None:
-        self._tp = Group(self._framework, self._collectives, handle, self.tp_rank, self.tp_size)
-
-    @property
     def ep_group(self) -> Any:
+        """The process group of expert parallelism. Set it again after opening a pickle."""
         return self._ep.handle
 
     @ep_group.setter
     def ep_group(self, handle: Any) -> None:
-        with placement.naming_ep():
-            self._ep = Group(self._framework, self._collectives, handle, self.ep_rank, self.ep_size)
+        self._ep = self._ep.joined(handle)
 
-    def dequantized_weights(self) -> tuple[Tensor, Tensor]:
-        """This rank's w13 and w2 in float32, in the framework's orientation."""
-        self.process_weights_after_loading()
-        first, second = (projection.stack.dequantized() for projection in self._projections.values())
-        return first, second
+    def dequantized_weights(self) -> tuple[TensorT, TensorT]:
+        """This rank's w13 and w2 in float32, with the axes that `from_float` takes."""
+        self._finish_loading()
+        return self._sharded["w13_"].weight.dequantize(), self._sharded["w2_"].weight.dequantize()
+
+    def forward(
+        self,
+        x: Input[TensorT],
+        router_logits: TensorT | None = None,
+        *,
+        topk_ids: TensorT | None = None,
+        topk_weights: TensorT | None = None,
+        input_ids: TensorT | None = None,
+        out_dtype: Any = None,
+    ) -> TensorT:
+        """Routes each token, runs its experts and sums their results, as `[..., H]`.
+
+        Give either `router_logits`, or both `topk_ids` and `topk_weights`.
+
+        Args:
+            x: `[..., H]` in the layer's dtype, or `(codes, scales)` from one of `functional`'s quantizers.
+            router_logits: `[..., E]`, in any float dtype. Default: None.
+            topk_ids: `[..., top_k]` in int32 or int64. An id out of range contributes nothing. Default: None.
+            topk_weights: `[..., top_k]`, used as they are. Default: None.
+            input_ids: `[...]`, the token ids for a `hash_indices_table`. Default: None.
+            out_dtype: The result's dtype for `(codes, scales)`. Default: the layer's.
+        """
+        x, leading, dtype = self._accept(x, out_dtype)
+        if not (topk_ids is None) == (topk_weights is None) == (router_logits is not None):
+            raise ValueError("give either router_logits, or both topk_ids and topk_weights")
+        routed = router_logits is not None
+        if routed:
+            topk_ids, topk_weights = self._choose(x, leading, router_logits, input_ids)
+        # Every rank runs them, as they may have collectives of their own.
+        shared = None if self.shared_experts is None else self.shared_experts(x)
+        addend = shared if self._adds_shared else None
+        compute = partial(self._experts, x, topk_ids, topk_weights, addend, dtype, routed)
+        inputs = *(x if isinstance(x, tuple) else [x]), router_logits, topk_weights, shared
+        y = self._guarded(compute, *inputs, *self._registered.values())
+        if self.reduce_results:
+            if self._tp.size > 1:
+                y = self._tp.summed(y)
+            if self._ep.size > 1:
+                y = self._ep.summed(y)
+        return y
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def select_experts(
+        self, x: Input[TensorT], router_logits: TensorT, input_ids: TensorT | None = None
+    ) -> tuple[TensorT, TensorT]:
+        """The `topk_weights` and `topk_ids` that a call would use, before any balancing or `log2phy`.
+
+        Args:
+            x: `[..., H]`, or `(codes, scales)`.
+            router_logits: `[..., E]`.
+            input_ids: `[...]`, the token ids for a `hash_indices_table`. Default: None.
+
+        Returns:
+            float32 weights and int32 ids, both `[..., top_k]`.
+        """
+        x, leading, _ = self._accept(x, None)
+        ids, weights = self._choose(x, leading, router_logits, input_ids)
+        if self.custom_routing_function is None:
+            weights = self._guarded(partial(self._framework.copy, weights), router_logits)
+        return weights, ids
 
     def extra_repr(self) -> str:
         names = "num_experts", "top_k", "hidden_size", "intermediate_size", "activation", "tp_size", "ep_size"
         scheme = self.quant_config and self.quant_config.name
         described = [f"{name}={getattr(self, name)}" for name in names]
         return ", ".join([*described, f"quant_config={scheme}", f"method={self.method.name}"])
+
+    @property
+    def _engine(self) -> Engine:
+        return self._sharded["w13_"].weight._engine
+
+    def _gate(self) -> Gate:
+        function: Any = self.activation
+        usual = _GPT_OSS_LIMIT if function == "swigluoai" else inf
+        return Gate(function, usual if self.swiglu_limit is None else float(self.swiglu_limit))
+
+    def _routing(self) -> Routing:
+        groups: Any = (self.num_expert_group, self.topk_group) if self.use_grouped_topk else (1, 1)
+        return Routing(
+            self.top_k, self.renormalize, self.scoring_func, groups[0], groups[1], self.routed_scaling_factor
+        )
+
+    def _check_options(self) -> None:
+        if self.use_grouped_topk and None in (self.num_expert_group, self.topk_group):
+            raise ValueError("use_grouped_topk needs num_expert_group and topk_group")
+        if not self.use_grouped_topk and self.num_expert_group != self.topk_group:
+            raise ValueError("num_expert_group and topk_group need use_grouped_topk=True")
+        check_routing(self._routing(), self.num_experts)
+        if self.custom_routing_function is not None:
+            if not callable(self.custom_routing_function):
+                raise TypeError(
+                    f"custom_routing_function must be callable, got {self.custom_routing_function!r}"
+                )
+            if self.use_grouped_topk or any(getattr(self, name) is not None for name in TABLES[:2]):
+                raise ValueError(
+                    f"custom_routing_function chooses the experts, so use_grouped_topk, {TABLES[0]} "
+                    f"and {TABLES[1]} would have no effect"
+                )
+        if (bias := self.e_score_correction_bias) is not None:
+            check_tensor(self._framework, bias, "e_score_correction_bias", FLOAT_DTYPES)
+            check_shape(bias, "e_score_correction_bias", [self.num_experts])
+        if self.hash_indices_table is not None:
+            self._check_token_table()
+
+    def _check_token_table(self) -> None:
+        table: Tensor = self.hash_indices_table
+        check_tensor(self._framework, table, "hash_indices_table", INTEGERS)
+        if list(table.shape[1:]) != [self.top_k] or not table.shape[0]:
+            raise ValueError(
+                f"hash_indices_table must have shape [vocabulary, {self.top_k}], got {list(table.shape)}"
+            )
+
+    def _accept(self, x: Input[Tensor], out_dtype: Any) -> tuple[Input[Tensor], tuple[int, ...], str]:
+        """Checks the layer and x. Gives x after autocast, its leading shape, and the result's dtype."""
+        if self._pending:
+            self.process_weights_after_loading()
+        self._check_parameters()
+        framework, w13, dtype = self._framework, self._sharded["w13_"].weight, self._input_dtype
+        tracing = False  # In a graph, the ops make the checks that need a device.
+        if self._modes.any():
+            (dtype, (x,)), tracing = follow_autocast(framework, self._modes, dtype, x), self._modes.tracing()
+        if isinstance(x, tuple):
+            if w13.config is None:
+                raise TypeError(FLOATS_ONLY)
+            dtype = dtype if out_dtype is None else framework.dtype_name(out_dtype)
+            if not tracing:
+                w13._stored_rows(x, dtype)
+            return x, tuple(x[0].shape[:-1]), dtype
+        check_tensor(framework, x, "x", [dtype])
+        if not tracing:
+            check_operands(framework, w13._device, w13.out_features, w13.in_features, x, None)
+        check_out_dtype(framework, x, out_dtype)
+        return x, tuple(x.shape[:-1]), dtype
+
+    def _choose(
+        self, x: Any, leading: tuple[int, ...], logits: Tensor, input_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Logical ids and their weights."""
+        engine = self._engine
+        device = None if self._modes.tracing() else engine.device
+        check_tensor(self._framework, logits, "router_logits", FLOAT_DTYPES, device)
+        check_shape(logits, "router_logits", [*leading, self.num_experts])
+        if self.custom_routing_function is None:
+            if self.hash_indices_table is not None:
+                self._check_token_table()
+            router = Router(self._routing(), self.e_score_correction_bias, self.hash_indices_table)
+            return self._route(engine, router, logits, input_ids)
+        weights, ids = self.custom_routing_function(
+            hidden_states=x, gating_output=logits, topk=self.top_k, renormalize=self.renormalize
+        )
+        check_tensor(self._framework, weights, "custom_routing_function's first result", FLOAT_DTYPES)
+        if self.routed_scaling_factor != 1:
+            weights = self._framework.ops.cast(weights, "float32") * self.routed_scaling_factor
+        return ids, weights
+
+    def _guarded(self, compute: Callable[[], Tensor], *inputs: Tensor | None) -> Tensor:
+        """A model may run with gradients on, so only a backward pass is refused."""
+        wanting = [tensor for tensor in inputs if self._framework.needs_gradient(tensor, None)]
+        return self._refusing_backward(compute, *wanting) if wanting else compute()
+
+    def _refusing_backward(self, compute: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
+        return self._framework.with_backward(lambda *_: compute(), refuse_gradient, *inputs)
+
+    def _experts(
+        self, x: Input[Tensor], ids: Tensor, weights: Tensor, addend: Tensor | None, dtype: str, routed: bool
+    ) -> Tensor:
+        """This rank's part of the result, for logical ids. `routed` says that `_choose` gave them."""
+        w13, w2 = self._sharded["w13_"].weight, self._sharded["w2_"].weight
+        w13_bias, w2_bias = w13._extras.get("bias"), w2._extras.get("bias")
+        if dtype != self._input_dtype:
+            w13_bias, w2_bias = (bias_in(self._framework, bias, dtype) for bias in (w13_bias, w2_bias))
+        others = self.custom_routing_function, self.hash_indices_table, self.log2phy, self._expert_map
+        mixture = Mixture(
+            w13._with_bias(w13_bias),
+            w2._with_bias(w2_bias if self._tp.rank == 0 else None),  # The ranks' sum must have it once.
+            self._gate(),
+            self.apply_router_weight_on_input,
+            self.num_experts if self.enable_force_load_balance else 0,
+            routed and all(other is None for other in others),
+            self.log2phy,
+            self._expert_map,
+            w2._sources,
+        )
+        return self._mix(mixture, x, ids, weights, addend, dtype)
+
+
+def refuse_gradient(grad: Tensor) -> Tensor:
+    raise NotImplementedError(
+        "FusedMoE has no backward pass; detach its inputs, or keep the experts in a float module"
+    )

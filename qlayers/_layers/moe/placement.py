@@ -1,7 +1,5 @@
 """Which experts a rank holds, and which slice of each."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Models, Module, Tensor
 from qlayers._layers.parallel import RowMixin
 from qlayers._sharding.group import Collectives, Group
-from qlayers._sharding.shard import Shard, by_columns, by_rows, check_size
+from qlayers._sharding.shard import Part, Shard, check_size
 
 
 def shards(hidden: int, intermediate: int, tp: Group) -> tuple[Shard, Shard]:
@@ -19,19 +17,9 @@ def shards(hidden: int, intermediate: int, tp: Group) -> tuple[Shard, Shard]:
     check_size("intermediate_size", intermediate)
     if intermediate % tp.size:
         raise ValueError(f"intermediate_size={intermediate} is not divisible by tp_size={tp.size}")
-    first = by_rows(hidden, [intermediate] * 2, tp.rank, tp.size, fused=True)
-    second = by_columns(intermediate, hidden, tp.rank, tp.size)
-    return _named(first, "w1", "w3"), _named(second, "w2")
-
-
-@contextmanager
-def naming_ep() -> Iterator[None]:
-    """A `Group`'s errors name the options of tensor parallelism."""
-    try:
-        yield
-    except (ValueError, RuntimeError) as error:
-        error.args = tuple(a.replace("tp_", "ep_") if isinstance(a, str) else a for a in error.args)
-        raise
+    own = range(tp.rank * intermediate // tp.size, (tp.rank + 1) * intermediate // tp.size)
+    w13 = Shard((Part("w1", intermediate, own), Part("w3", intermediate, own)), hidden, range(hidden))
+    return w13, Shard((Part("w2", hidden, range(hidden)),), intermediate, own)
 
 
 def check_apart(collectives: Collectives, tp: Group, ep: Group) -> None:
@@ -126,9 +114,3 @@ def integers(framework: Framework, values: Tensor, name: str) -> np.ndarray:
     if array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {array.dtype.name}")
     return array.astype(np.int32)
-
-
-def _named(shard: Shard, *ids: str) -> Shard:
-    return shard._replace(
-        parts=tuple(part._replace(id=id) for part, id in zip(shard.parts, ids, strict=True))
-    )

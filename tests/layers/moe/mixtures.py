@@ -98,7 +98,7 @@ class Mixture:
 
     def expected(self, layer, x, ids, weights, gate=None, whole=False, **options):
         """y and its bounds, for the layer's slice of each expert unless `whole`."""
-        rules = [numerics(p.stack.engine, x.dtype.name) for p in layer._projections.values()]
+        rules = [numerics(weight._engine, x.dtype.name) for weight in layer._weights().values()]
         assert rules[0].activations == (self.config and activation_format(self.config))
         experts = self.experts() if whole else self.experts(layer.tp_rank, layer.tp_size)
         return reference.moe(x, ids, weights, *experts, gate or Gate(), rules[0], second=rules[1], **options)

@@ -179,7 +179,7 @@ def test_built_without_memory(host_kit, rng, name):
 def test_a_dropped_layer_is_freed_at_once(host_kit, rng):
     gc.disable()
     try:
-        projection = weakref.ref(Mixture(host_kit, rng, "mxfp4").layer()._projections["w2_"])
+        projection = weakref.ref(Mixture(host_kit, rng, "mxfp4").layer()._weights()["w2_"])
         assert projection() is None
     finally:
         gc.enable()
@@ -191,6 +191,6 @@ def test_pickles_of_format_1_open(host_kit, monkeypatch):
     layer, x, logits, y = pickle.loads(saved)
     assert (layer.tp_rank, layer.quant_config.name, layer.activation) == (1, "wint4", "gelu")
     np.testing.assert_allclose(host_kit.array(layer(*map(host_kit.tensor, (x, logits)))), y, 1e-5, 1e-6)
-    monkeypatch.setattr("qlayers._layers.moe.pickling.PICKLE_VERSION", 0)
+    monkeypatch.setattr("qlayers._sharding.sharded.PICKLE_VERSION", 0)
     with pytest.raises(ValueError, match="newer qlayers"):
         pickle.loads(saved)
