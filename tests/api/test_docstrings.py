@@ -59,3 +59,17 @@ def test_the_manual_lists_exactly_the_public_names(torch_cpu, paddle_cpu):
         *public_names(torch_cpu.ql),
         *public_names(paddle_cpu.ql),
     }
+
+
+def test_each_docstring_has_its_arguments_and_an_example(twin):
+    lacking = {}
+    for name, item in public_names(twin.ql).items():
+        text = inspect.getdoc(item) or ""
+        parameters = [] if inspect.isabstract(item) else inspect.signature(item).parameters.values()
+        arguments = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD and p.name[0] != "_"]
+        described = re.findall(
+            r"\w+", " ".join(re.findall(r"^    ([\w, *]+):", text.partition("Args:")[2], re.M))
+        )
+        lacking[name] = [argument for argument in arguments if argument not in described]
+        lacking[name] += ["an example"] * (">>> " not in text)
+    assert not {name: what for name, what in lacking.items() if what}
