@@ -62,7 +62,7 @@ def import_graph():
 
 
 def test_each_folder_imports_only_from_those_below_it_in_the_manual():
-    order = re.findall(r"^  (\w+)/ ", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    order = re.findall(r"^  (cli|_\w+)/ ", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
     assert set(order) == {path.parent.name for path in ROOT.glob("qlayers/*/__init__.py")}
     depth = {f"qlayers.{folder}": index for index, folder in enumerate(order)}
     for module, imported in import_graph().items():

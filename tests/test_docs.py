@@ -46,3 +46,15 @@ def test_commands_run(tmp_path, monkeypatch, page):
             cli._parser().parse_args(command)
         else:
             assert cli.main(command) == 0
+
+
+def test_the_paths_that_guide_a_contributor_exist():
+    text = (ROOT / "CONTRIBUTING.md").read_text() + PAGES["architecture.md"]
+    paths = set(re.findall(r"`([\w/]+\.(?:py|cuh?|md)|[\w/]+/)`", text))
+    known = [
+        f"/{path.relative_to(ROOT)}{'/' * path.is_dir()}"
+        for folder in ("qlayers", "shared_kernels", "torch_impl", "paddle_impl", "tests", "docs")
+        for path in [ROOT / folder, *(ROOT / folder).rglob("*")]
+    ]
+    assert len(paths) > 30
+    assert not [path for path in paths if not any(one.endswith(f"/{path}") for one in known)]
