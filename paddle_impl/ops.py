@@ -81,3 +81,10 @@ class PaddleOps:
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         return paddle.matmul(x, weight, transpose_y=True)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
+        product = self.matmul(x, weight) if bias is None else self.matmul(x, weight) + bias
+        if product.shape == y.shape:
+            return product
+        y[:, columns] = product
+        return y

@@ -1,14 +1,17 @@
 """What every back end offers. A back end is bound to one device, and its caller allocates."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from math import ceil
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from shared_kernels.dlpack import View
 from shared_kernels.epilogue import Gate
-from shared_kernels.formats import Format, QuantTensors
+from shared_kernels.formats import Format, QuantTensors, exact_dtype
 from shared_kernels.mapping import Dispatch, ExpertLoad, MappedGemm
 
 SCRATCH_FLOATS = 2048
+FLOOR_ROWS = 256
 
 # Which tensors a caller of `quantize` has filled in already.
 Given = Literal["nothing", "outer", "scales"]
@@ -51,8 +54,38 @@ class ManyKernels(Protocol):
         """Each compiles one. Those for the same kernel are equal."""
 
 
+class Floor(NamedTuple):
+    """How a weight is decoded for the framework's matmul, and from how many tokens that beats a Gemm."""
+
+    tokens: int
+    # From the first row, a multiple of FLOOR_ROWS, a dense result in x's dtype, and the stream.
+    decode: Callable[[int, View, int], None]
+
+
+def floor_tokens(matrix: Matrix, flops_per_byte: float, efficiency: float) -> int:
+    """Where a pass over the weight costs what a kernel loses, at `efficiency` times the matmul's rate."""
+    bytes_moved = matrix.format.element.bits / 8 + 2
+    return ceil(bytes_moved * flops_per_byte / 2 / (1 / efficiency - 1))
+
+
+class Values(NamedTuple):
+    """Room for what codes stand for, in a float matrix with dense rows."""
+
+    view: View
+    scaled: bool  # Otherwise it lacks the float32 scale, as `widened` says.
+
+
+def decode(backend: "Backend", format: Format, x: QuantTensors[View], values: Values, stream: int) -> None:
+    if not values.scaled:
+        x = x._replace(outer=None) if format.outer_scale else x._replace(scales=None)
+        format = replace(format, outer_scale=False, outer_by_row=False)
+    backend.dequantize(format, x, values.view, stream)
+
+
 class Quantizer(Protocol):
-    def __call__(self, source: int, codes: int, scales: int, scratch: int, stream: int, /) -> None: ...
+    def __call__(
+        self, source: int, codes: int, scales: int, outer: int, values: int, scratch: int, stream: int, /
+    ) -> None: ...
 
 
 class Prepack(Protocol):
@@ -89,19 +122,40 @@ class Backend(Protocol):
         `scratch` points at SCRATCH_FLOATS floats when a scale for the whole matrix must be found.
         """
 
-    def quantizer(self, format: Format, source: View, out: QuantTensors[View], given: Given) -> Quantizer:
-        """`quantize` for views like these at other addresses, which are as aligned."""
+    def quantizer(
+        self,
+        format: Format,
+        source: View,
+        out: QuantTensors[View],
+        given: Given,
+        values: Values | None = None,
+    ) -> Quantizer:
+        """`quantize` for views like these at other addresses, which are as aligned.
 
-        def quantize(source_at: int, codes: int, scales: int, scratch: int, stream: int) -> None:
-            assert out.scales
-            tensors = out._replace(
-                codes=out.codes._replace(pointer=codes), scales=out.scales._replace(pointer=scales)
+        It also fills any `values`, and may then leave the codes unwritten.
+        """
+
+        def quantize(
+            source_at: int, codes: int, scales: int, outer: int, values_at: int, scratch: int, stream: int
+        ) -> None:
+            placed = zip(out, (codes, scales, 0, outer), strict=True)
+            tensors: QuantTensors[View] = QuantTensors._make(
+                view and view._replace(pointer=at) for view, at in placed
             )
             self.quantize(format, source._replace(pointer=source_at), tensors, stream, given, 0.0, scratch)
+            if values:
+                decode(
+                    self,
+                    format,
+                    tensors,
+                    values._replace(view=values.view._replace(pointer=values_at)),
+                    stream,
+                )
 
         return quantize
 
-    def dequantize(self, format: Format, tensors: QuantTensors[View], out: View, stream: int) -> None: ...
+    def dequantize(self, format: Format, tensors: QuantTensors[View], out: View, stream: int) -> None:
+        """A back end whose `x_values` widens float32-scaled codes takes None for scales of 1."""
 
     def copy(self, source: View, out: View, stream: int) -> None:
         """Gathers a tensor with any strides into the matrix of its last axis, whose rows are dense."""
@@ -112,7 +166,15 @@ class Backend(Protocol):
     def quantized_gemm(
         self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
-        """Binds a weight to quantized activations. On None, the caller decodes them and uses `gemm`."""
+        """Binds a weight to quantized activations. On None, the caller decodes them to `x_values`."""
+
+    def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
+        """What codes that no kernel takes are decoded to: a dtype, or their `widened` format."""
+        return exact_dtype(x_format)
+
+    def floor(self, matrix: Matrix, weight: QuantTensors[View], dtype: str) -> Floor | None:
+        """None if its kernels are never much slower than the framework's matmul in this dtype."""
+        return None
 
 
 class MappingBackend(Backend, Protocol):
@@ -120,8 +182,8 @@ class MappingBackend(Backend, Protocol):
     def dispatch(self) -> Dispatch | None:
         """None if the framework's own ops must route, sort and combine."""
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
-        """The width of Tiles that suits x of this float dtype. It serves any matrix of the same formats."""
+    def tile_width(self, matrix: Matrix, x: str | Format, out_dtype: str, load: ExpertLoad) -> int:
+        """The width of Tiles that suits `mapped_gemm`. It serves any matrix of the same formats."""
 
     def mapped_gemm(
         self,
@@ -133,5 +195,5 @@ class MappingBackend(Backend, Protocol):
     ) -> MappedGemm | None:
         """Binds the first two experts to x of a dtype or a format. The others follow at the same distance.
 
-        On None, which only a format gets, the caller decodes x and binds again.
+        On None, which only a format gets, the caller decodes x to `x_values` and binds again.
         """

@@ -139,6 +139,16 @@ def exact_dtype(format: Format) -> str:
     return "float32" if format.outer_scale or format.scale_dtype in FLOAT_DTYPES else "bfloat16"
 
 
+def widened(format: Format, dtype: str) -> str | Format:
+    """The same values as 16-bit floats under a float32 scale, or as that dtype alone if none is left.
+
+    A code is exact in 16 bits, and so is a small float times its one-byte scale, given the range.
+    """
+    if format.outer_scale:
+        return Format(WIDE_ELEMENTS[dtype], (1 if format.outer_by_row else WHOLE, WHOLE), "float32")
+    return Format(WIDE_ELEMENTS[dtype], format.block, "float32") if format.scale_dtype == "float32" else dtype
+
+
 def spans_rows(format: Format) -> bool:
     """Whether it has a scale for the whole matrix."""
     return format.outer_scale or format.block == (WHOLE, WHOLE)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from math import prod
 from pathlib import Path
 
 import ml_dtypes
@@ -34,6 +35,8 @@ CONFIGS = {
     "nvfp4-a4": get_config("nvfp4", activations="nvfp4"),
     "nvfp4-static": get_config("nvfp4", activations="nvfp4", input_scale=0.002),
     "w4afp8": get_config("wint4", activations="fp8"),
+    "w4a8": get_config("wint4", activations="int8"),
+    "mxfp4-fp8": get_config("mxfp4", activations="fp8"),
 }
 
 
@@ -69,12 +72,31 @@ def seen_input(state, config, x):
     return reference.dequantize(format, tensors, x.shape[-1]).reshape(x.shape)
 
 
-def assert_product(y, x, weight, bias=None, rounded_weights=True, fp8_sums=False):
+def spacing(values, dtype):
+    info = ml_dtypes.finfo(dtype)
+    return np.maximum(abs(values), float(info.smallest_normal) * (values != 0)) * float(info.eps)
+
+
+def sums_in_fp8(method, config):
+    """Whether a layer may take the FP8 tensor cores."""
+    return (
+        method == "cuda" and config.element in ("e4m3", "int4", "e2m1") and "fp8_" in str(config.activations)
+    )
+
+
+def on_floor(layer, tokens):
+    """Whether a layer that has been called hands this many tokens to the framework's matmul."""
+    bound = getattr(layer._weight._engine, "_bound", {}).values()
+    return any(one.floor and tokens >= one.floor.tokens for one in bound)
+
+
+def assert_product(y, x, weight, bias=None, rounded_weights=True, fp8_sums=False, floor=False):
     """`y` is `x @ weight.T + bias` to within the roundings that a kernel may make.
 
     Those are one of the result, FP32 accumulation, and with `rounded_weights` one of each weight
     to a 16-bit x's dtype. The last are independent, so they add in quadrature. With `fp8_sums`,
-    each run of 128 products may be added with the 14 bits that FP8 tensor cores keep.
+    each run of 128 products may be added with the 14 bits that FP8 tensor cores keep. On the `floor`,
+    the framework multiplies in y's dtype, to which each weight and each quantized x is rounded once.
     """
     assert y.shape == (*x.shape[:-1], len(weight))
     info, wide = ml_dtypes.finfo(y.dtype), x.astype(np.float64)
@@ -85,12 +107,14 @@ def assert_product(y, x, weight, bias=None, rounded_weights=True, fp8_sums=False
     bound += 2.0**-24 * (8 + np.sqrt(x.shape[-1])) * (abs(wide) @ abs(weight).T + abs(offset))
     if fp8_sums:
         bound += 2.0**-8 * (np.sqrt(wide**2 @ weight.T**2) + abs(product))
-    if x.itemsize == 2:
+    if floor:
+        bound += 2.0**-23 * x.shape[-1] / 16 * abs(expected)
+        squares = wide**2 @ spacing(weight, y.dtype).T ** 2
+        bound += 1.5 * np.sqrt(squares + (x.dtype != y.dtype) * spacing(wide, y.dtype) ** 2 @ weight.T**2)
+    elif x.itemsize == 2:
         bound += 2.0**-23 * x.shape[-1] / 16 * abs(expected)  # tensor cores truncate their running sum
         if rounded_weights:
-            step = ml_dtypes.finfo(x.dtype)
-            spacing = np.maximum(abs(weight), float(step.smallest_normal) * (weight != 0)) * float(step.eps)
-            bound += 1.5 * np.sqrt(wide**2 @ spacing.T**2)
+            bound += 1.5 * np.sqrt(wide**2 @ spacing(weight, x.dtype).T ** 2)
     error = abs(y.astype(np.float64) - expected)
     wrong = ~(error <= bound)
     assert not wrong.any(), (
@@ -105,8 +129,8 @@ def assert_layer(kit, layer, x):
     assert y.dtype == x.dtype
     weight = stored_weight(state, config, layer.in_features)
     rounded = kit.on_gpu and config.group_size != -1
-    fp8_sums = layer.method.name == "cuda" and config.element == "e4m3" and "fp8_" in str(config.activations)
-    assert_product(y, seen_input(state, config, x), weight, state.get("bias"), rounded, fp8_sums)
+    fp8_sums, floor = sums_in_fp8(layer.method.name, config), on_floor(layer, prod(x.shape[:-1]))
+    assert_product(y, seen_input(state, config, x), weight, state.get("bias"), rounded, fp8_sums, floor)
     return y
 
 

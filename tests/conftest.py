@@ -16,6 +16,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores, so more t
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 FORCED = {
+    "sm80": {"QLAYERS_CUDA_ARCH": "80"},
+    "sm89": {"QLAYERS_CUDA_ARCH": "89"},
     "framework": {"QLAYERS_METHOD": "framework"},
     "triton": {"QLAYERS_METHOD": "triton"},
     "triton-portable": {"QLAYERS_METHOD": "triton", "QLAYERS_TRITON_PTX": "0"},

@@ -73,3 +73,10 @@ class TorchOps:
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         return x @ weight.T
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
+        if bias is None:
+            torch.mm(x, weight.T, out=y[:, columns])
+        else:
+            torch.addmm(bias, x, weight.T, out=y[:, columns])
+        return y

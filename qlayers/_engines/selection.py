@@ -23,7 +23,8 @@ from qlayers._engines.kernel.engine import KernelEngine
 from qlayers._framework.protocol import Device, Framework
 from shared_kernels.backend import MappingBackend, Matrix
 from shared_kernels.cuda.prepack import multiplies_in_8_bits
-from shared_kernels.formats import E8M0, Format, unquantized_format
+from shared_kernels.formats import Format, unquantized_format
+from shared_kernels.gpu import driver
 
 _VARIABLE = "QLAYERS_METHOD"
 _warned: set[str] = set()
@@ -90,8 +91,8 @@ def make_engine(
         from qlayers._engines.fallback.engine import FrameworkEngine
 
         return FrameworkEngine(framework, device, matrix, method)
-    ptx = os.environ.get("QLAYERS_TRITON_PTX") if method.name == "triton" else None
-    return KernelEngine(framework, device, matrix, method, _backend(method.name, device, ptx))
+    settings = tuple(map(os.environ.get, ("QLAYERS_TRITON_PTX", driver.ARCH_VARIABLE)))
+    return KernelEngine(framework, device, matrix, method, _backend(method.name, device, settings))
 
 
 def _select(
@@ -177,23 +178,19 @@ def _describe(method: str, target: Target, weight: Format, activations: Format |
 
 
 def _describe_cuda(capability: int, weight: Format, activations: Format | None) -> str:
+    if multiplies_in_8_bits(weight, activations, capability):
+        return f"{'wgmma' if capability == 90 else 'mma.sync'} on the 8-bit tensor cores"
     kernels = (
         "mma.sync up to 4 tokens and wgmma above"
         if capability == 90
-        else "only mma.sync, which is slow for many tokens"
+        else "mma.sync, and for many tokens the framework's matmul on decoded weights"
     )
-    if activations is None:
-        return kernels
-    if multiplies_in_8_bits(weight, activations, capability):
-        return "wgmma on the 8-bit tensor cores"
-    if activations.scale_dtype == E8M0:
-        return f"activations are decoded to bfloat16 first, in an extra pass, then {kernels}"
-    return "activations are decoded to float32 first, which takes the slow mma.sync path at any size"
+    return f"activations are rounded and kept in 16 bits, then {kernels}" if activations else kernels
 
 
 @cache
-def _backend(method: str, device: Device, ptx: str | None) -> MappingBackend:
-    """`ptx` is only a key: the Triton back end reads that setting when it is made."""
+def _backend(method: str, device: Device, settings: tuple[str | None, ...]) -> MappingBackend:
+    """`settings` is only a key: back ends read those variables when they are made."""
     if method == "cpu":
         from shared_kernels.cpu.backend import CpuBackend
 
@@ -207,8 +204,12 @@ def _backend(method: str, device: Device, ptx: str | None) -> MappingBackend:
     return TritonBackend(device.platform, device.number)
 
 
-@cache
 def device_target(device: Device) -> Target:
+    return _target(device, os.environ.get(driver.ARCH_VARIABLE))
+
+
+@cache
+def _target(device: Device, pose: str | None) -> Target:
     platform = platform_name(device.platform)
     try:
         return Target(platform, _architecture(device), present=True)
@@ -218,8 +219,6 @@ def device_target(device: Device) -> Target:
 
 def _architecture(device: Device) -> str | None:
     if device.platform == "gpu":
-        from shared_kernels.gpu import driver
-
         return f"sm_{driver.device(device.number).chip.capability}"
     if device.platform in ("rocm", "dcu"):
         from shared_kernels.gpu import hip

@@ -65,3 +65,6 @@ class Ops(Protocol):
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         """x @ weight^T."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
+        """y with x @ weight^T + bias in those columns. It may be another tensor if they are all of y's."""

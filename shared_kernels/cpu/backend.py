@@ -54,7 +54,7 @@ class CpuBackend(Backend):
     ) -> None:
         """Decoding the activations costs little beside the product."""
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
+    def tile_width(self, matrix: Matrix, x: str | Format, out_dtype: str, load: ExpertLoad) -> int:
         """Any will do, as an expert's tiles are multiplied together."""
         return 16
 

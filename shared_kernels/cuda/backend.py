@@ -1,8 +1,9 @@
 """The `cuda` back end on one device."""
 
+from functools import partial
 from math import inf
 
-from shared_kernels.backend import Gemm, Matrix, QuantizedGemm
+from shared_kernels.backend import Floor, Gemm, Matrix, QuantizedGemm, floor_tokens
 from shared_kernels.cuda.conversion import Conversions
 from shared_kernels.cuda.dispatch import CudaDispatch
 from shared_kernels.cuda.gemm.dense import CudaGemm
@@ -11,9 +12,13 @@ from shared_kernels.cuda.gemm.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
 from shared_kernels.dlpack import View
 from shared_kernels.epilogue import Gate
-from shared_kernels.formats import Format, QuantTensors, exact_dtype
+from shared_kernels.formats import E8M0, FLOAT_DTYPES, Format, QuantTensors, widened
 from shared_kernels.gpu import driver
 from shared_kernels.mapping import ExpertLoad, MappedGemm
+
+_MMA_EFFICIENCY = (
+    0.8  # The share of mma.sync's rate that gemm_mma_tiles reaches, over cuBLAS's of the card's best.
+)
 
 
 class CudaBackend(Conversions):
@@ -34,13 +39,17 @@ class CudaBackend(Conversions):
         problem = problem_of(self.device.chip, matrix, x_format, out_dtype)
         return problem and CudaGemm(self.device, problem, weight.codes.pointer)
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
-        chip, x = self.device.chip, matrix.activations
-        problem = problem_of(chip, matrix, x or dtype, dtype)
-        if x and not problem:
-            problem = problem_of(chip, matrix, exact_dtype(x), dtype)
+    def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
+        return x_values(matrix, x_format, out_dtype)
+
+    def floor(self, matrix: Matrix, weight: QuantTensors[View], dtype: str) -> Floor | None:
+        tokens = first_on_floor(self.device.chip, matrix, dtype)
+        return Floor(tokens, partial(self.prepack.decode, matrix, weight.codes.pointer)) if tokens else None
+
+    def tile_width(self, matrix: Matrix, x: str | Format, out_dtype: str, load: ExpertLoad) -> int:
+        problem = problem_of(self.device.chip, matrix, x, out_dtype)
         assert problem
-        return tile_width(chip, problem._replace(mapped=True), load)
+        return tile_width(self.device.chip, problem._replace(mapped=True), load)
 
     def mapped_gemm(
         self,
@@ -63,4 +72,19 @@ def problem_of(chip: driver.Chip, matrix: Matrix, x: str | Format, out_dtype: st
     if isinstance(x, str):
         assert not layout.eight_bit, "this prepack serves quantized activations only"
         return Problem(layout, matrix.n, matrix.k, x, out_dtype)
-    return Problem(layout, matrix.n, matrix.k, x.element.name, out_dtype, x) if layout.eight_bit else None
+    served = layout.eight_bit or x.element.bits > 8
+    return Problem(layout, matrix.n, matrix.k, x.element.name, out_dtype, x) if served else None
+
+
+def x_values(matrix: Matrix, x: Format, out_dtype: str) -> str | Format:
+    """Codes take the 16-bit kernels exactly, with their float32 scale applied to the sums."""
+    # E8M0 scales need the range of bf16, and weights with one-byte scales decode faster to it.
+    byte_scales = x.scale_dtype == E8M0 or matrix.format.scale_dtype not in FLOAT_DTYPES
+    return widened(x, "float16" if out_dtype == "float16" and not byte_scales else "bfloat16")
+
+
+def first_on_floor(chip: driver.Chip, matrix: Matrix, dtype: str) -> int | None:
+    """wgmma and the 8-bit tensor cores keep up with the framework's matmul, which may round float32."""
+    if chip.capability == 90 or layout_of(matrix, chip).eight_bit or dtype == "float32":
+        return None
+    return floor_tokens(matrix, chip.flops_per_byte, _MMA_EFFICIENCY * chip.mma_flops / chip.flops)

@@ -15,6 +15,7 @@ from typing import Any
 
 from shared_kernels.formats import WHOLE, Format
 from shared_kernels.gpu.cache import cached
+from shared_kernels.gpu.driver import Device
 
 CUDA_TYPES = {
     "float32": "Float32",
@@ -59,9 +60,13 @@ class Program:
     def given(self, **constants: object) -> "Program":
         return replace(self, constants={**self.constants, **constants})
 
-    def binary(self, capability: int) -> bytes:
+    def binary_for(self, device: Device) -> bytes:
+        return self.binary(device.capability, device.chip.capability)
+
+    def binary(self, capability: int, pose: int | None = None) -> bytes:
+        """For a card of this capability. The source takes the paths of `pose`, which it sees as `QL_ARCH`."""
         files = self.files()
-        options = self._options(capability)
+        options = self.given(ARCH=pose or capability)._options(capability)
         key = repr((_nvrtc().nvrtcVersion()[1:], self.source, options, files))
         return cached(key, lambda: _compile(self.source, files, options))
 

@@ -4,7 +4,7 @@ from functools import cache, lru_cache, partial
 from struct import Struct
 from typing import NamedTuple
 
-from shared_kernels.backend import SCRATCH_FLOATS, Given, Quantizer
+from shared_kernels.backend import SCRATCH_FLOATS, Given, Quantizer, Values
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.plain import MATRIX, PLAIN, RUN, matrix_arguments, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
@@ -15,9 +15,10 @@ from shared_kernels.gpu.launcher import Kernel
 _THREADS, _MOST_THREADS, _LARGEST_CLUSTER, _COPY_AXES = 256, 512, 8, 9
 _MANY_VALUES = 2**23  # from which a quantizer is bound by throughput, not latency
 # The quantizer runs on every call, so its structs are packed ahead, but for their pointers.
-_STRIDES, _AFTER_SCALES = Struct(MATRIX[1:]), Struct(PLAIN[4:])
+_STRIDES, _AFTER_SCALES = Struct(MATRIX[1:]), Struct(MATRIX[1:] + MATRIX)
 _PACKED_MATRIX = f"P{_STRIDES.size}s"
-_PACKED_PLAIN = f"{_PACKED_MATRIX}P{_AFTER_SCALES.size}s"
+_PACKED_PLAIN = f"{_PACKED_MATRIX}P{_AFTER_SCALES.size}sPii"
+_Values = tuple[str, bool] | None  # The dtype of Values, and whether they are scaled.
 
 
 class Team(NamedTuple):
@@ -48,39 +49,40 @@ class Conversions:
         scratch: int = 0,
     ) -> None:
         assert out.scales
-        quantize = self.quantizer(format, source, out, given, eps)
-        quantize(source.pointer, out.codes.pointer, out.scales.pointer, scratch, stream)
+        quantize, outer = (
+            self.quantizer(format, source, out, given, None, eps),
+            out.outer.pointer if out.outer else 0,
+        )
+        quantize(source.pointer, out.codes.pointer, out.scales.pointer, outer, 0, scratch, stream)
 
     def quantizer(
-        self, format: Format, source: View, out: QuantTensors[View], given: Given, eps: float = 0.0
+        self,
+        format: Format,
+        source: View,
+        out: QuantTensors[View],
+        given: Given,
+        values: Values | None = None,
+        eps: float = 0.0,
     ) -> Quantizer:
         (n, k), (rows, columns), strides = source.shape, format.block, _STRIDES.pack(*source.strides)
         team = team_for(self.device.chip, format, given, n, k)
-        find_range, encode = _quantizer(self.device, format, source.dtype, given, team)
+        find_range, encode = _quantizer(
+            self.device, format, source.dtype, given, team, values and (values.view.dtype, values.scaled)
+        )
         teams = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
         blocks = team.cluster if team.alone else ceil_div(teams, team.threads // team.size)
         most_ranges = 0 if team.alone else min(n, SCRATCH_FLOATS // 2)
-        plain = plain_arguments(out, n, k)
-        after_codes, after_scales = _STRIDES.pack(*plain[1:3]), _AFTER_SCALES.pack(*plain[4:])
+        plain = plain_arguments(out._replace(codes=values.view) if values else out, n, k)
+        after_codes, after_scales = _STRIDES.pack(*plain[1:3]), _AFTER_SCALES.pack(*plain[4:9])
 
-        def quantize(source: int, codes: int, scales: int, scratch: int, stream: int) -> None:
+        def quantize(
+            source: int, codes: int, scales: int, outer: int, values_at: int, scratch: int, stream: int
+        ) -> None:
             ranges = scratch and most_ranges
             if ranges:
                 find_range(ranges, 1, stream, source, strides, n, k, scratch)
-            encode(
-                blocks,
-                1,
-                stream,
-                codes,
-                after_codes,
-                scales,
-                after_scales,
-                source,
-                strides,
-                scratch,
-                ranges,
-                eps,
-            )
+            plain = values_at if values else codes, after_codes, scales, after_scales, outer, n, k
+            encode(blocks, 1, stream, *plain, source, strides, scratch, ranges, eps)
 
         return quantize
 
@@ -103,8 +105,12 @@ class Conversions:
         kernel(ceil_div(rows * columns, _THREADS), 1, stream, *arguments)
 
 
-def quantize_program(format: Format, dtype: str, given: Given, team: Team) -> Program:
+def quantize_program(format: Format, dtype: str, given: Given, team: Team, values: _Values = None) -> Program:
+    value, scaled = values or (dtype, False)
     constants = {
+        "Value": CUDA_TYPES[value],
+        "DECODED": bool(values),
+        "SCALED": scaled,
         "THREADS": team.threads,
         "TEAM": team.size,
         "KEPT": team.kept,
@@ -143,8 +149,10 @@ def team_for(chip: Chip, format: Format, given: Given, n: int, k: int) -> Team:
 
 
 @cache
-def _quantizer(device: Device, format: Format, dtype: str, given: Given, team: Team) -> tuple[Kernel, Kernel]:
-    binary = quantize_program(format, dtype, given, team).binary(device.chip.capability)
+def _quantizer(
+    device: Device, format: Format, dtype: str, given: Given, team: Team, values: _Values
+) -> tuple[Kernel, Kernel]:
+    binary = quantize_program(format, dtype, given, team, values).binary_for(device)
     kernel = partial(Kernel, device, binary, threads=team.threads, overlap=True)
     return (
         kernel("find_range", [_PACKED_MATRIX, "i", "i", "P"]),
@@ -154,13 +162,11 @@ def _quantizer(device: Device, format: Format, dtype: str, given: Given, team: T
 
 @cache
 def _dequantizer(device: Device, format: Format, dtype: str) -> Kernel:
-    binary = dequantize_program(format, dtype).binary(device.chip.capability)
+    binary = dequantize_program(format, dtype).binary_for(device)
     return Kernel(device, binary, "dequantize", [PLAIN, MATRIX], _THREADS, overlap=True)
 
 
 @cache
 def _copier(device: Device, item_bytes: int) -> Kernel:
     signature = [f"P{2 * _COPY_AXES}q", "P", "q", "q", "q"]
-    return Kernel(
-        device, copy_program(item_bytes).binary(device.chip.capability), "copy", signature, _THREADS
-    )
+    return Kernel(device, copy_program(item_bytes).binary_for(device), "copy", signature, _THREADS)

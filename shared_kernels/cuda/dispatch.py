@@ -86,20 +86,20 @@ def combine_program(dtype: str, top_k: int) -> Program:
 
 @cache
 def _router(device: Device, routing: Routing, experts: int, dtype: str) -> Kernel:
-    binary = route_program(routing, experts, dtype).binary(device.chip.capability)
+    binary = route_program(routing, experts, dtype).binary_for(device)
     return Kernel(device, binary, "route", [MATRIX, *"PPPif"], _THREADS, overlap=True)
 
 
 @cache
 def _grouper(device: Device, experts: int) -> Kernel:
-    binary = tiles_program(experts).binary(device.chip.capability)
+    binary = tiles_program(experts).binary_for(device)
     return Kernel(device, binary, "group", [_INDICES, *"PiP", _TILES, "i"], _TILING_THREADS, overlap=True)
 
 
 @cache
 def _assigner(device: Device) -> Kernel:
     binary, signature = (
-        tiles_program(2).binary(device.chip.capability),
+        tiles_program(2).binary_for(device),
         [_INDICES, _INDICES, "P", _TILES, *"Pqii"],
     )
     return Kernel(device, binary, "assign", signature, _TILING_THREADS, overlap=True)
@@ -107,5 +107,5 @@ def _assigner(device: Device) -> Kernel:
 
 @cache
 def _combiner(device: Device, dtype: str, top_k: int) -> Kernel:
-    binary = combine_program(dtype, top_k).binary(device.chip.capability)
+    binary = combine_program(dtype, top_k).binary_for(device)
     return Kernel(device, binary, "combine", "PPPPPii", _THREADS, overlap=True)

@@ -4,8 +4,8 @@ from functools import cache
 from typing import NamedTuple
 
 from shared_kernels.backend import Matrix
-from shared_kernels.cuda.compiler import Program, format_constants
-from shared_kernels.cuda.plain import PLAIN, plain_arguments
+from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
+from shared_kernels.cuda.plain import MATRIX, PLAIN, matrix_arguments, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div, round_up
 from shared_kernels.gpu.driver import Chip, Device
@@ -20,6 +20,11 @@ class Layout(NamedTuple):
     format: Format
     eight_bit: bool = False  # in the order of the 8-bit tensor cores, not the 16-bit ones
     gated: bool = False
+
+    @property
+    def swizzled(self) -> bool:
+        """Whether the tensor cores read the codes as they are."""
+        return self.eight_bit and self.format.element.bits == 8
 
     @property
     def step(self) -> int:
@@ -46,7 +51,8 @@ class Layout(NamedTuple):
         return ceil_div(n, SLAB_ROWS) * ceil_div(k, self.step)
 
     def size(self, n: int, k: int) -> int:
-        return self.records(n, k) * self.record_bytes + round_up(n, SLAB_ROWS) * 5
+        """The two orders differ in size, so that a prepack in one is refused as the other."""
+        return self.records(n, k) * self.record_bytes + round_up(n, SLAB_ROWS) * 5 + 64 * self.eight_bit
 
     def constants(self) -> dict[str, object]:
         return {
@@ -59,17 +65,27 @@ class Layout(NamedTuple):
     def program(self) -> Program:
         return Program("convert/prepack.cu", self.constants())
 
+    def decoding_program(self, dtype: str) -> Program:
+        return Program("convert/decode_rows.cu", self.constants()).given(
+            Activation="BFloat16", Float=CUDA_TYPES[dtype]
+        )
+
 
 def multiplies_in_8_bits(weights: Format, activations: Format | None, capability: int) -> bool:
-    if not activations or capability != 90 or weights.element.bits != 8 or weights.zero_point:
+    """Whether the GPU has tensor cores for x's codes, and the weights' codes are exact in that type."""
+    if not activations or activations.element.bits != 8 or activations.block[1] not in (WHOLE, STEP):
         return False
-    widths = {WHOLE} if weights.element.is_integer else {WHOLE, STEP}
-    return activations.element == weights.element and {weights.block[1], activations.block[1]} <= widths
+    if not activations.element.is_integer and capability < 89:
+        return False
+    if weights.element.bits == 4:
+        return weights.block[1] in (WHOLE, 32, 64, STEP) and not weights.outer_scale
+    widths = (WHOLE,) if weights.element.is_integer else (WHOLE, STEP)
+    return weights.element == activations.element and weights.block[1] in widths and not weights.zero_point
 
 
 def layout_of(matrix: Matrix, chip: Chip) -> Layout:
     weights, _, k, activations, gated = matrix
-    overflows = weights.element.is_integer and k > _LONGEST_INT32_SUM
+    overflows = activations and activations.element.is_integer and k > _LONGEST_INT32_SUM
     eight_bit = multiplies_in_8_bits(weights, activations, chip.capability) and not overflows
     return Layout(weights, eight_bit, gated)
 
@@ -93,8 +109,19 @@ class CudaPrepack:
         arguments = stream, *plain_arguments(out, n, k), packed.pointer
         _kernel(self._device, "unpack", layout)(layout.records(n, k), 1, *arguments)
 
+    def decode(self, matrix: Matrix, packed: int, first_row: int, out: View, stream: int) -> None:
+        layout, (n, k), rows = layout_of(matrix, self._device.chip), matrix[1:3], out.shape[0]
+        arguments = packed, n, k, first_row // SLAB_ROWS, rows, *matrix_arguments(out)
+        _decoder(self._device, layout, out.dtype)(layout.records(rows, k), 1, stream, *arguments)
+
+
+@cache
+def _decoder(device: Device, layout: Layout, dtype: str) -> Kernel:
+    binary = layout.decoding_program(dtype).binary_for(device)
+    return Kernel(device, binary, "decode_rows", ["Pii", "i", "i", MATRIX], _THREADS, overlap=True)
+
 
 @cache
 def _kernel(device: Device, name: str, layout: Layout) -> Kernel:
     signature = [] if name == "separate" else [PLAIN, "P"]
-    return Kernel(device, layout.program().binary(device.chip.capability), name, signature, _THREADS)
+    return Kernel(device, layout.program().binary_for(device), name, signature, _THREADS)

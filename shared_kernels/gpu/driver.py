@@ -1,6 +1,7 @@
 """The CUDA driver, through ctypes: a launch costs less this way than through cuda-bindings."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
@@ -10,7 +11,14 @@ from typing import Any, NamedTuple
 from shared_kernels.formats import round_up
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_PER_BLOCK = 16, 75, 76, 97  # CUdevice_attribute
+_KILOHERTZ, _MEMORY_KILOHERTZ, _BUS_BITS = 13, 36, 37
 _DYNAMIC_SHARED_LIMIT = 8  # CUfunction_attribute
+
+ARCH_VARIABLE = "QLAYERS_CUDA_ARCH"
+_LEAST_SHARED_BYTES = 101376  # of any card from sm_80 on
+# 16-bit FLOPs with FP32 sums for an SM and cycle: with the card's best instruction, and with mma.sync.
+_FLOPS = {80: (2048, 2048), 90: (4096, 2560), 100: (8192, 2048), 103: (8192, 2048)}
+_WORKSTATION_FLOPS, _GEFORCE_FLOPS = (1024, 1024), (512, 512)
 
 
 @cache
@@ -40,22 +48,47 @@ def fetch(name: str, result_type: Any, *arguments: Any) -> Any:
 
 
 class Chip(NamedTuple):
+    """What kernels are chosen for. The rates are for one cycle of the SMs' clock, by default an H200's."""
+
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
+    flops: int = _FLOPS[90][0]
+    mma_flops: int = _FLOPS[90][1]
+    memory_bytes: int = 2424
+
+    @property
+    def flops_per_byte(self) -> float:
+        return self.multiprocessors * self.flops / self.memory_bytes
 
 
 class Device:
-    """One GPU, in the primary context that every framework shares."""
+    """One GPU, in the primary context that every framework shares. It can pose as an older one."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, pose: str | None = None) -> None:
         handle = fetch("cuDeviceGet", c_int, index)
         self.context: int = fetch("cuDevicePrimaryCtxRetain", c_void_p, handle)
-        major, minor, multiprocessors, shared_bytes = (
-            fetch("cuDeviceGetAttribute", c_int, attribute, handle)
-            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_PER_BLOCK)
+        attributes = (
+            _MAJOR,
+            _MINOR,
+            _MULTIPROCESSORS,
+            _SHARED_PER_BLOCK,
+            _KILOHERTZ,
+            _MEMORY_KILOHERTZ,
+            _BUS_BITS,
         )
-        self.chip = Chip(10 * major + minor, multiprocessors, shared_bytes)
+        major, minor, multiprocessors, shared_bytes, clock, memory_clock, bus_bits = (
+            fetch("cuDeviceGetAttribute", c_int, attribute, handle) for attribute in attributes
+        )
+        self.capability = 10 * major + minor  # The card's own, which code is compiled for.
+        name = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), handle)
+        flops = _FLOPS.get(
+            self.capability, _GEFORCE_FLOPS if b"GeForce" in name.value else _WORKSTATION_FLOPS
+        )
+        # Memory moves data on both edges of its clock. Integrated GPUs may report none.
+        memory_bytes = 2 * memory_clock * bus_bits // 8 // max(clock, 1) or multiprocessors * 4
+        self.chip = posing(Chip(self.capability, multiprocessors, shared_bytes, *flops, memory_bytes), pose)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -74,7 +107,22 @@ class Device:
         return function
 
 
-device = cache(Device)
+def posing(chip: Chip, pose: str | None) -> Chip:
+    """The chip with only the instructions of an older family, and the shared memory of its smallest card."""
+    if not pose or pose == str(chip.capability):
+        return chip
+    older = [str(capability) for capability in (80, 86, 89) if capability < chip.capability]
+    if pose not in older:
+        choices = ", ".join([*older, str(chip.capability)])
+        raise ValueError(f"{ARCH_VARIABLE} must be one of {choices} on this GPU, got {pose!r}")
+    return chip._replace(capability=int(pose), shared_bytes=min(chip.shared_bytes, _LEAST_SHARED_BYTES))
+
+
+def device(index: int) -> Device:
+    return _device(index, os.environ.get(ARCH_VARIABLE))
+
+
+_device = cache(Device)
 
 
 @lru_cache(maxsize=4096)

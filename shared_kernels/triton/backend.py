@@ -94,8 +94,10 @@ class TritonBackend(Backend):
 
         return multiply
 
-    def tile_width(self, matrix: Matrix, dtype: str, load: ExpertLoad) -> int:
-        widths = [tile.tokens for tile in programs.gemm_tiles(matrix.format, dtype)]
+    def tile_width(self, matrix: Matrix, x: str | Format, out_dtype: str, load: ExpertLoad) -> int:
+        widths = [
+            tile.tokens for tile in programs.gemm_tiles(matrix.format, x if isinstance(x, str) else out_dtype)
+        ]
         share = max(load.counts) if load.counts else load.slots / load.experts
         return next((width for width in widths if share <= 2 * width), widths[-1])
 

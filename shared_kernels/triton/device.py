@@ -15,7 +15,7 @@ class Device:
         self._load: Callable[..., Callable[..., None]]
         if platform == "gpu":
             gpu = driver.device(index)
-            self.target = Target(platform, f"sm_{gpu.chip.capability}")
+            self.target = Target(platform, f"sm_{gpu.capability}")
             self._load = partial(launcher.Kernel, gpu)
         elif platform in PLATFORMS:
             self.target = Target(platform, hip.architecture(index))

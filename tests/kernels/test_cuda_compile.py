@@ -9,7 +9,7 @@ import pytest
 from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
 from shared_kernels.cuda import compiler, conversion, dispatch
-from shared_kernels.cuda.backend import problem_of
+from shared_kernels.cuda.backend import problem_of, x_values
 from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.mapped import tile_width
@@ -39,15 +39,16 @@ every_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm_{chip.
 
 def assert_compiles(program, chip):
     declared = re.findall(r"\bQL_(\w+)", "".join(program.files().values()))
-    assert set(declared) == set(program.constants), f"{program.source} must declare what it is given"
+    assert set(declared) - {"ARCH"} == set(program.constants), (
+        f"{program.source} must declare what it is given"
+    )
     assert program.binary(chip.capability).startswith(b"\x7fELF")
 
 
 def problem_for(chip, config, dtype, n, k):
     matrix = Matrix(weight_format(config, dtype), n, k, activation_format(config))
-    return problem_of(chip, matrix, matrix.activations or dtype, dtype) or problem_of(
-        chip, matrix, dtype, dtype
-    )
+    x = matrix.activations or dtype
+    return problem_of(chip, matrix, x, dtype) or problem_of(chip, matrix, x_values(matrix, x, dtype), dtype)
 
 
 @every_chip

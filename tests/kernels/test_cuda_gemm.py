@@ -6,13 +6,15 @@ from itertools import permutations
 import numpy as np
 import pytest
 
+from qlayers import get_config
 from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
 from shared_kernels.cuda.backend import CudaBackend, problem_of
 from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.dense import plan
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
-from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaTokensA
+from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
+from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
 from shared_kernels.dlpack import view
 from shared_kernels.formats import round_up
 from shared_kernels.gpu.driver import Chip
@@ -41,7 +43,69 @@ FOR_FLOAT_X = [
     Wgmma16Bit(256, 2, 1, 2),
 ]
 TOKENS_A = WgmmaTokensA(128, 2, 2, 3)
+TILED = [
+    MmaTiles(8, 1, 1, 8, 8, 2),
+    MmaTiles(16, 3, 1, 4, 4, 3),
+    MmaTiles(64, 4, 4, 2, 2, 2),
+    MmaTiles(128, 2, 3, 1, 1, 3),
+]
+W4A8 = [
+    WgmmaGroups(16, 1, 1, 3, split=4, resident=3),
+    WgmmaGroups(48, 3, 1, 2),
+    WgmmaGroups(128, 2, 1, 3, multicast=2),
+]
+PAIRS = CONFIGS | {
+    "w4afp8-groups": get_config("wint4", group_size=32, symmetric=False, activations="fp8_per_group"),
+    "w4afp8-channels": get_config("wint4", group_size=-1, symmetric=False, activations="fp8_per_tensor"),
+    "w4a8-g64": get_config("wint4", group_size=64, symmetric=False, activations="int8"),
+    "mxfp4-int8": get_config("mxfp4", activations="int8"),
+    "mxfp4-fp8-groups": get_config("mxfp4", activations="fp8_per_group"),
+    "wint8-g64-fp8": get_config("wint8", group_size=64, symmetric=False, activations="fp8_per_group"),
+    "nvfp4-fp8-groups": get_config("nvfp4", activations="fp8_per_group"),
+    "wint8-fp8": get_config("wint8", activations="fp8"),
+}
+FOUR_BIT_PAIRS = "w4afp8", "w4a8", "mxfp4-fp8", "w4afp8-groups", "w4afp8-channels", "w4a8-g64", "mxfp4-int8"
+AS_SM_80 = [
+    *(
+        (name, DTYPES[i % 3], TILED[i % 4])
+        for i, name in enumerate(
+            [
+                "block_wise_fp8",
+                "block-pow2",
+                "w4afp8-groups",
+                "tensor_wise_fp8",
+                "nvfp4-a4",
+                "mxfp4-fp8-groups",
+            ]
+        )
+    ),
+    *(
+        (name, "float16", MmaStream(4, 2, 4, 2))
+        for name in ("block_wise_fp8", "wfp8afp8", "mxfp4-fp8-groups")
+    ),
+]
 CASES = [
+    *(("wint4-g128", "bfloat16", tiling) for tiling in TILED),
+    *(
+        (name, DTYPES[i % 2], TILED[i % 3])
+        for i, name in enumerate(
+            ["nvfp4", "nvfp4", "mxfp6", "wint8-g32-zeros", "wint4-g-1-zeros", "block-a16", "mxfp4", "wfp8"]
+        )
+    ),
+    *(
+        (name, DTYPES[i % 3], TILED[i % 4])
+        for i, name in enumerate(
+            [*FOUR_BIT_PAIRS, "w8a8", "wfp8afp8", "block_wise_fp8", "block-pow2", "w8a8"]
+        )
+    ),
+    *(("w4afp8", "bfloat16", tiling) for tiling in W4A8[1:]),
+    *((name, DTYPES[i % 3], W4A8[i % 3]) for i, name in enumerate(FOUR_BIT_PAIRS)),
+    *(
+        (name, dtype, WgmmaGroups(96, 2, 1, 3))
+        for name in ("wint8-g64-fp8", "nvfp4-fp8-groups")
+        for dtype in DTYPES[:2]
+    ),
+    *((name, "float16", tiling) for name in ("wint8-fp8", "nvfp4-a4") for tiling in FOR_ANY_X[2:4]),
     *(("wint4-g128", "bfloat16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
     *(("wint8-g-1-zeros", "float16", tiling) for tiling in FOR_ANY_X + FOR_FLOAT_X),
     *(
@@ -74,10 +138,12 @@ CASES = [
 def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     backend, framework = CudaBackend(0), kit.framework
     format, x_format = weight_format(config, dtype), activation_format(x_config or config)
-    matrix, x_dtype = Matrix(format, n, k, x_format), x_format.element.name if x_format else dtype
-    problem = problem_of(backend.device.chip, matrix, x_format or dtype, dtype)
+    matrix, chip = Matrix(format, n, k, x_format), backend.device.chip
+    problem = problem_of(chip, matrix, x_format or dtype, dtype)
+    decoded = None if problem else backend.x_values(matrix, x_format, dtype)
+    problem = problem or problem_of(chip, matrix, decoded, dtype)
     tiling = tiling_for(problem)
-    if isinstance(tiling, Pipeline) and backend.device.chip.capability != 90:
+    if isinstance(tiling, Pipeline) and chip.capability != 90:
         pytest.skip("wgmma needs sm_90")
 
     matrices = reference.random_planes(format, n, k, rng)
@@ -87,8 +153,21 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     if x_format:
         quantized, stride = cpu_quantize(x_format, x), round_up(tokens, 16)
         x, x_tensor = reference.dequantize(x_format, quantized, k), kit.tensor(quantized.codes)
-        columns = kit.tensor(np.pad(quantized.scales.T, [(0, 0), (0, stride - tokens)]))
+        factors = quantized.scales if quantized.outer is None else quantized.outer.reshape(1, 1)
+        columns = kit.tensor(np.pad(factors.T, [(0, 0), (0, stride - len(factors))]))
         scales = columns.data_ptr(), stride
+        if decoded:
+            ones = (
+                {"scales": np.ones_like(factors)}
+                if quantized.outer is None
+                else {"outer": np.ones(1, "float32")}
+            )
+            unscaled = (
+                x
+                if isinstance(decoded, str)
+                else reference.dequantize(x_format, quantized._replace(**ones), k)
+            )
+            x_tensor = kit.tensor(unscaled.astype(reference.dtype(problem.dtype)))
 
     device = framework.device(x_tensor)
     packed = framework.empty((backend.prepack.size(matrix),), "uint8", device)
@@ -102,13 +181,23 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     launch(packed.data_ptr(), x_tensor.data_ptr(), k, bias_tensor.data_ptr(), y[1].data_ptr(), 0, *scales)
     y = kit.array(y)
     assert np.isnan(y[[0, -1]]).all(), "wrote outside y"
-    rounded = isinstance(tiling, Pipeline) and format.block[1] != -1
+    rounded = isinstance(tiling, Wgmma16Bit) and format.block[1] != -1
     weight = reference.dequantize(format, matrices, k)
-    assert_product(y[1:-1], x, weight, bias, rounded, fp8_sums=x_dtype.startswith("float8"))
+    assert_product(y[1:-1], x, weight, bias, rounded, fp8_sums=problem.operand == "e4m3")
 
 
 @pytest.mark.parametrize("name, dtype, tiling", CASES, ids=str)
 def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
+    check_edges(cuda_kit, rng, PAIRS[name], dtype, tiling)
+
+
+@pytest.mark.parametrize("name, dtype, tiling", AS_SM_80, ids=str)
+def test_quantized_x_on_the_tensor_cores_of_sm_80(cuda_kit, rng, monkeypatch, name, dtype, tiling):
+    monkeypatch.setenv("QLAYERS_CUDA_ARCH", "80")
+    check_edges(cuda_kit, rng, PAIRS[name], dtype, tiling)
+
+
+def check_edges(kit, rng, config, dtype, tiling):
     # K below one step, around one turn of the ring, and several turns; then more tiles than SMs.
     for n, k, tokens in [
         (2, 16, 1),
@@ -118,7 +207,7 @@ def test_pipeline_edges(cuda_kit, rng, name, dtype, tiling):
         (140 * tiling.rows * getattr(tiling, "resident", 1) + 6, 272, min(tiling.tokens, 20)),
         (4400, 144, 9 * tiling.tokens - 1),
     ]:
-        check(cuda_kit, rng, CONFIGS[name], dtype, n, k, tokens, lambda _: tiling)
+        check(kit, rng, config, dtype, n, k, tokens, lambda _: tiling)
 
 
 @pytest.mark.parametrize("tiles", [1, 2])

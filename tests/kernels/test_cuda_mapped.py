@@ -8,7 +8,8 @@ import pytest
 from shared_kernels.cuda import backend
 from shared_kernels.cuda.gemm import mapped
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
-from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaTokensA
+from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
+from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
 from tests.kits import random
 from tests.ops.harness import Block, Pair, split
 
@@ -16,6 +17,13 @@ pytestmark = pytest.mark.gpu
 
 TOKENS_A = WgmmaTokensA(128, 2, 2, 3)
 CASES = [
+    ("bfloat16", MmaTiles(64, 2, 4, 2, 2, 3)),
+    ("wint4-g128", MmaTiles(8, 2, 2, 4, 2, 3)),
+    ("block-pow2", MmaTiles(32, 3, 2, 2, 2, 2)),
+    ("w4a8", MmaTiles(16, 2, 4, 1, 1, 4)),
+    ("w4afp8", WgmmaGroups(128, 2, 1, 3)),
+    ("w4a8", WgmmaGroups(16, 1, 1, 3, split=2, resident=2)),
+    ("nvfp4-static", Wgmma16Bit(32, 2, 1, 3)),
     ("bfloat16", MmaStream(32, 4, 4, 2)),
     ("bfloat16", Wgmma16Bit(256, 2, 1, 3, multicast=2)),
     ("bfloat16", Wgmma16Bit(128, 3, 1, 3, multicast=2)),

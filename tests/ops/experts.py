@@ -68,7 +68,7 @@ def numerics(engine, dtype):
     format, activations = engine.matrix.format, engine.matrix.activations
     on_gpu, name = engine.device.platform != "cpu", format.element.name
     rounded = on_gpu and (name != dtype if name in WIDE_ELEMENTS else format.block[1] != -1)
-    fp8 = activations and name == activations.element.name == "float8_e4m3fn" and format.block[1] != 32
+    fp8 = activations and activations.element.name == "float8_e4m3fn" and activations.block[1] != 32
     return Numerics(dtype, activations, rounded, bool(fp8) and engine.method.name == "cuda")
 
 

@@ -2,29 +2,32 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from math import prod
 from typing import NamedTuple
 
 from qlayers._engines.engine import Dispatcher, Engine, ExpertMatmul, ExpertRequest, Method
 from qlayers._engines.fallback.dispatcher import FrameworkDispatcher
+from qlayers._engines.floor import decoded_linear
 from qlayers._engines.kernel.dispatcher import KernelDispatcher
 from qlayers._engines.kernel.experts import Bindings, KernelExpertMatmul
-from qlayers._engines.kernel.operands import Operands
+from qlayers._engines.kernel.operands import Operands, bind_or_decode
 from qlayers._engines.kernel.shortcut import Shortcut, shortcut_for
 from qlayers._framework.protocol import Device, Framework, Tensor
-from shared_kernels.backend import Given, ManyKernels, MappingBackend, Matrix
+from shared_kernels.backend import Floor, Given, ManyKernels, MappingBackend, Matrix, Values
 from shared_kernels.dlpack import View, pointer
-from shared_kernels.formats import Format, QuantTensors, TensorSpec, exact_dtype
+from shared_kernels.formats import Format, QuantTensors, TensorSpec
 
 _MOST_SHORTCUTS = 128  # for one layer, each for a shape of x
 
 
 class _Bound(NamedTuple):
     gemm: Callable[..., None]  # a Gemm or a QuantizedGemm
-    decoded: Format | None = None  # that of x, if no kernel takes its codes
+    decoded: str | Format | None  # what x is decoded to, if no kernel takes its codes
+    floor: Floor | None
 
 
 class KernelEngine(Engine):
-    """A tensor whose view is in use stays in a local variable or a Staging until its kernel is launched."""
+    """A tensor whose view is in use stays in a local variable or in Operands until its kernel is launched."""
 
     def __init__(
         self, framework: Framework, device: Device, matrix: Matrix, method: Method, backend: MappingBackend
@@ -54,9 +57,11 @@ class KernelEngine(Engine):
         )
         if n and k:
             stage, view = self._stage(), self.framework.view(source)
-            stage.quantize(
-                format, stage.as_matrix(view.T if transposed else view), self._views(plain), given, eps
+            matrix, scratch = (
+                stage.as_matrix(view.T if transposed else view),
+                stage.scratch_for(format, given),
             )
+            self._backend.quantize(format, matrix, self._views(plain), stage.stream, given, eps, scratch)
         else:
             for tensor in plain.present():
                 if tensor is not scales and tensor is not outer:
@@ -128,20 +133,34 @@ class KernelEngine(Engine):
     ) -> Tensor:
         framework, (_, n, _, activations, _) = self.framework, self.matrix
         self._check_operands(x, bias)
-        view, bias_view = framework.view(x), None if bias is None else framework.view(bias)
-        bound = self._bind(resident, activations, view.dtype)
-        y = framework.empty((*view.shape[:-1], n), view.dtype, self.device)
+        view, stage = framework.view(x), self._stage()
+        bound, shape, tokens = (
+            self._bind(resident, activations, view.dtype),
+            view.shape[:-1],
+            prod(view.shape[:-1]),
+        )
         if 0 in view.shape:
-            return y
-        stage = self._stage()
-        tensors = stage.quantize_input(activations, view, input_scale) if activations else QuantTensors(view)
-        self._multiply(stage, bound, tensors, bias_view, y)
+            return framework.empty((*shape, n), view.dtype, self.device)
+        if activations:
+            y = self._multiply_quantized(
+                stage,
+                bound,
+                partial(stage.quantize_input, activations, view, input_scale),
+                bias,
+                shape,
+                view.dtype,
+            )
+        elif bound.floor and tokens >= bound.floor.tokens:
+            y = self._multiply_decoded(bound.floor, x, bias)
+        else:
+            y = self._launch(stage, bound, QuantTensors(view), bias, shape, view.dtype)
 
-        if not bound.decoded and (bias_view is None or bias_view.strides == (1,)):
+        on_floor = bound.floor and tokens >= bound.floor.tokens
+        if not on_floor and (bias is None or framework.view(bias).strides == (1,)):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts = {}
             self._shortcuts[key] = shortcut_for(
-                framework, self.device, self._backend, self.matrix, bound.gemm, view, input_scale is not None
+                framework, self.device, self._backend, self.matrix, *bound[:2], view, input_scale is not None
             )
         return y
 
@@ -154,11 +173,12 @@ class KernelEngine(Engine):
         dtype: str,
     ) -> Tensor:
         bound, tokens = self._bind(resident, x_format, dtype), x.codes.shape[0]
-        y = self.framework.empty((tokens, self.matrix.n), dtype, self.device)
-        if tokens:
-            stage, bias_view = self._stage(), None if bias is None else self.framework.view(bias)
-            self._multiply(stage, bound, stage.quantized_input(x), bias_view, y)
-        return y
+        if not tokens:
+            return self.framework.empty((0, self.matrix.n), dtype, self.device)
+        stage = self._stage()
+        return self._multiply_quantized(
+            stage, bound, partial(stage.quantized_input, x_format, x), bias, (tokens,), dtype
+        )
 
     def product(self, request: ExpertRequest) -> ExpertMatmul:
         return KernelExpertMatmul(self, request, self._mapped)
@@ -177,22 +197,59 @@ class KernelEngine(Engine):
         if bound := self._bound.get((x_format, dtype)):
             return bound
         backend, weight = self._backend, self._checked_views(resident)
-        if x_format and (direct := backend.quantized_gemm(self.matrix, weight, x_format, dtype)):
-            bound = _Bound(direct)
-        else:
-            x_dtype = exact_dtype(x_format) if x_format else dtype
-            bound = _Bound(backend.gemm(self.matrix, weight, x_dtype, dtype), x_format)
-        return self._bound.setdefault((x_format, dtype), bound)
 
-    def _multiply(
-        self, stage: Operands, bound: _Bound, x: QuantTensors[View], bias: View | None, y: Tensor
-    ) -> None:
+        def bind(x: str | Format) -> Callable[..., None] | None:
+            if isinstance(x, str):
+                return backend.gemm(self.matrix, weight, x, dtype)
+            return backend.quantized_gemm(self.matrix, weight, x, dtype)
+
+        gemm, decoded = bind_or_decode(bind, backend, self.matrix, x_format, dtype)
+        return self._bound.setdefault(
+            (x_format, dtype), _Bound(gemm, decoded, backend.floor(self.matrix, weight, dtype))
+        )
+
+    def _multiply_quantized(
+        self,
+        stage: Operands,
+        bound: _Bound,
+        operand: Callable[[Values | None], QuantTensors[View]],
+        bias: Tensor | None,
+        leading: tuple[int, ...],
+        dtype: str,
+    ) -> Tensor:
+        tokens, k = prod(leading), self.matrix.k
+        if bound.floor and tokens >= bound.floor.tokens:
+            x = self.framework.empty((*leading, k), dtype, self.device)
+            operand(Values(stage.as_matrix(self.framework.view(x)), scaled=True))
+            return self._multiply_decoded(bound.floor, x, bias)
+        values = stage.values(tokens, k, bound.decoded) if bound.decoded else None
+        return self._launch(stage, bound, operand(values), bias, leading, dtype)
+
+    def _multiply_decoded(self, floor: Floor, x: Tensor, bias: Tensor | None) -> Tensor:
+        framework, (_, n, k, _, _) = self.framework, self.matrix
+
+        def decode(rows: slice) -> Tensor:
+            weights = framework.empty((rows.stop - rows.start, k), framework.dtype(x), self.device)
+            floor.decode(rows.start, framework.view(weights), framework.stream(self.device))
+            return weights
+
+        return decoded_linear(framework, x, n, decode, bias)
+
+    def _launch(
+        self,
+        stage: Operands,
+        bound: _Bound,
+        x: QuantTensors[View],
+        bias: Tensor | None,
+        leading: tuple[int, ...],
+        dtype: str,
+    ) -> Tensor:
         """Float x is all in `codes`."""
-        if bound.decoded:
-            x = QuantTensors(stage.decode(bound.decoded, x, self.matrix.k))
+        y = self.framework.empty((*leading, self.matrix.n), dtype, self.device)
         scales = (x.scales.pointer, x.scales.strides[1]) if x.scales else ()
-        bias_address = stage.dense_address(bias) if bias else 0
+        bias_address = 0 if bias is None else stage.dense_address(self.framework.view(bias))
         bound.gemm(*stage.aligned(x.codes), bias_address, pointer(y), stage.stream, *scales)
+        return y
 
     def variants(self, most_tokens: int) -> list[Callable[[], object]]:
         gemms: list[object] = [*(bound.gemm for bound in self._bound.values()), *self._mapped.gemms()]

@@ -1,21 +1,21 @@
 """A mapped product as one launch of a back end's kernel."""
 
+from math import prod
 from typing import NamedTuple
 
 from qlayers._engines.engine import Engine, ExpertMatmul, ExpertRequest, QuantizedRows, RowMap, dense
 from qlayers._engines.kernel.dispatcher import tiles_of
-from qlayers._engines.kernel.operands import Operands
+from qlayers._engines.kernel.operands import Operands, bind_or_decode
 from qlayers._framework.protocol import Tensor
-from shared_kernels.backend import MappingBackend
+from shared_kernels.backend import MappingBackend, Values
 from shared_kernels.dlpack import ITEM_BYTES, View, dense_strides, pointer
-from shared_kernels.formats import Format, QuantTensors, exact_dtype
+from shared_kernels.formats import Format, QuantTensors
 from shared_kernels.mapping import ExpertLoad, MappedGemm
 
 
 class Binding(NamedTuple):
     gemm: MappedGemm
-    dtype: str  # the float dtype that its tiles are chosen for
-    decodes: bool  # no kernel takes x's codes
+    decoded: str | Format | None  # what x is decoded to, if no kernel takes its codes
 
 
 class Bindings:
@@ -42,10 +42,11 @@ class KernelExpertMatmul(ExpertMatmul):
         self._backend, bound = bindings.backend, bindings.of(request)
         key = self._x_format, request.dtype, request.gate, self.count
         self._binding = bound.get(key) or bound.setdefault(key, self._bind())
-        self.kind = engine.matrix.format, engine.matrix.activations, self._binding.dtype
+        self._operand = self._binding.decoded or self._x_format or request.dtype
+        self.kind = engine.matrix.format, self._operand
 
     def tile_width(self, load: ExpertLoad) -> int:
-        return self._backend.tile_width(self._engine.matrix, self._binding.dtype, load)
+        return self._backend.tile_width(self._engine.matrix, self._operand, self._request.dtype, load)
 
     def __call__(
         self,
@@ -57,17 +58,20 @@ class KernelExpertMatmul(ExpertMatmul):
     ) -> None:
         framework, format = self._engine.framework, self._x_format
         stage = Operands(framework, self._engine.device, self._backend)
+
+        def values(tokens: int) -> Values | None:
+            decoded = self._binding.decoded
+            return stage.values(tokens, self._engine.matrix.k, decoded) if decoded else None
+
         if isinstance(x, QuantizedRows):
-            tensors = stage.quantized_input(x.tensors)
+            tensors = stage.quantized_input(x.format, x.tensors, values(x.tensors.codes.shape[0]))
         elif format:
             source, scale = framework.view(x), self._static_scale(rows)
             if self._scales_differ and fanout > 1:  # Each of a token's experts quantizes it anew.
                 source, fanout = _repeated(source, fanout), 1
-            tensors = stage.quantize_input(format, source, scale)
+            tensors = stage.quantize_input(format, source, scale, values(prod(source.shape[:-1])))
         else:
             tensors = QuantTensors(stage.aligned_matrix(framework.view(x)))
-        if format and self._binding.decodes:
-            tensors = QuantTensors(stage.decode(format, tensors, self._engine.matrix.k))
 
         biases = [None if e.bias is None else dense(framework, e.bias) for e in self._request.experts]
         first, second = (0 if bias is None else pointer(bias) for bias in (biases[0], biases[-1]))
@@ -84,12 +88,7 @@ class KernelExpertMatmul(ExpertMatmul):
         def bind(x: str | Format) -> MappedGemm | None:
             return self._backend.mapped_gemm(self._engine.matrix, experts, x, dtype, gate)
 
-        if gemm := bind(format or dtype):
-            return Binding(gemm, dtype, decodes=False)
-        assert format
-        gemm = bind(exact_dtype(format))
-        assert gemm
-        return Binding(gemm, exact_dtype(format), decodes=True)
+        return Binding(*bind_or_decode(bind, self._backend, self._engine.matrix, format, dtype))
 
     def _first_two(self) -> tuple[QuantTensors[View], QuantTensors[View]]:
         views = []

@@ -1,12 +1,13 @@
 """Lays operands out as a back end's kernels want them."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 
 from qlayers._framework.protocol import Device, Framework, Tensor
-from shared_kernels.backend import SCRATCH_FLOATS, Backend, Given
+from shared_kernels.backend import SCRATCH_FLOATS, Backend, Given, Matrix, Values, decode
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes, pointer
-from shared_kernels.formats import WHOLE, Format, QuantTensors, exact_dtype, round_up, spans_rows
+from shared_kernels.formats import WHOLE, Format, QuantTensors, T, round_up, spans_rows
 
 
 class Operands:
@@ -52,16 +53,17 @@ class Operands:
         self._backend.copy(source, copy, self.stream)
         return copy
 
-    def quantize(
-        self, format: Format, source: View, out: QuantTensors[View], given: Given, eps: float
-    ) -> None:
-        scratch = 0
-        if given == "nothing" and spans_rows(format):
-            scratch = pointer(self._new((SCRATCH_FLOATS,), "float32"))
-        self._backend.quantize(format, source, out, self.stream, given, eps, scratch)
+    def scratch_for(self, format: Format, given: Given) -> int:
+        needed = given == "nothing" and spans_rows(format)
+        return pointer(self._new((SCRATCH_FLOATS,), "float32")) if needed else 0
 
-    def quantize_input(self, format: Format, x: View, scale: Tensor | None) -> QuantTensors[View]:
-        """One allocation holds all tensors, laid out as a QuantizedGemm wants them.
+    def values(self, tokens: int, k: int, decoded: str | Format) -> Values:
+        return Values(self._padded(tokens, k, dtype_of(decoded)), isinstance(decoded, str))
+
+    def quantize_input(
+        self, format: Format, x: View, scale: Tensor | None, values: Values | None = None
+    ) -> QuantTensors[View]:
+        """One allocation holds all tensors, laid out as a QuantizedGemm wants them. See `as_operand`.
 
         The static `scale` is a dense vector: of one item, or of one for each row if the format has that.
         """
@@ -69,7 +71,7 @@ class Operands:
         size, tensors = input_layout(format, *x.shape, x.device)
         base = pointer(self._new((size,), "uint8"))
         tensors = tensors.map(lambda view: View(base + view[0], *view[1:]))
-        given: Given = "nothing" if scale is None else "outer" if format.outer_scale else "scales"
+        given = given_by(format, scale is not None)
         if given == "outer":
             assert tensors.outer
             tensors = tensors._replace(outer=tensors.outer._replace(pointer=pointer(scale)))
@@ -78,19 +80,23 @@ class Operands:
         elif given == "scales":  # A kernel may read past the last row, so they move to where it can.
             assert tensors.scales
             self._backend.copy(self._framework.view(scale), tensors.scales.T, self.stream)
-        self.quantize(format, x, tensors, given, 0.0)
-        return tensors
+        quantize = self._backend.quantizer(format, x, tensors, given, values)
+        views = x, tensors.codes, tensors.scales, tensors.outer, values and values.view
+        quantize(
+            *(view.pointer if view else 0 for view in views), self.scratch_for(format, given), self.stream
+        )  # type: ignore[call-arg]
+        return as_operand(tensors, values)
 
-    def quantized_input(self, x: QuantTensors[Tensor]) -> QuantTensors[View]:
-        """Plain tensors as a QuantizedGemm wants them."""
+    def quantized_input(
+        self, format: Format, x: QuantTensors[Tensor], values: Values | None
+    ) -> QuantTensors[View]:
+        """The same for plain tensors."""
         views = x.map(self._framework.view)
         assert views.scales
-        return views._replace(codes=self.aligned_matrix(views.codes), scales=self.gather(views.scales.T).T)
-
-    def decode(self, format: Format, x: QuantTensors[View], k: int) -> View:
-        values = self._padded(x.codes.shape[0], k, exact_dtype(format))
-        self._backend.dequantize(format, x, values, self.stream)
-        return values
+        views = views._replace(codes=self.aligned_matrix(views.codes), scales=self.gather(views.scales.T).T)
+        if values:
+            decode(self._backend, format, views, values, self.stream)
+        return as_operand(views, values)
 
     def _padded(self, rows: int, columns: int, dtype: str) -> View:
         """A new matrix with dense, aligned rows."""
@@ -101,6 +107,38 @@ class Operands:
     def _new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         self._held.append(self._framework.empty(shape, dtype, self._device))
         return self._held[-1]
+
+
+def bind_or_decode(
+    bind: Callable[[str | Format], T | None],
+    backend: Backend,
+    matrix: Matrix,
+    x_format: Format | None,
+    dtype: str,
+) -> tuple[T, str | Format | None]:
+    """A kernel for x as it comes, or else for what it is then decoded to."""
+    if gemm := bind(x_format or dtype):
+        return gemm, None
+    assert x_format
+    gemm = bind(decoded := backend.x_values(matrix, x_format, dtype))
+    assert gemm
+    return gemm, decoded
+
+
+def given_by(format: Format, static: bool) -> Given:
+    return "nothing" if not static else "outer" if format.outer_scale else "scales"
+
+
+def dtype_of(x: str | Format) -> str:
+    return x if isinstance(x, str) else x.element.name
+
+
+def as_operand(x: QuantTensors[View], values: Values | None) -> QuantTensors[View]:
+    """What a GEMM takes: the codes and scales, or their `values` as codes, with any scale that those lack."""
+    if not values:
+        return x
+    outer = x.outer and x.outer._replace(shape=(*x.outer.shape, 1), strides=(1, 16))
+    return QuantTensors(values.view, None if values.scaled else outer or x.scales)
 
 
 @lru_cache(maxsize=4096)

@@ -7,11 +7,11 @@ then settled here, so that the next call that looks the same needs only their ad
 from collections.abc import Callable
 from functools import partial
 
-from qlayers._engines.kernel.operands import input_layout, readable_rows
+from qlayers._engines.kernel.operands import as_operand, dtype_of, given_by, input_layout, readable_rows
 from qlayers._framework.protocol import Device, Framework, Scratch, Tensor
-from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Matrix, QuantizedGemm
+from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Matrix, QuantizedGemm, Values
 from shared_kernels.dlpack import ITEM_BYTES, View
-from shared_kernels.formats import round_up, spans_rows
+from shared_kernels.formats import Format, round_up, spans_rows
 
 # From the addresses of x, which is aligned, and of the bias and the static scale, to y.
 Shortcut = Callable[[int, int, int], Tensor]
@@ -23,6 +23,7 @@ def shortcut_for(
     backend: Backend,
     matrix: Matrix,
     gemm: Gemm | QuantizedGemm,
+    decoded: str | Format | None,
     x: View,
     static: bool,
 ) -> Shortcut | None:
@@ -43,28 +44,43 @@ def shortcut_for(
     if format is None:
         return multiply
 
+    # One allocation holds the codes and scales, the quantizer's scratch, and any decoded values.
     size, tensors = input_layout(format, tokens, matrix.k, x.device)
-    assert tensors.scales and not tensors.outer
-    codes_stride, scales_at, scales_stride = (
-        tensors.codes.strides[0],
-        tensors.scales.pointer,
-        tensors.scales.strides[1],
-    )
     scratch_at = round_up(size, 16) if spans_rows(format) and not static else 0
-    total = scratch_at + SCRATCH_FLOATS * ITEM_BYTES["float32"] if scratch_at else size
+    size, values = round_up(size, 16) + (SCRATCH_FLOATS * ITEM_BYTES["float32"] if scratch_at else 0), None
+    if decoded:
+        row = round_up(matrix.k, 16)
+        view = View(size, x.device, dtype_of(decoded), (tokens, matrix.k), (row, 1))
+        size, values = size + tokens * row * ITEM_BYTES[view.dtype], Values(view, isinstance(decoded, str))
+    operand, outer = as_operand(tensors, values), format.outer_scale
+    operand_at, operand_stride = operand.codes.pointer, operand.codes.strides[0]
+    scales_at, outer_at = (view.pointer if view else 0 for view in (tensors.scales, tensors.outer))
+    scales_stride = operand.scales.strides[1] if operand.scales else 0
     take, give_back = framework.scratch(device) or _scratch_of_tensors(framework, device)
     source = x._replace(shape=(tokens, matrix.k), strides=(stride, 1))
-    quantize = backend.quantizer(format, source, tensors, "scales" if static else "nothing")
+    quantize = backend.quantizer(format, source, tensors, given_by(format, static), values)
 
     def quantize_and_multiply(x: int, bias: int, scale: int) -> Tensor:
         y, stream = empty(y_shape, dtype, device), current_stream()
-        codes = take(total, stream)
+        base = take(size, stream)
         try:
-            scales = scale or codes + scales_at
-            quantize(x, codes, scales, scratch_at and codes + scratch_at, stream)
-            launch(codes, tokens, codes_stride, bias, address(y), stream, scales, scales_stride)
+            # The static scale stands for the outer one if there is one, and that is what a GEMM applies.
+            scale, x_at = scale or base + (outer_at or scales_at), base + operand_at
+            quantize(
+                x,
+                base,
+                base + scales_at if outer else scale,
+                scale,
+                x_at,
+                scratch_at and base + scratch_at,
+                stream,
+            )
+            if scales_stride:
+                launch(x_at, tokens, operand_stride, bias, address(y), stream, scale, scales_stride)
+            else:
+                launch(x_at, tokens, operand_stride, bias, address(y), stream)
         finally:
-            give_back(codes)
+            give_back(base)
         return y
 
     return quantize_and_multiply

@@ -4,10 +4,11 @@ from functools import lru_cache
 
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
-from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaTokensA
+from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
+from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
 from shared_kernels.gpu.driver import Chip
 
-KERNELS: tuple[type[Tiling], ...] = MmaStream, Wgmma16Bit, Wgmma8Bit, WgmmaTokensA
+KERNELS: tuple[type[Tiling], ...] = MmaStream, MmaTiles, Wgmma16Bit, Wgmma8Bit, WgmmaGroups, WgmmaTokensA
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ from math import gcd
 from pathlib import PurePath
 from typing import ClassVar, NamedTuple, Self
 
-from shared_kernels.cuda.compiler import CUDA_TYPES, Program
+from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.prepack import Layout
 from shared_kernels.epilogue import Curve
 from shared_kernels.formats import Format, ceil_div
@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     k: int
     dtype: str  # of x
     out_dtype: str
-    x_format: Format | None = None  # if x is quantized
+    x_format: Format | None = None  # if x has scales
     mapped: bool = False
     gate: Curve | None = None
     fanout: int = 1
@@ -39,6 +39,12 @@ class Problem(NamedTuple):
     def operand(self) -> str:
         """The type that the tensor cores multiply, as PTX spells it."""
         return _PTX_TYPES[self.dtype]
+
+    @property
+    def mma(self) -> str:
+        """The shape and types of mma.sync, as a C string."""
+        depth, sums = 32 if self.layout.eight_bit else 16, "s32" if self.dtype == "int8" else "f32"
+        return f'"m16n8k{depth}.row.col.{sums}.{self.operand}.{self.operand}.{sums}"'
 
 
 @dataclass(frozen=True)
@@ -83,10 +89,14 @@ class Tiling(ABC):
 
     def program(self, problem: Problem) -> Program:
         gate = {f"gate_{name}": value for name, value in (problem.gate or Curve())._asdict().items()}
+        x = format_constants(problem.x_format) if problem.x_format else {}
         constants = {
             **problem.layout.constants(),
             **{name.upper(): value for name, value in (asdict(self) | gate).items()},
             "Activation": CUDA_TYPES[problem.dtype],
+            "X_SCALED": bool(x),
+            "XScale": x.get("Scale", "Float32"),
+            **{f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")},
             "Output": CUDA_TYPES[problem.out_dtype],
             "ROW_MULTIPLE": gcd(problem.n, self.store_rows),
             "MAPPED": problem.mapped,
@@ -114,7 +124,7 @@ class Variant(NamedTuple):
 
 @cache
 def _load(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
-    binary, symbol = tiling.program(problem).binary(device.chip.capability), PurePath(tiling.source).stem
+    binary, symbol = tiling.program(problem).binary_for(device), PurePath(tiling.source).stem
     signature = [_PROBLEM + (_MAPPING if problem.mapped else _NO_MAPPING)] + [_TENSOR_MAP] * bool(
         tiling.box_rows
     )

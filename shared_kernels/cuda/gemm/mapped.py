@@ -1,12 +1,14 @@
 """The GEMM kernels under a row mapping: the width of its tiles, and their launch."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import product
 from math import ceil, erf, sqrt
 
+from shared_kernels.cuda.gemm import mma_tiles
 from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.kernel import Problem, Variant
-from shared_kernels.cuda.gemm.wgmma import WIDTHS, takes_wgmma
+from shared_kernels.cuda.gemm.wgmma import WIDTHS, takes_wgmma, widest
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import QuantTensors, ceil_div
 from shared_kernels.gpu.driver import Chip, Device, tensor_map
@@ -74,9 +76,6 @@ def _plan(
 
 @lru_cache(maxsize=4096)
 def tile_width(chip: Chip, problem: Problem, load: ExpertLoad) -> int:
-    if not takes_wgmma(chip, problem, WIDTHS[0]):
-        return 16 if load.slots <= 12 * load.experts else 32
-
     def cost(width: int) -> float:
         tiles = _expected_tiles(load, width)
         tiling = choose_tiling(chip, problem, tiles * width, width)
@@ -86,9 +85,11 @@ def tile_width(chip: Chip, problem: Problem, load: ExpertLoad) -> int:
     return min(_widths(chip, problem), key=cost)
 
 
-def _widths(chip: Chip, problem: Problem) -> list[int]:
-    widest = 32 if not takes_wgmma(chip, problem, WIDTHS[0]) else 176 if problem.x_format else 256
-    return [width for width in WIDTHS if width <= widest]
+def _widths(chip: Chip, problem: Problem) -> Sequence[int]:
+    """They depend on the formats alone, as MoE's two products share their tiles."""
+    if not takes_wgmma(chip, problem, WIDTHS[0]):
+        return (16,) if problem.dtype == "float32" else mma_tiles.WIDTHS
+    return [width for width in WIDTHS if width <= widest(problem)]
 
 
 def _expected_tiles(load: ExpertLoad, width: int) -> int:

@@ -7,11 +7,15 @@ from typing import Self
 
 from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling
-from shared_kernels.cuda.gemm.wgmma import takes_wgmma
 from shared_kernels.cuda.prepack import TILE_ROWS
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import ceil_div, round_up
 from shared_kernels.gpu.driver import Chip
+
+
+def streams(problem: Problem, tokens: int) -> bool:
+    """No other kernel takes float32."""
+    return problem.dtype == "float32" or (tokens <= 4 and not problem.layout.eight_bit)
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,9 @@ class MmaStream(Tiling):
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
         """For each height, the most warps that fit."""
-        if takes_wgmma(chip, problem, tokens):
+        if not streams(problem, tokens):
             return
-        widest = 16 if problem.dtype == "float32" or (width and width % 32) else 32
-        width = widest if width else next((w for w in (2, 4, 8, 16) if tokens <= w), widest)
+        width = min(width, 16) if width else next((w for w in (2, 4, 8) if tokens <= w), 16)
         most_warps = min(16 if width <= 8 else 4, max(4, 2 * problem.steps - 1))
         # A lower tile of wide codes leaves room for 16 warps.
         for tiles in (1, 2) if problem.layout.format.element.bits > 4 and width <= 8 else (1, 2, 4):
@@ -65,4 +68,4 @@ class MmaStream(Tiling):
         return self.warps * 32
 
     def program(self, problem: Problem) -> Program:
-        return super().program(problem).given(OPERAND=f'"{problem.operand}"')
+        return super().program(problem).given(MMA=problem.mma)

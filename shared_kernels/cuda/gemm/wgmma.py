@@ -7,11 +7,12 @@ from itertools import product
 from math import ceil
 from typing import ClassVar, Self
 
-from shared_kernels.cuda.compiler import Program, format_constants
+from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling
+from shared_kernels.cuda.gemm.mma_stream import streams
 from shared_kernels.cuda.prepack import SLAB_ROWS, STEP
 from shared_kernels.dlpack import ITEM_BYTES
-from shared_kernels.formats import WHOLE, ceil_div
+from shared_kernels.formats import FLOAT_DTYPES, WHOLE, ceil_div
 from shared_kernels.gpu.driver import Chip
 
 WIDTHS = 16, 32, 48, 64, 96, 128, 160, 176, 192, 256
@@ -19,8 +20,31 @@ _NARROW = 16  # as in ring.cuh
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
+def widest(problem: Problem) -> int:
+    """Of the tiles that can gather their tokens."""
+    if _takes_group_sums(problem):
+        return 160 if problem.layout.eight_bit else 128
+    return 176 if problem.layout.swizzled else 256
+
+
 def takes_wgmma(chip: Chip, problem: Problem, tokens: int) -> bool:
-    return chip.capability == 90 and problem.dtype != "float32" and (tokens > 4 or bool(problem.x_format))
+    """No wgmma kernel applies group scales of x to unquantized weights."""
+    wide_by_groups = problem.layout.step < STEP and _x_in_groups(problem)
+    return chip.capability == 90 and not streams(problem, tokens) and not wide_by_groups
+
+
+def _x_in_groups(problem: Problem) -> bool:
+    return bool(problem.x_format and problem.x_format.block[1] != WHOLE)
+
+
+def _takes_group_sums(problem: Problem) -> bool:
+    """Weights are rounded with their scales only for plain 16-bit x and results."""
+    layout = problem.layout
+    inexact = layout.groups and layout.format.scale_dtype in FLOAT_DTYPES
+    exact_wanted = problem.x_format or problem.out_dtype == "float32"
+    return not layout.swizzled and bool(
+        layout.eight_bit or _x_in_groups(problem) or (inexact and exact_wanted)
+    )
 
 
 @dataclass(frozen=True)
@@ -38,7 +62,7 @@ class Pipeline(Tiling):
         heights, splits = ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3, 4, 8)
         for across, (consumers, tiles), split in product([width] if width else WIDTHS, heights, splits):
             tiling = cls(across, consumers, tiles, 0, split)
-            sums, most = tiling._sum_registers()
+            sums, most = tiling._sum_registers(problem)
             if problem.mapped and across > 128:  # Gathering takes more registers.
                 most = 0 if consumers == 3 else min(most, 176)
             if sums > (min(most, 96) if consumers == 3 else most) or 2 * (split - 1) > problem.steps:
@@ -51,7 +75,7 @@ class Pipeline(Tiling):
             if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
                 yield tiling
 
-    def _sum_registers(self) -> tuple[int, int]:
+    def _sum_registers(self, problem: Problem) -> tuple[int, int]:
         """How many a thread's sums take, and may take. Fresh sums take a second set."""
         return self.tokens, 192 if self.tiles == 1 else 0
 
@@ -117,13 +141,10 @@ class Pipeline(Tiling):
         return self.consumers * (self.rows // 2 if self.tokens_a else 1) * 16
 
     def program(self, problem: Problem) -> Program:
-        x = format_constants(problem.x_format) if problem.x_format else {}
-        sides = {f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")}
-        program = (
-            super().program(problem).given(TOKENS_A=self.tokens_a, XScale=x.get("Scale", "Float32"), **sides)
-        )
+        program = super().program(problem).given(TOKENS_A=self.tokens_a)
         functions = "".join(
-            _wgmma_function(width, problem.operand) for width in sorted({self.tokens, _NARROW})
+            _wgmma_function(width, problem.operand, not problem.layout.swizzled)
+            for width in sorted({self.tokens, _NARROW})
         )
         return replace(program, headers={"gemm/sm90/wgmma.cuh": functions})
 
@@ -133,10 +154,10 @@ class Wgmma16Bit(Pipeline):
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
-        if takes_wgmma(chip, problem, tokens) and not problem.x_format:
+        if takes_wgmma(chip, problem, tokens) and not (problem.layout.swizzled or _takes_group_sums(problem)):
             yield from super().candidates(chip, problem, tokens, width)
 
-    def _sum_registers(self) -> tuple[int, int]:
+    def _sum_registers(self, problem: Problem) -> tuple[int, int]:
         return self.tokens * self.tiles // 2, 128
 
     def _step_cycles(self, problem: Problem) -> float:
@@ -165,7 +186,7 @@ class Wgmma8Bit(Pipeline):
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
-        if takes_wgmma(chip, problem, tokens) and problem.x_format:
+        if takes_wgmma(chip, problem, tokens) and problem.layout.swizzled:
             yield from super().candidates(chip, problem, tokens, width)
 
     def _step_cycles(self, problem: Problem) -> float:
@@ -177,6 +198,27 @@ class Wgmma8Bit(Pipeline):
         )
 
 
+class WgmmaGroups(Pipeline):
+    source = "gemm/sm90/gemm_wgmma_groups.cu"
+
+    @classmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        if takes_wgmma(chip, problem, tokens) and _takes_group_sums(problem):
+            yield from super().candidates(chip, problem, tokens, width)
+
+    def _sum_registers(self, problem: Problem) -> tuple[int, int]:
+        """Fragments of 16 bits take more."""
+        return self.tokens + 32 * (not problem.layout.eight_bit), 192 if self.tiles == 1 else 0
+
+    def _step_cycles(self, problem: Problem) -> float:
+        slabs = self.rows // SLAB_ROWS
+        return ITEM_BYTES[problem.dtype] * max(
+            slabs * (2 * self.tokens + 20),
+            slabs * (130 + self.tokens),
+            (300 + 2.6 * self.tokens) / self.resident,
+        )
+
+
 class WgmmaTokensA(Pipeline):
     source, tokens_a, store_rows = "gemm/sm90/gemm_wgmma_tokens_a.cu", True, 8
 
@@ -185,7 +227,7 @@ class WgmmaTokensA(Pipeline):
         """128 rows of the prepack must have one scale in a step, or one for each half of a gate."""
         format = problem.layout.format
         blocks = format.block == (STEP, STEP) and not (problem.layout.gated and problem.n % STEP)
-        fp8 = takes_wgmma(chip, problem, tokens) and problem.dtype == "float8_e4m3fn"
+        fp8 = takes_wgmma(chip, problem, tokens) and problem.layout.swizzled and problem.operand == "e4m3"
         if fp8 and width in (None, 128) and (format.block[1] == WHOLE or blocks):
             # A multicast pair shares weights, so it needs tiles of tokens that pair up, and of one expert.
             multicast = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2
@@ -215,17 +257,16 @@ def _further_decoding(problem: Problem) -> int:
     return (1 if format.element.bits == 4 and bf16 else 9) + 4 * grouped
 
 
-def _wgmma_function(tokens: int, operand: str) -> str:
+def _wgmma_function(tokens: int, operand: str, in_registers: bool) -> str:
     """PTX names every accumulator, so each width of wgmma is its own text."""
     count = tokens // 2
-    ptx_sum, c_sum, constraint = ("s32", "u32", "r") if operand == "s8" else ("f32", "float", "f")
-    if operand in ("s8", "e4m3"):
-        depth, signs = 32, ", 1, 1" if operand == "e4m3" else ""
-        c_left, ptx_left, left = "u64", f"%{count + 2}", '"l"(a)'
-    else:
-        depth, signs = 16, ", 1, 1, 0"
+    ptx_sum, c_sum, constraint = ("s32", "int", "r") if operand == "s8" else ("f32", "float", "f")
+    depth, signs = {"s8": (32, ""), "e4m3": (32, ", 1, 1")}.get(operand, (16, ", 1, 1, 0"))
+    if in_registers:
         c_left, ptx_left = "const u32*", f"{{{_operands(count + 2, 4)}}}"
         left = ", ".join(f'"r"(a[{i}])' for i in range(4))
+    else:
+        c_left, ptx_left, left = "u64", f"%{count + 2}", '"l"(a)'
     outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
     return f"""
 inline void wgmma({c_sum} (&sums)[{count}], {c_left} a, u64 b, bool add) {{

@@ -2,22 +2,20 @@
 #pragma once
 #include "common/matrix.cuh"
 
-using Float = QL_Float;
-using Floats = Matrix<Float::Bits>;
-
 // Past the end of the row it holds zeros.
-struct alignas(16) FloatRun {
-  static constexpr int PER_WORD = 4 / sizeof(Float::Bits);
+template <class Float> struct alignas(16) RunOf {
+  using Floats = Matrix<typename Float::Bits>;
+  static constexpr int PER_WORD = 4 / sizeof(typename Float::Bits);
   u32 words[RUN / PER_WORD];
 
   static bool moves_whole(const Floats& matrix, int row, int column, int k) {
     return matrix.column_stride == 1 && column + RUN <= k && u64(&matrix(row, column)) % 16 == 0;
   }
 
-  FloatRun() = default;
-  FloatRun(const Floats& matrix, int row, int column, int k) {
+  RunOf() = default;
+  RunOf(const Floats& matrix, int row, int column, int k) {
     if (moves_whole(matrix, row, column, k)) {
-      *this = reinterpret_cast<const FloatRun&>(matrix(row, column));
+      *this = reinterpret_cast<const RunOf&>(matrix(row, column));
       return;
     }
     *this = {};
@@ -28,7 +26,7 @@ struct alignas(16) FloatRun {
 
   void store(const Floats& matrix, int row, int column, int k) const {
     if (moves_whole(matrix, row, column, k)) {
-      reinterpret_cast<FloatRun&>(matrix(row, column)) = *this;
+      reinterpret_cast<RunOf&>(matrix(row, column)) = *this;
       return;
     }
 #pragma unroll
@@ -36,7 +34,11 @@ struct alignas(16) FloatRun {
       if (column + i < k) matrix(row, column + i) = bits(i);
   }
 
-  Float::Bits bits(int i) const { return words[i / PER_WORD] >> i % PER_WORD * 16; }
+  typename Float::Bits bits(int i) const { return words[i / PER_WORD] >> i % PER_WORD * 16; }
   void set(int i, u32 bits) { words[i / PER_WORD] |= bits << i % PER_WORD * 16; }  // on zeros
   float operator[](int i) const { return Float::decode(bits(i)); }
 };
+
+using Float = QL_Float;
+using FloatRun = RunOf<Float>;
+using Floats = FloatRun::Floats;

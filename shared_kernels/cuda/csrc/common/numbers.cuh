@@ -88,6 +88,10 @@ struct Float16 {
 // The pair whose halves are both 2^power.
 template <class Half> constexpr u32 pair_of_two_to(int power) { return both_halves((Half::BIAS + power) << Half::MANTISSA); }
 
+// Floats near this count in ones, so adding it rounds, and leaves an integer in the low bits. Conversion
+// instructions would be four times slower.
+constexpr float IN_ONES = 0x1.8p23f;
+
 // Flipping a plain code with TO_UNSIGNED gives its value plus MIDDLE.
 template <int WIDTH, int LOWEST, int FLIP> struct Integer {
   using Bits = u8;
@@ -95,8 +99,9 @@ template <int WIDTH, int LOWEST, int FLIP> struct Integer {
   static constexpr int BITS = WIDTH, MIDDLE = 1 << (BITS - 1), TO_UNSIGNED = FLIP, TOP_EXPONENT = BITS - 1;
   static constexpr int MANTISSA = 0, BIAS = 0;
   static constexpr float LOW = LOWEST, HIGH = MIDDLE - 1;
-  static float decode(u32 code) { return int(code ^ FLIP) - MIDDLE; }
-  static u32 encode(float value) { return (__float2int_rn(value) + MIDDLE) ^ FLIP; }
+  static float decode(u32 code) { return __uint_as_float(code ^ FLIP | __float_as_uint(IN_ONES)) - (IN_ONES + MIDDLE); }
+  // Of a whole number in range.
+  static u32 encode(float value) { return (__float_as_uint(value + (IN_ONES + MIDDLE)) ^ FLIP) & (1 << BITS) - 1; }
 };
 using Int8 = Integer<8, -127, 0x80>;
 using Int4 = Integer<4, -8, 0>;
@@ -115,13 +120,13 @@ template <int EXPONENT, int FRACTION> struct SmallFloat {
     if (HAS_NAN && (code & MAGNITUDE) == NOT_A_NUMBER) return __uint_as_float(Float32::NOT_A_NUMBER);
     return __uint_as_float(code >> (BITS - 1) << 31 | (code & MAGNITUDE) << (23 - MANTISSA)) * REBIAS;
   }
-  // To nearest even, saturating.
+  // To nearest even, saturating, for a value that is not NaN. The sum is a float that counts in this type's steps.
   static u32 encode(float value) {
-    if (isnan(value)) return NOT_A_NUMBER;
+    constexpr u32 LOWEST = 128 - BIAS << 23, SHIFT = 23 - MANTISSA;
     const float size = fminf(fabsf(value), HIGH);
-    const int exponent = max(int(__float_as_uint(size) >> 23) - 127, 1 - BIAS);
-    const int steps = __float2int_rn(size * __uint_as_float((127 + MANTISSA - exponent) << 23));
-    return __float_as_uint(value) >> 31 << (BITS - 1) | ((exponent + BIAS - 1 << MANTISSA) + steps);
+    const u32 binade = max(__float_as_uint(size) & 0x7F800000, LOWEST);
+    const u32 steps = __float_as_uint(__fadd_rn(size, __uint_as_float(binade + (SHIFT << 23))));
+    return __float_as_uint(value) >> 31 << (BITS - 1) | steps + (binade - LOWEST >> SHIFT) & MAGNITUDE;
   }
 };
 using E4M3 = SmallFloat<4, 3>;

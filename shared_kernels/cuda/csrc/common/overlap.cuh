@@ -3,12 +3,12 @@
 #pragma once
 
 inline void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
+#if QL_ARCH >= 90
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if QL_ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -14,11 +14,12 @@
 #pragma once
 #include "common/format.cuh"
 
-constexpr bool EIGHT_BIT = QL_EIGHT_BIT, GATED = QL_GATED;
+constexpr bool EIGHT_BIT = QL_EIGHT_BIT;  // The codes are for the 8-bit tensor cores, and not the 16-bit ones.
+constexpr bool GATED = QL_GATED;
 
 namespace packed {
 
-constexpr bool WIDE = Element::BITS > 8;
+constexpr bool WIDE = Element::BITS > 8, SWIZZLED = EIGHT_BIT && Element::BITS == 8;
 constexpr int TILE_ROWS = 16, SLAB_TILES = 4, SLAB_ROWS = 64, STEP = WIDE ? 64 : 128;
 constexpr int FRAGMENTS = STEP / 16;                     // 16x16 fragments in a tile's step
 constexpr int VECTORS = FRAGMENTS * Element::BITS / 16;  // 16-byte loads that hold a lane's share of them
@@ -43,15 +44,17 @@ static_assert(RECORD_BYTES == QL_RECORD_BYTES, "prepack.py sizes the buffer");
 
 // A lane has four pairs of codes to a fragment. Pair p lies at bit p * BITS of the stream
 // formed by its words' low halves, and likewise of their high halves: one mask frees both codes.
-// With EIGHT_BIT the tensor cores read codes straight from shared memory, as either operand. A tile
-// is then 16 lines of 128 bytes, even rows before odd ones, swizzled as TMA would leave them.
+// With EIGHT_BIT, one mask frees a row's four neighbouring nibbles from a word. Whole bytes are SWIZZLED
+// instead, and the tensor cores read them straight from shared memory, as either operand. A tile
+// is then 16 lines of 128 bytes, even rows before odd ones, as TMA would leave them.
 constexpr int row_of(int lane, int pair) {
   const int line = pair / 8 * 4 + lane / 8;
-  return EIGHT_BIT ? line % 8 * 2 + line / 8 : lane / 4 * 2 + pair % 2;
+  return SWIZZLED ? line % 8 * 2 + line / 8 : lane / 4 * 2 + pair % 2;
 }
 constexpr int column_of(int lane, int pair, int half) {
   const int line = pair / 8 * 4 + lane / 8;
-  return EIGHT_BIT ? (lane ^ line) % 8 * 16 + pair % 8 / 2 * 4 + half * 2 + pair % 2 : pair / 2 * 8 + lane % 4 * 2 + half;
+  if (SWIZZLED) return (lane ^ line) % 8 * 16 + pair % 8 / 2 * 4 + half * 2 + pair % 2;
+  return EIGHT_BIT ? pair / 4 * 16 + lane % 4 * 4 + half * 2 + pair % 4 / 2 : pair / 2 * 8 + lane % 4 * 2 + half;
 }
 constexpr int CODE_FLIP = EIGHT_BIT ? 0 : Element::TO_UNSIGNED;
 
@@ -59,7 +62,7 @@ constexpr int CODE_FLIP = EIGHT_BIT ? 0 : Element::TO_UNSIGNED;
 // rotation and one mask from where bf16 has its sign and those three bits of its magnitude.
 constexpr int shuffled_bit(int bit) {
   constexpr int PLACES[16] = {6, 7, 8, 15, 0, 1, 2, 9, 10, 11, 12, 19, 4, 5, 14, 13};
-  return SAME<Element, E2M1> ? (PLACES[bit % 16] + bit / 16 * 16) % 32 : bit;
+  return SAME<Element, E2M1> && !EIGHT_BIT ? (PLACES[bit % 16] + bit / 16 * 16) % 32 : bit;
 }
 inline u32 e2m1_pair(u32 word, int pair) {
   if (pair == 3) return word << 2 & both_halves(0x80C0) | word >> 6 & both_halves(0x0100);
@@ -70,7 +73,7 @@ inline u32 e2m1_pair(u32 word, int pair) {
 struct alignas(2 / SCALE_ROWS * sizeof(Scale::Bits)) ScalePair {
   Scale::Bits bits[2 / SCALE_ROWS];
   float operator[](int row) const {
-#if __CUDA_ARCH__ >= 890
+#if QL_ARCH >= 89
     if constexpr (SAME<Scale, E4M3>) {
       u32 halves;
       asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(reinterpret_cast<const u16&>(*this)));
@@ -101,6 +104,15 @@ struct Weights {
   u8* record(int slab, int step) const { return data + u64(u32(slab * steps() + step)) * RECORD_BYTES; }
   float* row_scales() const { return reinterpret_cast<float*>(record(slabs(), 0)); }
   u8* row_bytes() const { return reinterpret_cast<u8*>(row_scales() + slabs() * SLAB_ROWS); }
+
+  // What spans rows `row` and `row + 1`, which must lie inside the padding.
+  u32 zeros_of_rows(int row) const { return ZERO_POINT && !GROUPED ? *reinterpret_cast<const u16*>(row_bytes() + row) : 0; }
+  float2 scales_of_rows(int row) const {
+    float2 scales = ROW_SCALE ? reinterpret_cast<const float2&>(row_scales()[row]) : float2{1, 1};
+    if (ROW_NAN && row_bytes()[row]) scales.x = Float32::decode(Float32::NOT_A_NUMBER);
+    if (ROW_NAN && row_bytes()[row + 1]) scales.y = Float32::decode(Float32::NOT_A_NUMBER);
+    return scales;
+  }
 };
 
 }  // namespace packed

@@ -36,6 +36,9 @@ struct Plain {
   void store_run(int row, int column, u64 run) const {
     if (is_word(row, column)) {
       *reinterpret_cast<Word*>(run_at(row, column)) = run;
+    } else if (BITS == 6 && column + RUN <= k && u64(run_at(row, column)) % 2 == 0) {
+#pragma unroll
+      for (int i = 0; i < 3; i++) reinterpret_cast<u16*>(run_at(row, column))[i] = run >> 16 * i;
     } else {
 #pragma unroll 1
       for (int i = 0; i < run_bytes(column); i++) run_at(row, column)[i] = (run & mask(column)) >> 8 * i;
@@ -47,3 +50,6 @@ struct Plain {
 };
 
 inline u32 code_in_run(u64 run, int index) { return run >> index * BITS & (1ull << BITS) - 1; }
+inline float value_in_run(u64 run, int index, float zero, float scale, float outer) {
+  return (Element::decode(code_in_run(run, index)) - zero) * scale * outer;
+}

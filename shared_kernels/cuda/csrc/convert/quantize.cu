@@ -9,6 +9,9 @@ constexpr int TEAM = QL_TEAM;     // The threads that share a block of values, w
 constexpr int KEPT = QL_KEPT;     // The runs that a thread keeps in registers between its two passes.
 constexpr bool ALONE = QL_ALONE;  // A matrix with one scale is small enough for one team, which spares find_range.
 constexpr enum class Given { nothing, outer, scales } GIVEN = Given::QL_GIVEN;
+// With DECODED, what the codes stand for is stored in their place, as Value. It lacks any float32 scale unless SCALED.
+using Value = QL_Value;
+constexpr bool DECODED = QL_DECODED, SCALED = QL_SCALED;
 
 constexpr bool SPANS_TEAMS = !BLOCK_ROWS && !BLOCK_COLUMNS && !ALONE;  // one scale, and a team for each row
 constexpr bool FINDS_SCALES = GIVEN != Given::scales;
@@ -104,6 +107,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   const Encoder encode(scale, zero, outer, FINDS_SCALES);
   for_each_run([&](int slot, int row, int column) {
-    plain.store_run(row, column, encode(slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k)));
+    const u64 codes = encode(slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k));
+    if (!DECODED) return plain.store_run(row, column, codes);
+    const float factor = SCALED || sizeof(scale) == 1 ? Scale::decode(scale) : 1;
+    RunOf<Value> values = {};
+#pragma unroll
+    for (int i = 0; i < RUN; i++) values.set(i, Value::encode(value_in_run(codes, i, zero, factor, SCALED ? outer : 1)));
+    values.store({reinterpret_cast<Value::Bits*>(plain.codes.data), plain.codes.row_stride, 1}, row, column, plain.k);
   });
 }

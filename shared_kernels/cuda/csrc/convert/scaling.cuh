@@ -66,7 +66,7 @@ struct Encoder {
   Encoder(Scale::Bits stored, float zero, float outer, bool bounded) : scale(Scale::decode(stored)), zero(zero) {
     if (SAME<Scale, E8M0> && stored == 0) scale = ROUNDING == Rounding::up ? 1 : 0x1p-126f;
     reciprocal = MULTIPLIES ? quotient(1 / outer, scale) : 1 / scale;
-    ordinary = bounded && !MULTIPLIES && scale > 0x1p-60f && scale < 0x1p60f;
+    ordinary = bounded && reciprocal > 0x1p-60f && reciprocal < 0x1p60f;
   }
 
   u64 operator()(const FloatRun& run) const {
@@ -74,9 +74,9 @@ struct Encoder {
     float scaled[RUN];
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
-      // IEEE division, less its range checks.
+      // This is IEEE division, less its range checks. A power of two has an exact reciprocal.
       const float guess = __fmul_rn(run[i], reciprocal);
-      scaled[i] = fmaf(-fmaf(guess, scale, -run[i]), reciprocal, guess);
+      scaled[i] = MULTIPLIES || SAME<Scale, E8M0> ? guess : fmaf(-fmaf(guess, scale, -run[i]), reciprocal, guess);
     }
     return codes(scaled);
   }
@@ -90,12 +90,18 @@ struct Encoder {
       scaled[i] = isnan(scale) || scale == 0 ? 0 : MULTIPLIES ? run[i] * encoder.reciprocal : run[i] / scale;
       if (Element::IS_INTEGER && (isnan(scaled[i]) || isnan(scale))) scaled[i] = -encoder.zero;
     }
-    return encoder.codes(scaled);
+    u64 run_of_codes = encoder.codes(scaled);
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+      constexpr u64 ALL = (1 << BITS) - 1, NOT_A_NUMBER = Element::HAS_NAN ? ALL / 2 : 0;
+      if (isnan(scaled[i])) run_of_codes = run_of_codes & ~(ALL << i * BITS) | NOT_A_NUMBER << i * BITS;
+    }
+    return run_of_codes;
   }
 
   u64 codes(const float (&scaled)[RUN]) const {
     u64 run = 0;
-#if __CUDA_ARCH__ >= 890
+#if QL_ARCH >= 89
     if (SAME<Element, E4M3>) {
 #pragma unroll
       for (int i = 0; i < RUN; i += 2) {
@@ -108,7 +114,8 @@ struct Encoder {
 #endif
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
-      const float value = Element::IS_INTEGER ? clamp(rintf(scaled[i]) + zero, LOWEST_CODE, Element::HIGH) : scaled[i];
+      const float value =
+          Element::IS_INTEGER ? clamp(__fadd_rn(scaled[i], IN_ONES) - (IN_ONES - zero), LOWEST_CODE, Element::HIGH) : scaled[i];
       run |= u64(Element::encode(value)) << i * BITS;
     }
     return run;

@@ -1,4 +1,4 @@
-// Turns a lane's packed words into tensor-core fragments of type Half.
+// Turns a lane's packed words into tensor-core fragments: of type Half, or with EIGHT_BIT of x's own type.
 #pragma once
 #include "common/packed.cuh"
 
@@ -104,7 +104,56 @@ struct WideDecoder {
   }
 };
 
-using CodeDecoder = Either<packed::WIDE, WideDecoder, Either<Element::IS_INTEGER, IntegerDecoder, FloatDecoder>>;
+constexpr u32 each_byte(u32 byte) { return byte * 0x01010101; }
+// Each byte becomes all ones or all zeros, as its top bit is.
+inline u32 spread_signs(u32 bytes) {
+  asm("prmt.b32 %0, %0, 0, 0xBA98;" : "+r"(bytes));
+  return bytes;
+}
+// Adds one to each byte of which `mask` is all ones. Such a mask is 255 times the ones, and this is 1/255 modulo 2^32.
+inline u32 add_one_where(u32 bytes, u32 mask) { return bytes + mask * 0xFEFEFEFF; }
+
+// Four nibbles become INT8 or E4M3. Up to 16, a byte read as E4M3 counts in 2^-9.
+struct NibbleDecoder {
+  static constexpr bool TO_INTEGER = SAME<Activation, Int8>;
+  static constexpr float UNIT = Element::IS_INTEGER ? (TO_INTEGER ? 1 : 512) : TO_INTEGER ? 0.5 : 64;
+  u32 offsets[2];
+
+  NibbleDecoder() = default;
+  explicit NibbleDecoder(u32 zeros) {
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const u32 zero = ZERO_POINT ? __byte_perm(zeros, 0, 0x1111 * row) : each_byte(Element::MIDDLE);
+      offsets[row] = TO_INTEGER ? each_byte(0x80) - zero : each_byte(0x7F) + zero;
+    }
+  }
+
+  u32 operator()(const LaneCodes& codes, int pair) const {
+    const int row = pair % 2;
+    const u32 low = codes.words[pair / 2] >> 4 * row, high = codes.words[pair / 2] << 4 * (1 - row);
+    if (Element::IS_INTEGER && TO_INTEGER) return (low & each_byte(0x0F)) + offsets[row] ^ each_byte(0x80);
+    if (Element::IS_INTEGER) {  // 127 - value is one short of a negative value's byte, and the complement of any other's.
+      const u32 flipped = offsets[row] - (low & each_byte(0x0F)), negative = spread_signs(flipped);
+      return add_one_where(flipped ^ ~negative & each_byte(0x7F), negative);
+    }
+    if (!TO_INTEGER) return mask_and_set(high, each_byte(0x80), high >> 2 & each_byte(0x1C));
+    const u32 fields = low & each_byte(7), negative = spread_signs(high);
+    const u32 doubled = __byte_perm(0x03020100, 0x0C080604, __byte_perm(fields | fields >> 4, 0, 0x20));
+    return add_one_where(doubled ^ negative & each_byte(0x7F), negative) ^ negative & each_byte(0x80);
+  }
+};
+
+// Swizzled bytes are their own fragments.
+struct ByteDecoder {
+  static constexpr float UNIT = 1;
+
+  ByteDecoder() = default;
+  explicit ByteDecoder(u32) {}
+  u32 operator()(const LaneCodes& codes, int pair) const { return codes.words[pair]; }
+};
+
+using HalfDecoder = Either<packed::WIDE, WideDecoder, Either<Element::IS_INTEGER, IntegerDecoder, FloatDecoder>>;
+using CodeDecoder = Either<packed::SWIZZLED, ByteDecoder, Either<EIGHT_BIT, NibbleDecoder, HalfDecoder>>;
 
 // Gives (code - zero) * scale, rounded once to Half, in units of UNIT.
 struct WeightDecoder {
@@ -176,3 +225,13 @@ struct BlockFloatDecoder {
     return Half::mul(FloatDecoder::biased(codes, pair), spread_half(multipliers, pair % 2));
   }
 };
+
+// For kernels that round no weight. Where scaling the codes first is not exact, a group's sum is scaled afterwards.
+constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES && SAME<Activation, BFloat16>, SCALED_AFTER = packed::GROUPED && !SCALED_FIRST;
+using ExactDecoder = Either<SCALED_FIRST, BlockFloatDecoder, CodeDecoder>;
+
+// A decoder learns of its rows once, and then of each group.
+inline void load_row(CodeDecoder& decode, u32 zeros) { decode = CodeDecoder(zeros); }
+template <class Scaling> void load_row(Scaling&, u32) {}
+inline void load_group(CodeDecoder& decode, ScalePair, u32 zeros) { decode = CodeDecoder(zeros); }
+template <class Scaling> void load_group(Scaling& decode, ScalePair scales, u32 zeros) { decode = Scaling(scales, zeros); }

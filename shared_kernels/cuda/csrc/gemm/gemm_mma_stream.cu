@@ -1,6 +1,6 @@
 // y = x @ W^T on mma.sync, for sm_80 and up. It is built for few tokens, where the only job is to keep
 // memory streaming. A block walks down the rows; its warps split K, each with its own ring of copies.
-#include "gemm/decode.cuh"
+#include "gemm/mma.cuh"
 #include "gemm/outputs.cuh"
 using namespace packed;
 
@@ -11,7 +11,7 @@ constexpr int ROWS = TILES * TILE_ROWS;
 constexpr int OCTETS = ceil_div(TOKENS, 8);  // one mma takes eight tokens
 constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
 constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
-constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES && SAME<Activation, BFloat16>;
+constexpr bool UNSCALED_SUMS = SCALED_FIRST && !X_BLOCK_COLUMNS;
 constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
 static_assert(SLAB_TILES % TILES == 0);
 
@@ -72,16 +72,10 @@ struct Activations {
   Activations() = default;
 };
 
-inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." QL_OPERAND "." QL_OPERAND
-      ".f32 "
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 // Codes enter the tensor cores unscaled, and each group's sum is scaled in FP32, unless
 // scaling them first is exact and free.
-inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeDecoder (&decode)[TILES], int lane) {
+inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeDecoder (&decode)[TILES], const float (&x_scales)[OCTETS][2],
+                     int lane) {
   LaneCodes codes[TILES];
 #pragma unroll
   for (int t = 0; t < TILES; t++) codes[t].load(stage.codes + t * TILE_BYTES, lane);
@@ -118,18 +112,18 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeD
 #pragma unroll
           for (int i = WEIGHT_TERMS * TERMS - 1; i >= 0; i--) {
             const u32* right = x[o].terms[i % TERMS] + f % 2 * 2;
-            if (i / TERMS + i % TERMS < TERMS) mma((SCALED_FIRST ? total : i ? small : sum)[t][o], fragment[i / TERMS], right[0], right[1]);
+            if (i / TERMS + i % TERMS < TERMS) mma((UNSCALED_SUMS ? total : i ? small : sum)[t][o], fragment[i / TERMS], right);
           }
       }
     }
-    if (SCALED_FIRST) continue;
+    if (UNSCALED_SUMS) continue;
 #pragma unroll
     for (int t = 0; t < TILES; t++) {
       const ScalePair scales = stage.scales[group][t * 8 + lane / 4];
 #pragma unroll
       for (int i = 0; i < OCTETS * 4; i++) {
         if (TERMS > 1) sum[t][i / 4][i % 4] += small[t][i / 4][i % 4];
-        total[t][i / 4][i % 4] += sum[t][i / 4][i % 4] * (GROUPED ? scales[i % 4 / 2] : 1.0f);
+        total[t][i / 4][i % 4] += sum[t][i / 4][i % 4] * ((SCALED_AFTER ? scales[i % 4 / 2] : 1) * x_scales[i / 4][i % 2]);
       }
     }
   }
@@ -208,6 +202,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
     const int pair = threadIdx.x % (ROWS / 2), first_token = threadIdx.x / (ROWS / 2);
     Outputs output;
     if (first_token < TOKENS) output = Outputs(batch, first_row + 2 * pair);
+    float token_scale = batch.token_scale(first_token % TOKENS);
     CodeDecoder decode[TILES];
 #pragma unroll
     for (int t = 0; t < TILES; t++) decode[t] = CodeDecoder(batch.row_zeros(first_row + t * TILE_ROWS + lane / 4 * 2));
@@ -215,8 +210,14 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
     float total[TILES][OCTETS][4] = {};
 #pragma unroll 1
     for (int step = warp; step < problem.weights.steps(); step += WARPS) {
+      float x_scales[OCTETS][2];
+#pragma unroll
+      for (int i = 0; i < 2 * OCTETS; i++) {
+        const int token = (i / 2 * 8 + lane % 4 * 2 + i % 2) % TOKENS;
+        x_scales[i / 2][i % 2] = X_BLOCK_COLUMNS ? XScale::decode(problem.x_scale(batch.source(token), step)) : 1;
+      }
       wait_for_copies<DEPTH - 1>();
-      multiply(total, stages[slot], decode, lane);
+      multiply(total, stages[slot], decode, x_scales, lane);
       __syncwarp();
       if (!fetch.done()) {
         fetch.weights(stages[slot]);
@@ -239,7 +240,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
       float2 sum = {};
 #pragma unroll
       for (const auto& sums : shared.sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
-      output.store(problem, batch.slot(token), {sum.x, sum.y}, SCALED_FIRST ? BlockFloatDecoder::UNIT : CodeDecoder::UNIT);
+      if (token != first_token) token_scale = batch.token_scale(token);
+      output.store(problem, batch.slot(token), {sum.x, sum.y}, token_scale * ExactDecoder::UNIT);
     }
   }
 }

@@ -39,12 +39,10 @@ struct RowTerms {
   RowTerms(const Batch& batch, int row) {
     // The prepack pads its rows, so these need no check once they are inside it.
     const int inside = row < batch.weights.n ? row : 0;
-    if (packed::ROW_SCALE) scales = reinterpret_cast<const float2&>(batch.weights.row_scales()[inside]);
+    scales = batch.weights.scales_of_rows(inside);
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-      if (packed::ROW_NAN && batch.weights.row_bytes()[inside + i]) (i ? scales.y : scales.x) = Float32::decode(Float32::NOT_A_NUMBER);
+    for (int i = 0; i < 2; i++)
       if (batch.bias && (ROW_MULTIPLE > 1 || inside + i < batch.weights.n)) biases[i] = batch.bias[batch.weights.plain_row(inside + i)];
-    }
   }
 
   // Both scales, then both biases.

@@ -8,6 +8,10 @@ using Output = QL_Output;
 constexpr int TOKENS = QL_TOKENS, SHARED_BYTES = QL_SHARED_BYTES;  // Both are a block's.
 constexpr bool MAPPED = QL_MAPPED, FACTORS = QL_FACTORS;           // These and FANOUT are as in mapping.py's MappedGemm.
 constexpr int FANOUT = QL_FANOUT;
+// Quantized x has scales, whether it comes as codes or as their values in 16 bits.
+using XScale = QL_XScale;
+constexpr bool X_SCALED = QL_X_SCALED;
+constexpr int X_BLOCK_ROWS = QL_X_BLOCK_ROWS, X_BLOCK_COLUMNS = QL_X_BLOCK_COLUMNS;
 
 // As mapping.py describes it.
 struct Mapping {
@@ -25,12 +29,17 @@ struct Problem {
   const Output::Bits* bias;  // may be null
   Output::Bits* y;
   i64 x_stride;
-  const u8* x_scales;  // of quantized activations, by columns
+  const XScale::Bits* x_scales;  // by columns
   int x_scales_stride, tokens;
   Mapping mapping;
 
   // A mapping comes from the previous kernel, so these wait for it.
   int batches() const { return MAPPED ? mapping.experts[0] * (mapping.width / TOKENS) : ceil_div(tokens, TOKENS); }
+
+  // Any scale will do for a gap.
+  XScale::Bits x_scale(int source, int step = 0) const {
+    return x_scales[i64(step) * x_scales_stride + (X_BLOCK_ROWS ? max(source, 0) : 0)];
+  }
 };
 
 // TOKENS neighbouring tokens, or slots of one expert.
@@ -59,9 +68,8 @@ struct Batch {
     return MAPPED ? (row < 0 ? -1 : u32(row) / FANOUT) : row < problem.tokens ? row : -1;
   }
 
-  // The zero points of rows `row` and `row + 1`, where they span the row.
-  u32 row_zeros(int row) const {
-    if (!ZERO_POINT || packed::GROUPED || row >= weights.n) return 0;
-    return *reinterpret_cast<const u16*>(weights.row_bytes() + row);
-  }
+  // x's scale, where one spans the token.
+  float token_scale(int token) const { return X_SCALED && !X_BLOCK_COLUMNS ? XScale::decode(problem.x_scale(source(token))) : 1; }
+
+  u32 row_zeros(int row) const { return row < weights.n ? weights.zeros_of_rows(row) : 0; }
 };

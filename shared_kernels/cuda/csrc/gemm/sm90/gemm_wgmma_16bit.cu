@@ -3,18 +3,11 @@
 #include "gemm/sm90/pipeline.cuh"
 
 constexpr int BURST = QL_BURST;  // The fragments that are decoded for one group of wgmma.
+static_assert(!X_BLOCK_COLUMNS);
 
 // Scales that span a row wait for the epilogue.
 using GroupDecoder = Either<BlockFloatDecoder::SERVES, BlockFloatDecoder, WeightDecoder>;
 using Decoder = Either<GROUPED, GroupDecoder, CodeDecoder>;
-
-inline void load_group(CodeDecoder&, const u8*, int) {}
-inline void load_group(GroupDecoder& decode, const u8* record, int pair) {
-  decode = GroupDecoder(reinterpret_cast<const ScalePair*>(record + SCALES_AT)[pair],
-                        ZERO_POINT ? reinterpret_cast<const u16*>(record + ZEROS_AT)[pair] : 0);
-}
-inline void load_row(CodeDecoder& decode, const Batch& batch, int row) { decode = CodeDecoder(batch.row_zeros(row)); }
-inline void load_row(GroupDecoder&, const Batch&, int) {}
 
 template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
   float sums[TILES][WIDTH / 2] = {};
@@ -23,7 +16,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
 #pragma unroll
   for (int t = 0; t < TILES; t++) {
     outputs[t] = Outputs(tile.batch, consumer.row(tile, t));
-    load_row(decode[t], tile.batch, consumer.row(tile, t));
+    load_row(decode[t], tile.batch.row_zeros(consumer.row(tile, t)));
     pin(sums[t]);
   }
 
@@ -46,7 +39,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
         const int f = burst + i / TILES, t = i % TILES;
         // Wide codes are their own fragments: loaded any earlier, they would land under a running wgmma.
         if (WIDE) codes[t].load(consumer.codes(t), consumer.lane, f * VECTORS / FRAGMENTS, VECTORS / FRAGMENTS);
-        if (f * 16 % GROUP == 0) load_group(decode[t], consumer.record(t), f * 16 / GROUP * (SLAB_ROWS / 2) + consumer.pair_in_slab(t));
+        if (GROUPED && f * 16 % GROUP == 0) load_group(decode[t], consumer.scales(t, f * 16 / GROUP), consumer.zeros(t, f * 16 / GROUP));
 #pragma unroll
         for (int pair = 0; pair < 4; pair++) fragments[i][pair] = decode[t](codes[t], 4 * f + pair);
         pin(fragments[i]);
@@ -54,8 +47,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
       wgmma_begin();
 #pragma unroll
       for (int i = 0; i < BURST * TILES; i++) {
-        const int column = (burst + i / TILES) * 16;
-        wgmma(sums[i % TILES], fragments[i], x.from(column / BOX * sizeof(consumer.shared.ring.x[0][0]) + column % BOX * 2), true);
+        wgmma(sums[i % TILES], fragments[i], x.from(x_offset((burst + i / TILES) * 16)), true);
       }
       wgmma_commit();
       wgmma_wait<1>();
@@ -67,6 +59,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
 #pragma unroll
   for (int t = 0; t < TILES; t++) pin(sums[t]);
   consumer.release(previous_stage, previous_stage >= 0);
+  consumer.scale_tokens(tile.batch, sums);
   consumer.finish(tile.batch, sums, outputs, Decoder::UNIT);
 }
 

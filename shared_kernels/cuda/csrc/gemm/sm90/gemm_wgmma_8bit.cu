@@ -4,19 +4,11 @@ static_assert(TILES == 1 && GROUPS <= 1);
 
 // Integer sums are exact, so they run to the end.
 constexpr bool EXACT = Element::IS_INTEGER;
-using Partial = Either<EXACT, u32, float>;
-inline float value_of(float partial) { return partial; }
-inline float value_of(u32 partial) { return int(partial); }
-
-// The scales of a thread's two tokens in one octet.
-struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
-  XScale::Bits bits[2];
-  float operator[](int token) const { return XScale::decode(bits[token]); }
-};
+using Partial = Either<EXACT, int, float>;
 
 template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
   const Outputs outputs[] = {{tile.batch, consumer.row(tile, 0)}};
-  const float tensor_scale = X_BLOCK_ROWS ? 1 : *reinterpret_cast<const float*>(consumer.problem.x_scales);
+  const float tensor_scale = X_BLOCK_ROWS ? 1 : tile.batch.token_scale(0);
   float sums[1][WIDTH / 2] = {};
   Partial partial[WIDTH / 2] = {};
   const int slab = consumer.first_tile / SLAB_TILES;
@@ -48,7 +40,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
         const TokenScales tokens = x_scales[4 * octet];
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          sums[0][4 * octet + i] += value_of(partial[4 * octet + i]) * (scale[i / 2] * (X_BLOCK_COLUMNS ? tokens[i % 2] : 1));
+          sums[0][4 * octet + i] += float(partial[4 * octet + i]) * (scale[i / 2] * (X_BLOCK_COLUMNS ? tokens[i % 2] : 1));
       }
     }
     if (X_BLOCK_ROWS && !X_BLOCK_COLUMNS && last) {

@@ -100,9 +100,9 @@ template <int COUNT> void pin(float (&values)[COUNT]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
-template <int COUNT> void pin(u32 (&values)[COUNT]) {
+template <class Integer, int COUNT> void pin(Integer (&values)[COUNT]) {
 #pragma unroll
-  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (Integer& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 template <int COUNT> void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -44,6 +44,12 @@ template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES
     if (const int octet = first + i % SHARE * SPLIT; octet < OCTETS) store(i / SHARE, octet, totals[i / SHARE][i % SHARE]);
 }
 
+// The scales of a thread's two tokens in one octet.
+struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
+  XScale::Bits bits[2];
+  float operator[](int token) const { return XScale::decode(bits[token]); }
+};
+
 // One consumer thread, and where its tiles lie.
 struct Consumer {
   const Problem& problem;
@@ -54,6 +60,12 @@ struct Consumer {
   const u8* record(int t) const { return shared.ring.records[at.stage][(first_tile + t) / SLAB_TILES]; }
   const u8* codes(int t) const { return record(t) + (first_tile + t) % SLAB_TILES * TILE_BYTES; }
   int pair_in_slab(int t) const { return (first_tile + t) % SLAB_TILES * 8 + lane / 4; }
+  ScalePair scales(int t, int group) const {
+    return reinterpret_cast<const ScalePair*>(record(t) + SCALES_AT)[group * 32 + pair_in_slab(t)];
+  }
+  u32 zeros(int t, int group) const {
+    return ZERO_POINT ? reinterpret_cast<const u16*>(record(t) + ZEROS_AT)[group * 32 + pair_in_slab(t)] : 0;
+  }
   int row(const Tile& tile, int t) const { return tile.first_slab * SLAB_ROWS + (first_tile + t) * TILE_ROWS + lane / 4 * 2; }
 
   void acquire() const { shared.full[at.stage].wait(at.phase); }
@@ -81,6 +93,15 @@ struct Consumer {
   }
   void pass_over(const Tile& tile) {
     for (int step = tile.first_step; step < tile.end_step; step++, at.advance()) acquire(), release(at.stage);
+  }
+
+  template <int SUMS> void scale_tokens(const Batch& batch, float (&sums)[TILES][SUMS]) const {
+#pragma unroll
+    for (int i = 0; X_SCALED && !X_BLOCK_COLUMNS && i < SUMS / 2; i++) {
+      const float scale = batch.token_scale(i / 2 * 8 + lane % 4 * 2 + i % 2);
+#pragma unroll
+      for (auto& tile : sums) tile[i / 2 * 4 + i % 2] *= scale, tile[i / 2 * 4 + i % 2 + 2] *= scale;
+    }
   }
 
   // The sums are in units of `unit`.

@@ -9,7 +9,7 @@ struct Producer {
   static constexpr int WEIGHT_WARPS = 2, SCALE_WARP = 2, X_WARP = 3;
   static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1);  // that fill a stage
   static constexpr int SCALE = sizeof(XScale::Bits), ITEM = sizeof(Activation::Bits);
-  static constexpr bool TOKEN_SCALES = EIGHT_BIT && X_BLOCK_ROWS && (X_BLOCK_COLUMNS || !TOKENS_A);
+  static constexpr bool TOKEN_SCALES = X_BLOCK_COLUMNS || (SWIZZLED && X_BLOCK_ROWS && !TOKENS_A);
   static constexpr bool READ_ONCE = TOKENS <= 32;  // A narrow tile is nearly always the only one across.
 
   const Problem& problem;
@@ -46,8 +46,8 @@ struct Producer {
 
   // A scale that spans the token is used once, at the end.
   static bool needs_scales(const Tile& tile, int step) { return TOKEN_SCALES && (X_BLOCK_COLUMNS || step + 1 == tile.end_step); }
-  const u8* x_scales(int step, int token) const {
-    return problem.x_scales + ((X_BLOCK_COLUMNS ? i64(step) * problem.x_scales_stride : 0) + token) * SCALE;
+  const XScale::Bits* x_scales(int step, int token) const {
+    return problem.x_scales + (X_BLOCK_COLUMNS ? i64(step) * problem.x_scales_stride : 0) + token;
   }
 
   void fetch_weights(const Tile& tile, int step) {

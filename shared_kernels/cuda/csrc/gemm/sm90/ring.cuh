@@ -8,9 +8,6 @@ constexpr int STAGES = QL_STAGES;
 constexpr int SPLIT = QL_SPLIT;          // The blocks of a cluster that split K.
 constexpr int MULTICAST = QL_MULTICAST;  // 2 for a pair of blocks with the same B operand, of which each fetches half for both.
 constexpr bool TOKENS_A = QL_TOKENS_A;   // Tokens are wgmma's A operand, and not the weights.
-// The scales of quantized x.
-using XScale = QL_XScale;
-constexpr int X_BLOCK_ROWS = QL_X_BLOCK_ROWS, X_BLOCK_COLUMNS = QL_X_BLOCK_COLUMNS;
 
 constexpr int SLABS = CONSUMERS * TILES, ROWS = SLABS * SLAB_ROWS;
 constexpr int CONSUMER_THREADS = CONSUMERS * 128, THREADS = CONSUMER_THREADS + 128;
@@ -28,13 +25,13 @@ inline int multicast_rank() { return blockIdx.x % MULTICAST; }
 inline int split_rank() { return blockIdx.x % SPLIT; }
 
 // Codes that wgmma reads in place must follow each other, so their scales are copied apart.
-constexpr int HEAD_BYTES = EIGHT_BIT ? SCALES_AT : RECORD_BYTES, TAIL_BYTES = RECORD_BYTES - HEAD_BYTES;
+constexpr int HEAD_BYTES = SWIZZLED ? SCALES_AT : RECORD_BYTES, TAIL_BYTES = RECORD_BYTES - HEAD_BYTES;
 
 struct Ring {
   Activation::Bits x[STAGES][STEP / BOX][TOKENS][BOX];
   u8 records[STAGES][SLABS][HEAD_BYTES];
   u8 tails[STAGES][SLABS][TAIL_BYTES ? TAIL_BYTES : 16];
-  XScale::Bits x_scales[STAGES][EIGHT_BIT ? TOKENS : 1];
+  XScale::Bits x_scales[STAGES][X_SCALED ? TOKENS : 1];
 };
 struct Shared {
   union {
@@ -45,6 +42,9 @@ struct Shared {
   float4 row_terms[CONSUMERS][TOKENS_A ? ROWS / 2 : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Where a column lies in a stage of x, in bytes.
+constexpr int x_offset(int column) { return column / BOX * TOKENS * 128 + column % BOX * sizeof(Activation::Bits); }
 
 struct Cursor {
   int stage = 0, phase = 0;

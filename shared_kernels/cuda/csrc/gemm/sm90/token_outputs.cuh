@@ -54,10 +54,8 @@ struct Epilogue {
 
   Epilogue(const Consumer& consumer, const Tile& tile)
       : first_row(tile.first_slab * SLAB_ROWS), my_rows(tile.batch, first_row + threadIdx.x % PAIRS * 2) {
-    const auto* scales = reinterpret_cast<const XScale::Bits*>(consumer.problem.x_scales);
 #pragma unroll
-    for (int i = 0; i < 2; i++)
-      units[i] = X_BLOCK_COLUMNS ? 1 : XScale::decode(scales[X_BLOCK_ROWS ? max(tile.batch.source(first_token(consumer) + 8 * i), 0) : 0]);
+    for (int i = 0; i < 2; i++) units[i] = tile.batch.token_scale(first_token(consumer) + 8 * i);
   }
 
   void store(const Consumer& consumer, const Batch& batch, const Sums (&sums)[TILES]) const {

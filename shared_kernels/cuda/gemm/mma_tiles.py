@@ -1,0 +1,101 @@
+"""The mma.sync kernel for more than a few tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Self
+
+from shared_kernels.cuda.compiler import Program
+from shared_kernels.cuda.gemm.kernel import Problem, Tiling
+from shared_kernels.cuda.gemm.mma_stream import streams
+from shared_kernels.cuda.gemm.wgmma import takes_wgmma
+from shared_kernels.cuda.prepack import SLAB_ROWS, TILE_ROWS
+from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.formats import ceil_div, round_up
+from shared_kernels.gpu.driver import Chip
+
+WIDTHS = 8, 16, 32, 64, 128
+# A warp's tiles, the warps down a block's rows, and those along K.
+_SHAPES = (
+    (1, 1, 8),
+    (2, 1, 8),
+    (3, 1, 8),
+    (2, 2, 4),
+    (3, 2, 4),
+    (2, 4, 2),
+    (4, 2, 4),
+    (3, 4, 2),
+    (4, 4, 2),
+    (2, 8, 1),
+)
+_BAND_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class MmaTiles(Tiling):
+    source = "gemm/gemm_mma_tiles.cu"
+    tiles: int
+    row_warps: int
+    k_warps: int
+    steps: int
+    stages: int
+    resident: int = 1
+
+    @classmethod
+    def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        if streams(problem, tokens) or takes_wgmma(chip, problem, tokens):
+            return
+        step_slices = problem.layout.step * ITEM_BYTES[problem.dtype] // 128
+        for across, (tiles, row_warps, k_warps) in product([width] if width else WIDTHS, _SHAPES):
+            tiling = cls(across, tiles, row_warps, k_warps, ceil_div(k_warps, step_slices), 0)
+            tiling = tiling.filling(problem, chip.shared_bytes)
+            if (
+                across * tiles <= 256
+                and tiling.stages >= 2
+                and tiling.shared_bytes(problem) <= chip.shared_bytes
+            ):
+                yield tiling
+
+    def filling(self, problem: Problem, shared_bytes: int) -> Self:
+        """With as many stages as fit."""
+        return replace(
+            self, stages=min((shared_bytes - self._x_scale_bytes) // self._stage_bytes(problem), 8)
+        )
+
+    def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
+        blocks = ceil_div(problem.n, self.rows) * ceil_div(tokens, self.tokens)
+        fragments = self.rows * self.steps * problem.layout.step * ITEM_BYTES[problem.dtype] / 512
+        cycles = max(fragments * (self.tokens / 5 + 2), self._stage_bytes(problem) / 40) + 100
+        compute = ceil_div(blocks, chip.multiprocessors) * (
+            ceil_div(problem.steps, self.steps) * cycles + 2000
+        )
+        return compute / 1755
+
+    def grid(self, chip: Chip, problem: Problem, tokens: int) -> tuple[int, int]:
+        down = ceil_div(problem.n, self.rows)
+        bands = ceil_div(down, _BAND_ROWS // self.rows)
+        return ceil_div(tokens, self.tokens) * ceil_div(down, bands), bands
+
+    def shared_bytes(self, problem: Problem) -> int:
+        partial_sums = (self.k_warps - 1) * self.rows * self.tokens * 4
+        return max(self.stages * self._stage_bytes(problem), partial_sums) + self._x_scale_bytes
+
+    def _stage_bytes(self, problem: Problem) -> int:
+        layout = problem.layout
+        weights = self.rows * (layout.record_bytes // SLAB_ROWS + (not layout.groups))
+        return round_up(self.steps * (weights + self.tokens * layout.step * ITEM_BYTES[problem.dtype]), 128)
+
+    @property
+    def _x_scale_bytes(self) -> int:
+        return round_up(8 * self.steps * self.tokens, 128)
+
+    @property
+    def rows(self) -> int:
+        return self.tiles * self.row_warps * TILE_ROWS
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.k_warps
+
+    def program(self, problem: Problem) -> Program:
+        return super().program(problem).given(MMA=problem.mma)
