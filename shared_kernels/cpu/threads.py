@@ -7,8 +7,9 @@ with concurrent callers, after a fork, and beside a framework's own OpenMP.
 import ctypes
 import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numba
@@ -43,9 +44,41 @@ class _Workspace(threading.local):
 
     def scratch(self, floats: int) -> int:
         if floats > self.floats:
+            self.floats = 0  # in case of an interrupt, since the old memory is about to go
             self.memory = np.zeros(floats + _CACHE_LINE, np.float32)
-            self.floats, self.address = floats, (self.memory.ctypes.data | _CACHE_LINE - 1) + 1
+            self.address = (self.memory.ctypes.data | _CACHE_LINE - 1) + 1
+            self.floats = floats
         return self.address
+
+
+class _Helpers:
+    """Threads that take up offers of work. An interrupt can leave an executor's locks held, but not these.
+
+    An offer comes with a lock, which a helper holds while it works. So a caller that takes the lock
+    has either waited for the helper or withdrawn the offer.
+    """
+
+    def __init__(self) -> None:
+        self._offers: SimpleQueue[tuple[Callable[[], None], threading.RLock]] = SimpleQueue()
+        self._started = 0
+
+    def offer(self, work: Callable[[], None], locks: "list[threading.RLock]") -> None:
+        with suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
+            while self._started < len(locks):
+                threading.Thread(target=self._serve, name="qlayers", daemon=True).start()
+                self._started += 1
+        for lock in locks[: self._started]:
+            self._offers.put((work, lock))
+
+    def _serve(self) -> None:
+        while True:
+            work, lock = self._offers.get()
+            if lock.acquire(blocking=False):
+                try:
+                    with suppress(MemoryError):  # With no scratch it claims no task, and the others do all.
+                        work()
+                finally:
+                    lock.release()
 
 
 def _default_count() -> int:
@@ -56,22 +89,19 @@ def _default_count() -> int:
 
 def set_num_threads(count: int) -> None:
     """Limit the threads of one call, the caller's included. Results do not depend on it."""
-    global _count, _pool
+    global _count
     if count < 1:
         raise ValueError(f"expected at least 1 thread, got {count}")
-    _count, _pool = count, ThreadPoolExecutor(max(count - 1, 1), "qlayers")
+    _count = count
 
 
 def get_num_threads() -> int:
     return _count
 
 
-_count: int
-_pool: ThreadPoolExecutor
-_workspace = _Workspace()
-set_num_threads(_default_count())
-if hasattr(os, "register_at_fork"):  # A child inherits the pool but not its threads.
-    os.register_at_fork(after_in_child=lambda: set_num_threads(_count))
+_count, _helpers, _workspace = _default_count(), _Helpers(), _Workspace()
+if hasattr(os, "register_at_fork"):  # A child inherits no threads.
+    os.register_at_fork(after_in_child=lambda: globals().update(_helpers=_Helpers()))
 
 
 def threads_for(work: int) -> int:
@@ -89,12 +119,23 @@ def run(kernel: Kernel, element: Element | None, *arguments: Any, threads: int, 
 
     if threads == 1:
         return work()
-    helpers: list[Future[None]] = []
+    locks = [threading.RLock() for _ in range(threads - 1)]
     try:
-        with suppress(RuntimeError):  # The pool takes no work once the interpreter is exiting.
-            helpers.extend(_pool.submit(work) for _ in range(threads - 1))
+        _helpers.offer(work, locks)
         work()
-    finally:
-        # No task is left for a helper that has not started. The others still use the caller's arrays.
-        for started in [helper for helper in helpers if not helper.cancel()]:
-            started.result()
+        _take(locks)
+    except BaseException:
+        # Helpers may still be using the caller's arrays, so not even a further Ctrl-C ends the wait.
+        while True:
+            try:
+                _take(locks)
+                break
+            except BaseException:
+                continue
+        raise
+
+
+def _take(locks: "list[threading.RLock]") -> None:
+    """They are re-entrant, so this can start again wherever it was interrupted."""
+    for lock in locks:
+        lock.acquire()
