@@ -10,8 +10,11 @@ Kernels pass helpers `np.int64(0)` because a bare literal would compile another 
 
 import hashlib
 import operator
+import pickle
+import sys
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -20,11 +23,13 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
+from numba.core.serialize import dumps
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import NativeValue, lower_builtin, models, register_model, unbox
 
-from shared_kernels import formats
+from shared_kernels import checked_files, formats
 from shared_kernels.cpu.simd import BUILDER, F32, I64, Pointer, Value
+from shared_kernels.forking import no_fork
 from shared_kernels.formats import Element
 
 _njit: Callable[..., Any] = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
@@ -33,7 +38,7 @@ _SOURCES = b"".join(
 )
 
 # The triple, the processor and its features, as Numba will compile for them.
-TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
+TRIPLE, _, _features = _MACHINE = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
 
 
@@ -122,6 +127,25 @@ def _numba_type(annotation: Any) -> types.Type:
     return types.BaseTuple.from_types(fields, annotation)
 
 
+class _CacheFile:
+    """Stands in for Numba's index and data files, which it would load and run however damaged.
+
+    Numba also notices edits only to a function's own file. Here all of the sources are in the name.
+    """
+
+    def __init__(self, folder: str, name: str) -> None:
+        machine = repr((numba.__version__, sys.implementation.cache_tag, _MACHINE))
+        self._path = Path(folder, f"{name}.{hashlib.sha256(machine.encode()).hexdigest()[:16]}.nbc")
+
+    def load(self, _: object) -> Any:
+        content = checked_files.read(self._path)
+        return content and pickle.loads(content)
+
+    def save(self, _: object, compiled: Any) -> None:
+        with suppress(OSError):  # A full disk only means compiling again.
+            checked_files.write(self._path, dumps(compiled))
+
+
 class Kernel:
     """A function of an element, then of ints, float32s and named tuples of them, as annotated.
 
@@ -130,17 +154,24 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self.compiled = cache(self._compile)
+        self._entry_points: dict[Element | None, Callable[..., None]] = {}
         self.dispatchers: list[Any] = []  # They own the machine code.
 
+    def compiled(self, element: Element | None) -> Callable[..., None]:
+        if entry_point := self._entry_points.get(element):
+            return entry_point
+        with no_fork:
+            if element not in self._entry_points:
+                self._entry_points[element] = self._compile(element)
+        return self._entry_points[element]
+
     def _compile(self, element: Element | None) -> Callable[..., None]:
-        # Numba's cache notices edits only to the function's own file, and processes that add to one
-        # index at once can swap entries. A name for each version and element avoids both.
         digest = hashlib.sha256(_SOURCES + repr(element).encode()).hexdigest()[:16]
         function = FunctionType(self._function.__code__, self._function.__globals__)
         function.__qualname__ = f"{function.__name__}_{digest}"
         try:
             dispatcher = _njit(function, nogil=True, cache=True)
+            dispatcher._cache._cache_file = _CacheFile(dispatcher.stats.cache_path, function.__qualname__)
         except RuntimeError:  # No folder is writable.
             dispatcher = _njit(function, nogil=True)
         self.dispatchers.append(dispatcher)

@@ -1,20 +1,17 @@
-"""Compiled kernels on disk.
-
-Entries appear by an atomic rename and start with their own checksum, so processes can share the
-folder without locks and a damaged entry is simply compiled again.
-"""
+"""Compiled GPU kernels on disk. Processes can share the folder, and a damaged entry is compiled again."""
 
 import hashlib
 import os
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+from shared_kernels import checked_files
+
 _building: dict[str, threading.Lock] = {}
+if hasattr(os, "register_at_fork"):  # A child would wait for builders that it has not inherited.
+    os.register_at_fork(after_in_child=_building.clear)
 
 
 def folder() -> Path:
@@ -32,13 +29,11 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 def _read_or_build(name: str, build: Callable[[], bytes]) -> bytes:
     path = folder() / name
-    with suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_CHECKSUM_BYTES] == _checksum(name, entry[_CHECKSUM_BYTES:]):
-            return entry[_CHECKSUM_BYTES:]
+    if (binary := checked_files.read(path)) is not None:
+        return binary
     binary = build()
     try:
-        _write(path, _checksum(name, binary) + binary)
+        checked_files.write(path, binary)
     except OSError as error:
         warnings.warn(
             f"cannot keep compiled kernels in {path.parent} ({error.strerror}), so every process will "
@@ -46,15 +41,3 @@ def _read_or_build(name: str, build: Callable[[], bytes]) -> bytes:
             stacklevel=1,
         )
     return binary
-
-
-def _checksum(name: str, binary: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + binary).digest()
-
-
-def _write(path: Path, entry: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        staged = Path(staging, path.name)
-        staged.write_bytes(entry)
-        staged.replace(path)

@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
 from shared_kernels import cpu
+from shared_kernels.cpu.jit import Kernel
+from shared_kernels.cpu.threads import Worker, claim, run
 from shared_kernels.formats import Format
 from tests.kernels.test_cpu_decode import NVFP4, WINT4, check_gemm, dequantize, every_format, gemm
 from tests.kernels.test_cpu_quantize import quantize, weights
@@ -115,8 +118,46 @@ def test_a_second_process_loads_from_the_cache_and_imports_no_framework() -> Non
 import sys
 print(len(cpu.matmul._gemv.dispatchers[0].stats.cache_hits), {"torch", "paddle"} & set(sys.modules))
 """
-    python("-c", PRELUDE)
+    check_gemm(WINT4, quantize(WINT4, weights(8, 128)), weights(1, 128))
     assert python("-c", PRELUDE + script) == "1 set()\n"
+
+
+def _mark(_: None, address: int, worker: Worker) -> None:
+    claim(address)
+
+
+def loads_from_the_cache() -> bool:
+    """Runs a kernel as a new process would."""
+    kernel, marks = Kernel(_mark), np.zeros(1, np.int64)
+    run(kernel, None, marks.ctypes.data, threads=1, scratch=0)
+    assert marks[0] == 1
+    return bool(kernel.dispatchers[0].stats.cache_hits)
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "cut short": lambda content: content[:-9],
+    "zeroed": lambda content: bytes(len(content)),
+    "machine code": lambda content: content.replace(b"\x7fELF", b"\x7fELG"),  # which still unpickles
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_cache_is_compiled_again(monkeypatch, tmp_path, damage) -> None:
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert not loads_from_the_cache() and loads_from_the_cache()
+    for path in tmp_path.rglob("*.nb?"):
+        path.write_bytes(damage(path.read_bytes()))
+    assert not loads_from_the_cache() and loads_from_the_cache()
+
+
+def test_a_cache_that_can_be_neither_read_nor_written_is_passed_over(monkeypatch, tmp_path) -> None:
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    loads_from_the_cache()
+    for path in list(tmp_path.rglob("*.nb?")):
+        path.unlink()
+        path.mkdir()
+    assert not loads_from_the_cache()
 
 
 def test_a_processor_without_extensions() -> None:
