@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
 
 # The release that the tests run against. On Linux, PyPI's build of it uses an NVIDIA GPU if there is one.
 TORCH := torch==2.13.0
@@ -10,7 +11,13 @@ ifneq ($(shell command -v nvidia-smi),)
 EXTRAS := $(EXTRAS),cuda
 endif
 
-.PHONY: demo test
+# What rests most on the frameworks, NumPy, Numba, safetensors and NVRTC, and needs nothing else.
+SHORT_SUITE := tests/kernels/test_cuda_compile.py tests/kernels/test_cpu_runtime.py tests/kernels/test_dlpack.py \
+	tests/layers/test_state.py tests/layers/test_errors.py tests/layers/test_saved.py \
+	tests/layers/moe/test_forward.py tests/layers/mot/test_layers.py tests/compilers/test_torch_compile.py \
+	tests/checkpoints/test_formats.py tests/checkpoints/test_saving.py tests/test_parity.py
+
+.PHONY: demo test test-oldest
 
 demo: .venv/demo.installed
 	$(BIN)/python docs/examples/demo.py $(ARGS)
@@ -23,6 +30,16 @@ test: .venv/tests.installed
 	$(BIN)/clang-format --dry-run -Werror $(shell find shared_kernels -name '*.cu' -o -name '*.cuh')
 	$(BIN)/mypy
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+
+# The oldest release of each package that setup.cfg allows. UV_TORCH_BACKEND=cpu saves 5 GB.
+test-oldest: $(OLDEST)/installed
+	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -q $(SHORT_SUITE) $(ARGS)
+
+$(OLDEST)/installed: setup.cfg
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install uv pytest
+	$(OLDEST)/bin/uv pip install --python $(OLDEST) --resolution lowest-direct --editable ".[torch,paddle,cuda12]"
+	touch $@
 
 # The stem names an extra in setup.cfg.
 .venv/%.installed: setup.cfg Makefile | $(BIN)/pip

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from functools import cache
+from functools import cache, singledispatch
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the names of the small floats.
@@ -89,8 +89,17 @@ def view(tensor: Any) -> View:
         described = _DLTensorBuffer()
         exchange(tensor, described)
         return _parse(described)
+    return exported_view(tensor)
+
+
+@singledispatch
+def exported_view(tensor: Any) -> View:
+    """For a type without the exchange API. One whose `__dlpack__` refuses too much registers its own way."""
     # -1 asks for no synchronizing: kernels run on the stream that the tensor's framework is using.
-    capsule = tensor.__dlpack__(stream=None if tensor.__dlpack_device__()[0] == CPU else -1)
+    return capsule_view(tensor.__dlpack__(stream=None if tensor.__dlpack_device__()[0] == CPU else -1))
+
+
+def capsule_view(capsule: Any) -> View:
     return _parse(_DLTensorBuffer.from_address(_capsule_pointer(capsule, b"dltensor")))
 
 

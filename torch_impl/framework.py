@@ -132,6 +132,14 @@ def _device(native: torch.device) -> Device:
     return Device("xpu" if find_spec("torch_xmlir") else "gpu", number)
 
 
+@dlpack.exported_view.register
+def _exported_view(tensor: Tensor) -> dlpack.View:
+    """For torch before 2.10, whose `__dlpack__` refuses FP8, a need for gradients and other GPUs' tensors."""
+    exported = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    view = dlpack.capsule_view(torch.to_dlpack(exported))
+    return view._replace(dtype=_DTYPE_NAMES[tensor.dtype], strides=tensor.stride())
+
+
 def _is_traced() -> bool:
     return bool(
         torch._C._get_tracing_state() or (torch._C._len_torch_dispatch_stack() and _is_traced_by_fx())

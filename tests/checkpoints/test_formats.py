@@ -178,7 +178,9 @@ def test_block_fp8_with_ragged_edges(kit, rng, tmp_path, scale_dtype, side, scal
 )
 def test_static_fp8(kit, rng, tmp_path, options):
     codes, scale = fp8_codes(rng, 8, 64), np.array(0.125, np.float32)
-    write(tmp_path, options, under("proj", weight=codes, weight_scale=scale, input_scale=np.array(scale / 2)))
+    write(
+        tmp_path, options, under("proj", weight=codes, weight_scale=scale, input_scale=np.array(1 / 16, "f4"))
+    )
     assert assert_loads(kit, tmp_path, codes.astype(np.float64) / 8).quant_config.input_scale == 0.0625
 
 

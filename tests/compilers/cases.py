@@ -90,7 +90,7 @@ def share_tables(layer, other):
 
 
 def first(result):
-    return result[0] if isinstance(result, tuple | list) else result
+    return result[0] if isinstance(result, (tuple, list)) else result
 
 
 def arrays(kit, result):

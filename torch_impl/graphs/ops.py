@@ -1,5 +1,7 @@
 """What all the ops have in common."""
 
+import inspect
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +16,27 @@ _LIBRARY = torch.library.Library("qlayers", "FRAGMENT")
 
 def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """`torch.library.custom_op` would add its autograd wrapper to every call, wanted or not."""
-    _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))
+    _LIBRARY.define(name + _schema(run))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qlayers::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.qlayers, name).default
+
+
+def _schema(run: Callable[..., Any]) -> str:
+    """torch 2.6 knows lists only by their older spelling."""
+
+    def respelled(parameter: inspect.Parameter) -> inspect.Parameter:
+        if typing.get_origin(parameter.annotation) is not list:
+            return parameter
+        return parameter.replace(annotation=typing.List[typing.get_args(parameter.annotation)])  # type: ignore[misc]  # noqa: UP006
+
+    def prototype() -> None: ...
+
+    signature = inspect.signature(run)
+    vars(prototype)["__signature__"] = signature.replace(
+        parameters=[*map(respelled, signature.parameters.values())]
+    )
+    return torch.library.infer_schema(prototype, mutates_args=())
 
 
 def rows_like(x: Tensor, width: int, dtype: str | None = None) -> Tensor:
