@@ -60,6 +60,7 @@ __all__ = [
     "load_checkpoint",
     "quantize",
     "quantize_model",
+    "record",
     "register_fastdeploy",
     "save_checkpoint",
     "warmup",
@@ -75,5 +76,6 @@ linear = _recordable(linear)
 load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model
+record = _functions.record
 save_checkpoint = _functions.save_checkpoint
 warmup = _functions.warmup

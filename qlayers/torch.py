@@ -48,6 +48,7 @@ __all__ = [
     "load_checkpoint",
     "quantize",
     "quantize_model",
+    "record",
     "save_checkpoint",
     "warmup",
 ]
@@ -61,6 +62,7 @@ linear = _functions.linear
 load_checkpoint = _functions.load_checkpoint
 quantize = _functions.quantize
 quantize_model = _functions.quantize_model
+record = _functions.record
 save_checkpoint = _functions.save_checkpoint
 warmup = _functions.warmup
 

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from qlayers._config.config import ConfigLike
@@ -126,6 +128,34 @@ class Functions(Generic[TensorT, DTypeT]):
         """
         warmup(self._layer_type, model, max_tokens, progress)
         return model
+
+    def record(
+        self,
+        model: object,
+        path: str | os.PathLike[str],
+        *,
+        max_bytes: int = 256 << 20,
+        packed_modules_mapping: Mapping[str, Sequence[str]] | None = None,
+    ) -> AbstractContextManager[None]:
+        """Within `with`, keeps what each of the model's layers takes and gives, for `qlayers compare`.
+
+        It changes no result. The file is written at the end of the block, unless that raises.
+
+        Args:
+            model: Any module of the framework, quantized or float, on any device.
+            path: A safetensors file. An earlier record there is replaced, and any other file is refused.
+            max_bytes: The most that the file may take. To fit, it keeps fewer tokens. Default: 256 MiB.
+            packed_modules_mapping: The names of fused layers' parts, as in `{"w13": ["w1", "w3"]}`.
+                Default: the model's attribute of that name, and the usual names for QKV and gate-up.
+
+        Example:
+            >>> model = ql.quantize_model(nn.Sequential(nn.Linear(256, 64), nn.ReLU()), "wint4")
+            >>> with ql.record(model, "layers.safetensors"):
+            ...     y = model(randn(3, 256))
+        """
+        from qlayers._parity.recording import record
+
+        return record(self._layer_type, model, Path(path).expanduser(), max_bytes, packed_modules_mapping)
 
     def load_checkpoint(
         self,

@@ -23,13 +23,21 @@ _PACKED = {
 }
 
 
+def _asked_for(model: Module, given: PackedModules | None) -> PackedModules:
+    asked = {**(getattr(model, "packed_modules_mapping", None) or {}), **(given or {})}
+    for key, names in asked.items():
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in (key, *names)):
+            raise TypeError(f"packed_modules_mapping[{key!r}] must be a list of names, got {names!r}")
+    return asked
+
+
+def packed_modules(model: Module, given: PackedModules | None) -> PackedModules:
+    return {**_PACKED, **_asked_for(model, given)}
+
+
 class FusedNames:
     def __init__(self, model: Module, given: PackedModules | None, paths: Iterable[str]) -> None:
-        self._asked = {**(getattr(model, "packed_modules_mapping", None) or {}), **(given or {})}
-        for key, names in self._asked.items():
-            if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in (key, *names)):
-                raise TypeError(f"packed_modules_mapping[{key!r}] must be a list of names, got {names!r}")
-        self._paths = set(paths)
+        self._asked, self._paths = _asked_for(model, given), set(paths)
 
     def candidates(self, path: str, ids: Sequence[Any]) -> list[list[str]]:
         """The ways to store a layer with these parts, best first: one path for all parts, or one for each."""

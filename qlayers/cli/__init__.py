@@ -13,12 +13,12 @@ from typing import NoReturn
 from tqdm import tqdm
 
 import qlayers
-from qlayers.cli import bench, doctor, inspect, quantize
+from qlayers.cli import bench, compare, doctor, inspect, quantize
 from qlayers.cli.text import describe_error, one_line
 
 REPORT_VERSION = 1
 # Each has `add_arguments(parser)`, `run(arguments)`, which returns a report, and `render(report)`.
-_COMMANDS = {"quantize": quantize, "inspect": inspect, "doctor": doctor, "bench": bench}
+_COMMANDS = {"quantize": quantize, "inspect": inspect, "compare": compare, "doctor": doctor, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""Recording what a model's layers took and gave, and comparing two such records."""
