@@ -3,7 +3,10 @@
 The layers are in `qlayers.torch` and `qlayers.paddle`. This module needs neither framework.
 """
 
-from qlayers import _moved
+from qlayers import _moved, _shadowing
+
+_shadowing.check("shared_kernels")
+
 from qlayers._api.parity import assert_parity
 from qlayers._config.config import QuantConfig, get_config, register_scheme
 from qlayers._config.platforms import register_method

@@ -2,6 +2,10 @@
 
 import paddle as _paddle
 
+from qlayers import _shadowing
+
+_shadowing.check("paddle_impl")
+
 from paddle_impl.graphs.calls import recordable as _recordable
 from paddle_impl.integrations.fastdeploy.configs import (
     BlockWiseFP8Config,

@@ -4,6 +4,10 @@ import typing as _typing
 
 import torch as _torch
 
+from qlayers import _shadowing
+
+_shadowing.check("torch_impl")
+
 from qlayers import get_config
 from qlayers._api.functional import Functional as _Functional
 from qlayers._api.functions import Functions as _Functions

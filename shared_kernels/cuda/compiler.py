@@ -128,7 +128,7 @@ def _compile(source: str, files: dict[str, str], options: list[str]) -> bytes:
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
-        command, request = [sys.executable, "-c", _WORKER], pickle.dumps((source, files, options))
+        command, request = [sys.executable, "-P", "-c", _WORKER], pickle.dumps((source, files, options))
         with suppress(
             OSError, subprocess.CalledProcessError
         ):  # If the source is at fault, it fails again below.

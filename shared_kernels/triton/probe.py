@@ -37,7 +37,7 @@ def rejection(platform: str, architecture: str) -> str | None:
 
 def _compile_elsewhere(platform: str, architecture: str) -> bytes:
     """In another process, because LLVM may abort on a target that it does not know."""
-    command = [sys.executable, "-m", __name__, platform, architecture]
+    command = [sys.executable, "-P", "-m", __name__, platform, architecture]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     subprocess.run(command, env=environment, capture_output=True, check=True, timeout=_PATIENCE_SECONDS)
     return b""
