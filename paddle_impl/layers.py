@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.framework import PaddleFramework
 from paddle_impl.graphs.calls import recordable
+from paddle_impl.graphs.ops import NOT_SAVED
 from paddle_impl.lazy import PaddleLazy
 from paddle_impl.models import PaddleModels
 from paddle_impl.modes import PaddleModes
@@ -49,6 +50,8 @@ class Frozen(WeightHolder, nn.Layer):
         use_hook: bool = True,
         keep_vars: bool = True,
     ) -> Any:
+        if not paddle.in_dynamic_mode():  # Only `jit.save` asks so, and reading a tensor would then crash.
+            raise NotImplementedError(NOT_SAVED)
         prefix, destination = structured_name_prefix, OrderedDict() if destination is None else destination
         for stem, state in self._states_in(self._weight_state(), "").items():
             if not use_hook:  # This is how `set_state_dict` asks, to find where values go.

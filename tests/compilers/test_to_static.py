@@ -142,3 +142,18 @@ def test_x_may_be_a_parameter_a_constant_or_a_keyword(paddle_cpu, rng):
         gradients.append(queries.grad.clone())
         queries.clear_gradient()
     assert_same(kit, *gradients)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_saving_a_program_is_refused(paddle_cpu, rng, tmp_path):
+    layer, specs = paddle_cpu.layer(random(rng, (N, K)), "wint8"), [paddle.static.InputSpec([None, K])]
+
+    def function(x):
+        return layer(x)
+
+    for saved in (Block(layer), function, paddle.nn.Sequential(layer)):
+        with pytest.raises(NotImplementedError, match="save_checkpoint"):
+            paddle.jit.save(saved, str(tmp_path / "model"), specs)
+    assert not list(tmp_path.iterdir()) and layer(paddle.ones([1, K])).shape == [1, N]
+    paddle.jit.save(floats := paddle.nn.Linear(K, N), str(tmp_path / "model"), specs)
+    assert paddle.allclose(paddle.jit.load(str(tmp_path / "model"))(x := paddle.ones([1, K])), floats(x))
