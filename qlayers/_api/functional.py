@@ -4,6 +4,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Generic, Literal, get_args
 
+from qlayers._api import functional_paddle
 from qlayers._api.functional_codes import dequantize, quantize_rows, quantize_to_columns, quantize_weight
 from qlayers._api.functional_gemm import gemm, weight_only_gemm
 from qlayers._config.schemes import ACTIVATIONS, ELEMENTS, SCHEMES
@@ -427,6 +428,86 @@ class Functional(Generic[TensorT, DTypeT]):
             [4, 64]
         """
         return weight_only_gemm(self._framework, x, b, b_scale, bias)
+
+    def weight_quantize(
+        self, x: TensorT, algo: str = "weight_only_int8", arch: int | None = None, group_size: int = -1
+    ) -> tuple[TensorT, TensorT]:
+        """As `paddle.nn.quant.weight_quantize`: int8 `[N * bits / 8, K]` in its layout, and scales.
+
+        Scales have x's dtype, and shape `[N]` or `[ceil(K / group_size), N]`.
+
+        Args:
+            x: Floats, `[K, N]` in both frameworks.
+            algo: "weight_only_int8", the default, or "weight_only_int4".
+            arch: Whose layout to write, such as 70 or 80. Default: the NVIDIA GPU's, or 80 on a CPU.
+            group_size: Inputs that share a scale: 64, 128, or -1, the default, for all.
+
+        Example:
+            >>> codes, scales = ql.functional.weight_quantize(randn(256, 64), "weight_only_int4")
+            >>> list(codes.shape), list(scales.shape)
+            ([32, 256], [64])
+        """
+        return functional_paddle.weight_quantize(self._framework, x, algo, arch, group_size)
+
+    def weight_dequantize(
+        self,
+        x: TensorT,
+        scale: TensorT,
+        algo: str = "weight_only_int8",
+        out_dtype: DTypeT | str | None = None,
+        group_size: int = -1,
+        *,
+        arch: int | None = None,
+    ) -> TensorT:
+        """As `paddle.nn.quant.weight_dequantize`: the inverse of `weight_quantize`, as floats `[K, N]`.
+
+        Args:
+            x: The codes from `weight_quantize`.
+            scale: Its scales.
+            algo: As it was given. Default: "weight_only_int8".
+            out_dtype: Of the result. Default: that of the scales.
+            group_size: As it was given. Default: -1.
+            arch: As it was given. Default: the NVIDIA GPU's, or 80 on a CPU.
+
+        Example:
+            >>> codes, scales = ql.functional.weight_quantize(randn(256, 64))
+            >>> list(ql.functional.weight_dequantize(codes, scales).shape)
+            [256, 64]
+        """
+        return functional_paddle.weight_dequantize(
+            self._framework, x, scale, algo, out_dtype, group_size, arch
+        )
+
+    def weight_only_linear(
+        self,
+        x: TensorT,
+        weight: TensorT,
+        bias: TensorT | None = None,
+        weight_scale: TensorT | None = None,
+        weight_dtype: DTypeT | str = "int8",
+        arch: int | None = None,
+        group_size: int = -1,
+    ) -> TensorT:
+        """As `paddle.nn.quant.weight_only_linear`: `x @ W + bias`, `[..., N]`, in x's dtype.
+
+        It unpacks the weight on every call. `import_weight` does that once, for `linear` or a `Linear`.
+
+        Args:
+            x: Floats, `[..., K]`. Gradients reach it and the bias.
+            weight: The codes from `weight_quantize`.
+            bias: `[N]`, in x's dtype. Default: none.
+            weight_scale: Its scales, which must be given.
+            weight_dtype: "int8", the default, or "int4".
+            arch: As `weight_quantize` was given. Default: the NVIDIA GPU's, or 80 on a CPU.
+            group_size: As `weight_quantize` was given. Default: -1.
+
+        Example:
+            >>> codes, scales = ql.functional.weight_quantize(randn(256, 64))
+            >>> list(ql.functional.weight_only_linear(randn(4, 256), codes, weight_scale=scales).shape)
+            [4, 64]
+        """
+        operands = x, weight, bias, weight_scale, weight_dtype
+        return functional_paddle.weight_only_linear(self._framework, *operands, arch, group_size)
 
 
 def _fp8_groups(group_size: int) -> Format:

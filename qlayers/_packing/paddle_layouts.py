@@ -14,14 +14,14 @@ LINE_COLUMNS, LINE_BYTES = 64, 128  # from arch 75, a line holds this much of K 
 def pack_weight_only(codes: np.ndarray, bits: int, arch: int) -> np.ndarray:
     """The int8 tensor that `weight_quantize` returns, of shape `[N * bits / 8, K]`."""
     n, k = codes.shape
-    shape, order = _permutation(n, k, bits, arch)
+    shape, order = permutation(n, k, bits, arch)
     stream = unsigned(codes, bits).reshape(shape).transpose(order).reshape(1, -1)
     return pack(stream, bits, "int8").reshape(-1, k)
 
 
 def unpack_weight_only(stored: np.ndarray, bits: int, arch: int) -> np.ndarray:
     n, k = len(stored) * 8 // bits, stored.shape[1]
-    shape, order = _permutation(n, k, bits, arch)
+    shape, order = permutation(n, k, bits, arch)
     stream = unpack(stored, bits).reshape([shape[axis] for axis in order])
     return signed(stream.transpose(np.argsort(order)).reshape(n, k), bits)
 
@@ -55,7 +55,7 @@ def check_sides(n: int, k: int, bits: int, arch: int) -> None:
         )
 
 
-def _permutation(n: int, k: int, bits: int, arch: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def permutation(n: int, k: int, bits: int, arch: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """How `[N, K]` splits into axes, and the order in which those are stored."""
     check_sides(n, k, bits, arch)
     if arch == 70:

@@ -1,0 +1,118 @@
+"""The namesakes of `paddle.nn.quant`'s weight-only functions, on the same tensors."""
+
+import numpy as np
+
+from qlayers._api.functional_codes import check_matrix, result_dtype
+from qlayers._config.config import get_config
+from qlayers._engines.selection import device_target
+from qlayers._framework.arrays import concat, workspace
+from qlayers._framework.host import to_array, to_tensor
+from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor
+from qlayers._packing.paddle_layouts import check_arch, check_sides, pack_weight_only, permutation
+from qlayers._weight.spec import WeightSpec
+from qlayers._weight.weight import QuantizedWeight, build_weight
+from shared_kernels.formats import FLOAT_DTYPES, WHOLE, ceil_div
+
+_USUAL_ARCH = 80
+
+
+def weight_quantize(
+    framework: Framework, x: Tensor, algo: str, arch: int | None, group_size: int
+) -> tuple[Tensor, Tensor]:
+    """Paddle's rule differs from that of our schemes: it leaves out the lowest code, and rounds ties away."""
+    bits = _bits("algo", algo, "weight_only_", group_size)
+    check_tensor(framework, x, "x", FLOAT_DTYPES)
+    _check_filled(x, "x")
+    (k, n), device, top = x.shape, framework.device(x), np.float32(2 ** (bits - 1) - 1)
+    check_sides(n, k, bits, arch := _settled(arch, device))
+    values, group = to_array(framework, x).astype(np.float32), k if group_size == WHOLE else group_size
+    if not np.isfinite(values).all():
+        raise ValueError("x holds NaN or inf, so it cannot be quantized")
+    scales = (np.maximum.reduceat(abs(values), np.arange(0, k, group)) / top).astype(framework.dtype(x))
+    steps = scales.astype(np.float32)[np.arange(k) // group]
+    ratios = np.divide(values, steps, out=np.zeros_like(values), where=steps > 0).astype(np.float64)
+    codes = np.trunc(ratios + np.copysign(0.5, ratios)).clip(-top, top).astype(np.int8)
+    stored = (
+        pack_weight_only(np.ascontiguousarray(codes.T), bits, arch),
+        scales[0] if group_size < 0 else scales,
+    )
+    return to_tensor(framework, stored[0], device), to_tensor(framework, stored[1], device)
+
+
+def weight_dequantize(
+    framework: Framework,
+    x: Tensor,
+    scale: Tensor,
+    algo: str,
+    out_dtype: object,
+    group_size: int,
+    arch: int | None,
+) -> Tensor:
+    bits = _bits("algo", algo, "weight_only_", group_size)
+    weight = _unpacked(framework, {"x": x, "scale": scale}, bits, arch, group_size)
+    values = weight._dequantize(result_dtype(framework, out_dtype, framework.dtype(scale)))
+    return values if framework.transposed else framework.copy(values.T)
+
+
+def weight_only_linear(
+    framework: Framework,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    weight_scale: Tensor | None,
+    weight_dtype: object,
+    arch: int | None,
+    group_size: int,
+) -> Tensor:
+    bits = _bits("weight_dtype", framework.dtype_name(weight_dtype), "", group_size)
+    tensors = {"weight": weight, "weight_scale": weight_scale}
+    return _unpacked(framework, tensors, bits, arch, group_size)._linear(x, bias)
+
+
+def _unpacked(
+    framework: Framework, tensors: dict[str, Tensor], bits: int, arch: int | None, group_size: int
+) -> QuantizedWeight:
+    """On the device, without waiting for it. Nothing is kept, as Paddle can change a tensor unnoticed."""
+    (name, stored), (scale_name, scales) = tensors.items()
+    check_tensor(framework, stored, name, ["int8"])
+    _check_filled(stored, name)
+    n, k, device = stored.shape[0] * 8 // bits, stored.shape[1], framework.device(stored)
+    check_tensor(framework, scales, scale_name, FLOAT_DTYPES, device)
+    check_shape(scales, scale_name, [n] if group_size == WHOLE else [ceil_div(k, group_size), n])
+    shape, order = permutation(n, k, bits, _settled(arch, device))
+    with workspace(framework, stored) as space:
+        fields = space.array(stored).view("uint8").column()
+        if bits == 4:
+            fields = concat([fields & 15, fields >> 4], 1)
+        axes = fields.reshape(*(shape[axis] for axis in order)).tensor.permute(np.argsort(order).tolist())
+        fields = space.array(axes).to("uint8").reshape(n * k * bits // 8, 8 // bits)
+        plain = fields[:, :1] | fields[:, 1:] << 4 if bits == 4 else (fields ^ 128).view("int8")
+        by_row = space.array(scales).reshape(len(scales) if scales.ndim > 1 else 1, n).T
+        dtype = framework.dtype(scales)
+        state = {"weight": plain.reshape(n, k * bits // 8).tensor, "weight_scale": by_row.to(dtype).tensor}
+    return build_weight(
+        WeightSpec(framework, get_config(f"wint{bits}", group_size=group_size), n, k, dtype), state
+    )
+
+
+def _bits(keyword: str, given: str, prefix: str, group_size: int) -> int:
+    if given not in (choices := (f"{prefix}int8", f"{prefix}int4")):
+        raise ValueError(f"{keyword} must be {' or '.join(map(repr, choices))}, got {given!r}")
+    if group_size not in (WHOLE, 64, 128):
+        raise ValueError(f"group_size must be -1, 64 or 128, got {group_size!r}")
+    return int(given[-1])
+
+
+def _settled(arch: int | None, device: Device) -> int:
+    """Only Volta's layout differs from the rest. Other makers' kernels have layouts of their own."""
+    if arch is None and device.platform == "cpu":
+        return _USUAL_ARCH
+    if arch is None and device.platform == "gpu" and (target := device_target(device)).architecture:
+        return min(target.capability, _USUAL_ARCH)
+    return check_arch(arch)
+
+
+def _check_filled(matrix: Tensor, name: str) -> None:
+    check_matrix(matrix, name)
+    if 0 in matrix.shape:
+        raise ValueError(f"{name} must have no empty side, got shape {list(matrix.shape)}")
