@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
+SERVING := .venv/serving/bin/pytest -q --confcutdir tests/serving
 
 # The release that the tests run against. On Linux, PyPI's build of it uses an NVIDIA GPU if there is one.
 TORCH := torch==2.13.0
@@ -17,7 +18,7 @@ SHORT_SUITE := tests/kernels/test_cuda_compile.py tests/kernels/test_cpu_runtime
 	tests/layers/moe/test_forward.py tests/layers/mot/test_layers.py tests/compilers/test_torch_compile.py \
 	tests/checkpoints/test_formats.py tests/checkpoints/test_saving.py tests/test_parity.py
 
-.PHONY: demo test test-oldest
+.PHONY: demo test test-oldest test-serving
 
 demo: .venv/demo.installed
 	$(BIN)/python docs/examples/demo.py $(ARGS)
@@ -39,6 +40,17 @@ $(OLDEST)/installed: setup.cfg
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install uv pytest
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --resolution lowest-direct --editable ".[torch,paddle,cuda12]"
+	touch $@
+
+# FASTDEPLOY names a copy of FastDeploy 2.6's source. It changes Paddle for good, so it gets a process of its
+# own. PaddleFormers pins old packages, so both get an environment of their own.
+test-serving: .venv/serving/installed
+	@test -d "$(FASTDEPLOY)/fastdeploy" || { echo "set FASTDEPLOY to the folder that holds fastdeploy/"; exit 1; }
+	FASTDEPLOY_SOURCE="$(FASTDEPLOY)" $(SERVING) tests/serving/fastdeploy $(ARGS)
+
+.venv/serving/installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --editable ".[serving-tests]"
 	touch $@
 
 # The stem names an extra in setup.cfg.

@@ -26,7 +26,7 @@ def warmup(layer_type: type[LinearMixin], model: Module, max_tokens: int, progre
     check_module(layer_type, model)
     if type(max_tokens) is not int or max_tokens < 1:
         raise ValueError(f"max_tokens must be a positive integer, got {max_tokens!r}")
-    engines = {layer: _engines(layer) for layer in modules_of(layer_type._models, model)}
+    engines = {layer: engines_of(layer) for layer in modules_of(layer_type._models, model)}
     calls = [
         (tokens, partial(_rehearse, layer_type._framework, layer, used[0], tokens))
         for layer, used in engines.items()
@@ -47,7 +47,7 @@ def warmup(layer_type: type[LinearMixin], model: Module, max_tokens: int, progre
     run((call for tokens, call in calls if tokens > _MOST_AT_ONCE), 1, "Calling layers")
 
 
-def _engines(layer: Module) -> list[Engine]:
+def engines_of(layer: Module) -> list[Engine]:
     if isinstance(layer, LifecycleMixin):
         layer._finish_loading()
     weights = layer._weights().values() if isinstance(layer, WeightHolder) else ()

@@ -1,4 +1,7 @@
-"""Small Paddle layers that make FastDeploy's calls in its order, under its class and attribute names."""
+"""Small Paddle layers that make FastDeploy's calls in its order, under its class and attribute names.
+
+They cover its own quantized formats, and faults. `tests/serving` runs the rest in its real source.
+"""
 
 import contextlib
 import re
@@ -120,16 +123,6 @@ class MergedColumnParallelLinear(ColumnParallelLinear):
         self.load_part(parameter, tensor, size, self.rank, size * (loaded_shard_id == "up"))
 
 
-class MergedReplicatedLinear(ReplicatedLinear):
-    def __init__(self, fd, k, sizes, **options):
-        vars(self)["output_sizes"] = sizes
-        super().__init__(fd, k, sum(sizes), **options)
-
-    def weight_loader(self, parameter, tensor, loaded_shard_id):
-        index = ["q_a", "kv_a"].index(loaded_shard_id)
-        self.load_part(parameter, tensor, self.output_sizes[index], 0, index * self.output_sizes[0])
-
-
 class QKVParallelLinear(ColumnParallelLinear):
     num_heads, kv_num_heads, head_dim = 4, 1, 48
 
@@ -168,8 +161,6 @@ class FusedMoE(paddle.nn.Layer):
         vars(self).update(usual | attributes)
         assert fd.quant_config.get_quant_method(self)
         self.quant_method = fd.quant_config.get_quant_method(self)
-        if self.ep_size > 1:
-            self.quant_method.init_ep(self)
         self.gate_correction_bias = None
         self.quant_method.create_weights(
             self,

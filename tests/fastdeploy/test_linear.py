@@ -15,7 +15,6 @@ KINDS = {
     "column": (fd.ColumnParallelLinear, 320, {None: (320, slice(160, None))}),
     "row": (fd.RowParallelLinear, 96, {None: (96, slice(None))}),
     "merged": (fd.MergedColumnParallelLinear, 384, dict.fromkeys(["gate", "up"], (192, slice(96, None)))),
-    "mla": (fd.MergedReplicatedLinear, [160, 32], {"q_a": (160, slice(None)), "kv_a": (32, slice(None))}),
     "qkv": (
         fd.QKVParallelLinear,
         None,
@@ -187,7 +186,6 @@ def test_what_cannot_be_served_is_refused_while_building(kit):
     cases = [
         (Gated, fd.settings(config_for(kit, "wint8", True)), "how Gated divides"),
         (fd.ReplicatedLinear, fd.settings(config_for(kit, "tensor_wise_fp8", True)), "Hadamard"),
-        (fd.ReplicatedLinear, fd.settings(kit.ql.WINT8Config(), dynamic_load_weight=True), "dynamic_load"),
     ]
     for kind, settings, message in cases:
         with pytest.raises(NotImplementedError, match=message):

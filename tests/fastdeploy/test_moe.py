@@ -131,9 +131,7 @@ def test_what_cannot_be_served_is_refused_while_building(kit):
     settings = fd.settings(config_for(kit, "wint8"), ranks=2)
     older = type("FusedMoE", (fd.FusedMoE,), {"__module__": "fastdeploy.model_executor.layers.moe.moe"})
     for kind, attributes, message in [
-        (fd.FusedMoE, {"ep_size": 2}, "expert parallelism"),
-        (fd.FusedMoE, {"activation": "swigluoai"}, "only swiglu"),
-        (fd.FusedMoE, {"with_bias": True}, "without a bias"),
+        (fd.FusedMoE, {"activation": "geglu"}, "not geglu"),
         (older, {}, "all-reduce"),
     ]:
         with pytest.raises(NotImplementedError, match=message):

@@ -6,11 +6,16 @@ from typing import Any, ClassVar, Self
 from paddle import nn
 
 from paddle_impl.integrations.fastdeploy.linear import LinearMethod
+from paddle_impl.integrations.fastdeploy.method import FRAMEWORK
+from paddle_impl.integrations.fastdeploy.models import watch_models
 from paddle_impl.integrations.fastdeploy.moe import MoEMethod
+from paddle_impl.integrations.fastdeploy.patches import CHOICE
 from qlayers._config.config import QuantConfig, get_config
 from qlayers._fastdeploy import layers, settings
+from qlayers._fastdeploy.checkpoint import QuantizedFiles, layer_path
 
 _ALGORITHMS = {"weight_only_int8": "wint8", "weight_only_int4": "wint4"}
+_METHODS: dict[str, type[LinearMethod | MoEMethod]] = {"linear": LinearMethod, "moe": MoEMethod}
 _BY_CHANNEL = -1
 
 
@@ -22,6 +27,8 @@ class Config:
 
     def __init__(self, is_checkpoint_bf16: bool = False) -> None:
         self.is_checkpoint_bf16 = is_checkpoint_bf16
+        self._given: Mapping[str, Any] = {}
+        watch_models()
 
     def name(self) -> str:
         """What FastDeploy's `--quantization` calls it."""
@@ -30,15 +37,27 @@ class Config:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """From a checkpoint's `quantization_config`, to which FastDeploy adds `is_quantized`."""
-        return cls(is_checkpoint_bf16=not config.get("is_quantized", False), **cls._options(config))
+        made = cls(is_checkpoint_bf16=not config.get("is_quantized", False), **cls._options(config))
+        made._given = config
+        return made
 
     def get_quant_method(self, layer: nn.Layer) -> LinearMethod | MoEMethod | None:
         """For the current device. None for a layer that is neither linear nor MoE."""
         if (kind := layers.kind_of(layer)) is None:
             return None
-        quantized = getattr(layer, "is_quantized", False)
-        scheme = self._scheme(layer, not self.is_checkpoint_bf16 if layers.uses_loaders(layer) else quantized)
-        return (MoEMethod if kind == "moe" else LinearMethod)(self, scheme)
+        if kind not in CHOICE.kinds:
+            theirs = CHOICE.their_config(
+                self._name, {**self._given, "is_quantized": not self.is_checkpoint_bf16}
+            )
+            return theirs and theirs.get_quant_method(layer)
+        stored = (
+            not self.is_checkpoint_bf16
+            if layers.uses_loaders(layer)
+            else getattr(layer, "is_quantized", False)
+        )
+        # The trainer's side quantizes floats, and both sides must hold the same scheme.
+        prequantized = stored and not layers.shares_memory(layer.fd_config.load_config)
+        return _METHODS[kind](self, self._scheme(layer, prequantized))
 
     @classmethod
     def _options(cls, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +98,7 @@ class WeightOnlyConfig(Config):
         return {**algo, "group_size": config.get("group_size")}
 
     def _scheme(self, layer: Any, prequantized: bool) -> QuantConfig:
-        size = self.group_size
+        size = _asked_group_size(self, layer)
         if size is None:
             by_channel = layers.kind_of(layer) == "moe" or prequantized
             size = _BY_CHANNEL if by_channel else settings.linear_group_size(layer.weight_shape[0])
@@ -206,6 +225,99 @@ class TensorWiseFP8Config(Config):
                 "which qlayers does not apply; use FastDeploy's own config, or a float checkpoint"
             )
         return super()._scheme(layer, prequantized)
+
+
+class FloatsOnlyConfig(Config):
+    """For float checkpoints. FastDeploy's quantized ones of the same name go to its own config."""
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        theirs = config.get("is_quantized") and CHOICE.their_config(cls._name, dict(config))
+        return theirs or super().from_config(config)
+
+    def _scheme(self, layer: Any, prequantized: bool) -> QuantConfig:
+        if prequantized:
+            raise NotImplementedError(
+                f"qlayers' {self._name} config quantizes float checkpoints. A quantized one needs a "
+                "quantization_config with a quant_method, and its safetensors files"
+            )
+        return self._float_scheme(layer)
+
+    def _float_scheme(self, layer: Any) -> QuantConfig:
+        return get_config(self._name)
+
+
+class MXFP8Config(FloatsOnlyConfig):
+    _name = "mxfp8"
+
+
+class MXFP4Config(FloatsOnlyConfig):
+    _name = "mxfp4"
+
+
+class NVFP4Config(FloatsOnlyConfig):
+    _name = "nvfp4"
+
+
+class W4A8Config(FloatsOnlyConfig):
+    """INT4 weights in groups, and INT8 activations with a scale per token."""
+
+    _name, _activations = "w4a8", "int8_per_token"
+
+    def _float_scheme(self, layer: Any) -> QuantConfig:
+        size = _asked_group_size(self, layer) or 128
+        return get_config("wint4", group_size=size, activations=self._activations)
+
+
+class W4AFP8Config(W4A8Config):
+    _name, _activations = "w4afp8", "fp8_per_token"
+
+
+class CheckpointConfig(Config):
+    """For the formats that `load_checkpoint` reads. Each layer takes its scheme from the files."""
+
+    _name = "checkpoint"
+
+    def __init__(self, model_config: Any, theirs: Any) -> None:
+        """`theirs` is the config that FastDeploy would have chosen, if it knows the format."""
+        super().__init__(is_checkpoint_bf16=False)
+        self.weight_only_linear_arch = settings.flagged_arch() or settings.device_arch(
+            FRAMEWORK.default_device()
+        )
+        self._theirs = theirs
+        self._files: dict[str, QuantizedFiles] = {}
+        is_paddle = self.files_of(model_config).checkpoint.transposed
+        model_config.model_format, model_config.is_quantized = "paddle" if is_paddle else "torch", True
+
+    def name(self) -> str:
+        return self._theirs.name() if self._theirs else self._name
+
+    def files_of(self, model_config: Any) -> QuantizedFiles:
+        """A draft model shares the config, and has a folder of its own."""
+        if (folder := model_config.model) not in self._files:
+            self._files[folder] = QuantizedFiles(folder, self.weight_only_linear_arch)
+        return self._files[folder]
+
+    def get_quant_method(self, layer: nn.Layer) -> LinearMethod | MoEMethod | None:
+        """None for a layer that the files hold as floats."""
+        if (kind := layers.kind_of(layer)) is None:
+            return None
+        files = self.files_of(layer.fd_config.model_config)
+        if (path := files.path_of(layer)) is None:
+            return None
+        if kind not in CHOICE.kinds:
+            if method := self._theirs and self._theirs.get_quant_method(layer):
+                return method
+            raise NotImplementedError(f"FastDeploy cannot serve {layer_path(layer)} itself in this format")
+        if not layers.uses_loaders(layer):
+            raise NotImplementedError("a checkpoint in this format needs FastDeploy's default_v1 loader")
+        return _METHODS[kind](self, files.scheme_at(path) if layers.is_dummy(layer) else None, path)
+
+
+def _asked_group_size(config: Config, layer: Any) -> int | None:
+    """The config's own, or that of the `mix_quant` which made it."""
+    own = getattr(config, "group_size", config._given.get("group_size"))
+    return own or getattr(getattr(layer.fd_config, "quant_config", None), "group_size", None)
 
 
 def _expect(option: str, given: Any, only: Any) -> None:

@@ -1,18 +1,28 @@
 """The method for FastDeploy's linear layers."""
 
+from contextlib import nullcontext
 from functools import partial
 from math import nan
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 
-from paddle_impl.integrations.fastdeploy.method import FRAMEWORK, QuantMethod, as_tensor, look_up
+from paddle_impl.graphs.ops import token_op
+from paddle_impl.integrations.fastdeploy.method import (
+    FRAMEWORK,
+    LAZY,
+    QuantMethod,
+    SharesMemory,
+    as_tensor,
+    look_up,
+)
 from paddle_impl.parallel import _Parallel
 from qlayers._fastdeploy import layers
-from qlayers._sharding.shard import ShardId
+from qlayers._sharding.shard import Shard, ShardId
 
 
-class QuantizedShard(_Parallel):
+class QuantizedShard(SharesMemory, _Parallel):
     """A rank's matrix. FastDeploy's layer keeps the bias, and does the collectives."""
 
 
@@ -34,19 +44,17 @@ class LinearMethod(QuantMethod):
     _stages_floats = False
 
     def create_weights(self, layer: Any, **attrs: Any) -> None:
-        layers.check_loading(layer)
-        self.model_format = attrs.get("model_format")
-        takes_codes = layers.uses_loaders(layer) and not self.quant_config.is_checkpoint_bf16
-        output_dim = attrs.get("output_dim")
-        shard = layers.checkpoint_shard(layer, output_dim) if takes_codes else layers.local_shard(layer)
-        options = {"params_dtype": layer.weight_dtype, "prefix": getattr(layer, "prefix", "")}
-        options |= {"disable_tp": True, "device": self._device}
-        self._adopt(layer, QuantizedShard(lambda *_: shard, False, self.scheme, **options))
-        if takes_codes:
-            for key, name in self._stored().names.items():
-                self._add_inlet(layer, key, partial(self._load_plane, layer.quantized, name))
-        elif layers.uses_loaders(layer):
-            self._stage_floats(layer, attrs)
+        super().create_weights(layer, **attrs)
+        self._op = token_op(partial(self._product, layer), lambda x: [(layer.weight_shape[1], x.dtype)])
+
+    def prepare(self, layer: Any) -> None:
+        if self.takes_codes and self._shard(layer) != layer.quantized._shard:
+            self._build(layer)
+        super().prepare(layer)
+
+    def finish_if_whole(self, layer: Any) -> None:
+        if not self._has_floats(layer):
+            super().finish_if_whole(layer)
 
     def process_loaded_weights(self, layer: Any, weight: Any) -> None:
         """Quantizes the rank's float `[K, N]`."""
@@ -71,7 +79,7 @@ class LinearMethod(QuantMethod):
             del state_dict[key]
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self._stages_floats and layer.weight._is_initialized():
+        if self._has_floats(layer):
             if not FRAMEWORK.all_finite(layer.weight):
                 name = layer.quantized.prefix or type(layer).__name__
                 raise ValueError(f"{name}.weight was not loaded in full, or holds NaN or inf")
@@ -80,20 +88,49 @@ class LinearMethod(QuantMethod):
             self._finish(layer)
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
-        quantized = layer.quantized
-        if quantized._pending:
+        return self._op(x)
+
+    def _product(self, layer: Any, x: Tensor) -> Tensor:
+        if self._inlets or layer.quantized._pending:
             self.process_weights_after_loading(layer)
+        self._check_memory(layer)
         adds_bias = layer.add_bias if "add_bias" in vars(layer) else layer.with_bias
-        return quantized._product(x, layer.bias if adds_bias else None, None)
+        return layer.quantized._product(x, layer.bias if adds_bias else None, None)
+
+    def _shard(self, layer: Any) -> Shard:
+        if self.takes_codes:
+            return layers.checkpoint_shard(layer, self._attrs.get("output_dim"))
+        return layers.local_shard(layer)
+
+    def _build(self, layer: Any) -> None:
+        shard = self._shard(layer)
+        options = {"params_dtype": layer.weight_dtype, "prefix": getattr(layer, "prefix", "")}
+        options |= {"disable_tp": True, "device": self._device}
+        self._adopt(layer, QuantizedShard(lambda *_: shard, False, self.scheme, **options))
+
+    def _add_inlets(self, layer: Any) -> None:
+        if not self.takes_codes:
+            self._stage_floats(layer, dict(self._attrs))
+            return
+        for key, name in self._stored().names.items():
+            self._add_inlet(layer, key, partial(self._load_plane, layer, name))
+
+    def _load_zeros(self, layer: Any) -> None:
+        shard = layer.quantized._shard
+        layer.quantized._load("weight", paddle.zeros([shard.k, shard.locate(None)[0]], layer.weight_dtype))
+
+    def _has_floats(self, layer: Any) -> bool:
+        return self._stages_floats and layer.weight._is_initialized()
 
     def _stage_floats(self, layer: Any, attrs: dict[str, Any]) -> None:
         """FastDeploy's own loaders fill this parameter, and MLA models read it before it is quantized."""
         flipped = self.model_format == "torch"
-        layer.weight = layer.create_parameter(
-            layer.weight_shape[::-1] if flipped else list(layer.weight_shape),
-            dtype=layer.weight_dtype,
-            default_initializer=nn.initializer.Constant(nan),  # so that a part which never comes shows
-        )
+        with nullcontext() if LAZY.holds_back() else paddle.LazyGuard():  # which cannot be nested
+            layer.weight = layer.create_parameter(
+                layer.weight_shape[::-1] if flipped else list(layer.weight_shape),
+                dtype=layer.weight_dtype,
+                default_initializer=nn.initializer.Constant(nan),  # so that a part which never comes shows
+            )
         if flipped and attrs.get("output_dim") is not None:
             attrs["output_dim"] = not attrs["output_dim"]
         if hasattr(layer, "weight_loader"):  # only the fused layers have one, and only they mark
@@ -105,6 +142,7 @@ class LinearMethod(QuantMethod):
 
     def _quantize(self, layer: Any, floats: Tensor, model_format: str | None) -> None:
         label = f"{layer.quantized.prefix or type(layer).__name__}.weight"
+        self.prepare(layer)
         layer.quantized._load("weight", self._stored(model_format).floats(floats, label))
         self._finish(layer)
 
@@ -117,11 +155,13 @@ class LinearMethod(QuantMethod):
             staged.weight_loader, staged.tensor_track, self._stages_floats = _refuse_reload, None, False
 
     def _load_plane(
-        self, quantized: QuantizedShard, name: str, param: Tensor, value: Any, loaded_shard_id: ShardId = None
+        self, layer: Any, name: str, param: Tensor, value: Any, loaded_shard_id: ShardId = None
     ) -> None:
+        self.prepare(layer)
+        quantized = layer.quantized
         tensor = self._stored(self.model_format).tensor(name, as_tensor(value), f"{quantized.prefix}.{name}")
         quantized._load(name, tensor, layers.LINEAR_PARTS.get(str(loaded_shard_id), loaded_shard_id))
 
 
 def _refuse_reload(*arguments: Any, **options: Any) -> None:
-    raise RuntimeError("this weight is already quantized; reload it with process_loaded_weights")
+    raise RuntimeError("this weight is already quantized; reload it with the model's load_weights")
