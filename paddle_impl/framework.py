@@ -138,6 +138,9 @@ class PaddleFramework:
     def mark_changed(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()
 
+    def version(self, tensor: Tensor) -> int:
+        return tensor.inplace_version
+
 
 def lacks_memory(tensor: Tensor) -> bool:
     return not tensor._is_initialized() and 0 not in tensor.shape

@@ -119,6 +119,9 @@ class TorchFramework:
     def mark_changed(self, tensor: Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
 
+    def version(self, tensor: Tensor) -> int:
+        return 0 if tensor.is_inference() else tensor._version
+
 
 @cache
 def _device(native: torch.device) -> Device:

@@ -1,13 +1,17 @@
 """`FusedMoE` as a torch module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
 from qlayers._engines.engine import Engine
 from qlayers._layers.moe.layer import MoEMixin
+from qlayers._layers.moe.tables import TABLES
 from qlayers._ops.steps import Mixture, Router, choose, mix
 from torch_impl.graphs.moe import refusing_backward, traced_mix, traced_route
 from torch_impl.layers import Loadable
@@ -15,6 +19,13 @@ from torch_impl.layers import Loadable
 
 class FusedMoE(MoEMixin[Tensor], Loadable):
     __doc__ = MoEMixin.__doc__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _watch_registrations()
+        super().__setattr__(name, value)
+        if name in TABLES:
+            for module in [module for module, layers in _layers_in.items() if self in layers]:
+                _find_owners([self], module)
 
     def _refusing_backward(self, compute: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
         if is_compiling():
@@ -41,3 +52,36 @@ class FusedExperts(FusedMoE):
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
         return super().forward(hidden_states, topk_ids=top_k_index, topk_weights=top_k_weights)
+
+
+# torch replaces a buffer when it casts or moves it, and any tensor under `assign=True`. So a layer must know
+# which module owns a routing table. It cannot see its parents, and learns of them as it is put into them.
+_layers_in = WeakIdKeyDictionary()  # For each module, a WeakSet of the layers anywhere inside it.
+
+
+@cache
+def _watch_registrations() -> None:
+    """These hooks are global, so only a process that has a `FusedMoE` gets them."""
+    nn.modules.module.register_module_module_registration_hook(_on_child)
+    nn.modules.module.register_module_parameter_registration_hook(_on_tensor)
+    nn.modules.module.register_module_buffer_registration_hook(_on_tensor)
+
+
+def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None:
+        return
+    _find_owners(_layers_in.get(parent, ()), child)
+    if arrivals := [child] if isinstance(child, FusedMoE) else _layers_in.get(child):
+        _layers_in.setdefault(parent, WeakSet()).update(arrivals)
+        _find_owners(arrivals, parent)
+
+
+def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
+    for layer in _layers_in.get(module, ()):
+        layer._follow_owner(module, [(name, tensor)])
+
+
+def _find_owners(layers: Iterable[FusedMoE], root: nn.Module) -> None:
+    for layer in layers:
+        for module in root.modules() if layer._unowned_tables() else ():
+            layer._follow_owner(module, [*module._parameters.items(), *module._buffers.items()])

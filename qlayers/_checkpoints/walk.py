@@ -4,7 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from qlayers._framework.protocol import Models, Module, Tensor
 from qlayers._layers.linear import LinearMixin
+from qlayers._layers.moe.layer import MoEMixin
+from qlayers._layers.moe.tables import SAVED_TABLES
 from qlayers._models.quantize import Place, check_module
+from qlayers._weight.holder import omitting_weights
 
 
 def check_model(layer_type: type[LinearMixin], model: Module, done: str) -> None:
@@ -19,15 +22,17 @@ def tensors_of(
     layer_type: type[LinearMixin], model: Module, without: Iterable[Module] = ()
 ) -> dict[str, Tensor]:
     """The state dict, less the weights of some of our layers: unpacking those would double their memory."""
-    hidden = {id(layer): layer.__dict__ for layer in without}.values()
-    for attributes in hidden:
-        attributes["_weight_state"] = dict
-    try:
+    with omitting_weights(without):
         state = model.state_dict(keep_vars=True)
-    finally:
-        for attributes in hidden:
-            del attributes["_weight_state"]
     return {name: t for name, t in state.items() if isinstance(t, layer_type._framework.tensor_type)}
+
+
+def routing_tables(modules: Iterable[tuple[str, Module]]) -> Iterator[tuple[str, Tensor]]:
+    """Those of each `FusedMoE`, under its own path. A file has one there if no module owns it."""
+    for path, module in modules:
+        for name in SAVED_TABLES if isinstance(module, MoEMixin) else ():
+            if (table := getattr(module, name)) is not None:
+                yield f"{path}.{name}", table
 
 
 def walk(models: Models, parent: Module, prefix: str = "") -> Iterator[tuple[Place, Module]]:

@@ -101,6 +101,9 @@ class Framework(Hashable, Protocol):
     def mark_changed(self, tensor: Tensor) -> None:
         """Tells autograd that a kernel wrote to it, so that a graph which kept it refuses a backward pass."""
 
+    def version(self, tensor: Tensor) -> int:
+        """Counts the in-place changes that the framework has noticed."""
+
     def needs_gradient(self, x: Tensor, bias: Tensor | None) -> bool: ...
 
     def with_backward(

@@ -11,6 +11,7 @@ from qlayers._sharding.shard import Shard, ShardId
 from qlayers._sharding.sharded import ShardedWeight, check_has_values
 from qlayers._weight.holder import WeightHolder
 from qlayers._weight.spec import State, WeightSpec
+from qlayers._weight.stamp import Stamp
 from qlayers._weight.weight import QuantizedWeight
 
 Missing = list[tuple[str, int, ShardId]]  # parameters' names, each with an expert's place and a part's id
@@ -131,6 +132,7 @@ class LifecycleMixin(WeightHolder):
             raise RuntimeError(f"{self._owner} {self._complaint(missing)}")
 
     def _commit(self) -> None:
+        """Whatever reads the weights calls this first, so that all see the same reloaded parts."""
         self._check_parameters()
         for sharded in self._sharded.values():
             sharded.commit()
@@ -159,9 +161,9 @@ class LifecycleMixin(WeightHolder):
         for sharded in self._sharded.values():
             sharded.convert(device, dtype)
 
-    def _weight_state(self) -> dict[str, Tensor]:
-        self._commit()  # The state has the reloaded parts that a call would use.
-        return super()._weight_state()
+    def _expected_stamp(self, stem: str) -> Stamp:
+        share = f"rank {self._tp.rank}/{self._tp.size}" if self._tp.size > 1 else ""
+        return super()._expected_stamp(stem)._replace(share=share)
 
     def _check_state(self, stem: str, state: State, prefix: str) -> None:
         self._sharded[stem].check_state(state, prefix)

@@ -99,12 +99,11 @@ class ShardedWeight:
 
     def missing(self, bias: Tensor | None) -> list[tuple[str, Key]]:
         """Each name and part that must still come."""
-        absent = []
-        for expert in self.experts:
-            absent += (
-                self.stage.missing(expert) if self.spec.config else self._unfilled("weight", expert, None)
-            )
-            absent += [] if bias is None else self._unfilled("bias", expert, bias)
+        absent, is_float = [], self.spec.config is None
+        with self._commit_lock:
+            for expert in self.experts:
+                absent += self._unfilled("weight", expert, None) if is_float else self.stage.missing(expert)
+                absent += [] if bias is None else self._unfilled("bias", expert, bias)
         return absent
 
     def commit(self) -> None:

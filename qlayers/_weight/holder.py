@@ -1,16 +1,28 @@
 """What every layer does for its weights: their parameters, state dicts, casts, moves and pickles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self
 
 from qlayers._framework.modes import Modes
 from qlayers._framework.protocol import Device, Framework, Models, Tensor
 from qlayers._weight.spec import NAMES, State
-from qlayers._weight.stamp import STAMP, check_stamp, stamp_tensor
+from qlayers._weight.stamp import STAMP, Stamp, check_stamp, read_stamp, stamp_tensor
 from qlayers._weight.weight import QuantizedWeight
 
 States = dict[str, dict[str, Tensor]]  # each weight's state, by its stem
+_omitted: ContextVar[frozenset[int]] = ContextVar("omitted", default=frozenset())
+
+
+@contextmanager
+def omitting_weights(layers: Iterable["WeightHolder"]) -> Iterator[None]:
+    """Inside it, and in this thread alone, state dicts leave out the weights of these layers."""
+    token = _omitted.set(frozenset(map(id, layers)))
+    try:
+        yield
+    finally:
+        _omitted.reset(token)
 
 
 class WeightHolder:
@@ -76,7 +88,8 @@ class WeightHolder:
         try:
             yield
         finally:
-            vars(self)["_parameters"] = everything | self._parameters
+            everything.update(self._parameters)  # It stays the same dict, as a `FusedMoE` may look in it.
+            vars(self)["_parameters"] = everything
         self._finish_if_whole()
 
     @contextmanager
@@ -91,12 +104,26 @@ class WeightHolder:
         with self._weights_hidden():
             yield
 
-    def _stamp(self, stem: str) -> str | None:
-        return self._weights()[stem]._stamp()
+    def _stamp(self, stem: str) -> Stamp | None:
+        """For the state dict."""
+        return self._expected_stamp(stem) if self._weights()[stem].config else None
+
+    def _expected_stamp(self, stem: str) -> Stamp:
+        return Stamp(self._weights()[stem]._stamp() or "floats")
+
+    def _check_stamp(self, stem: str, found: Stamp | None, prefix: str) -> None:
+        if found:
+            check_stamp(found, self._expected_stamp(stem), prefix)
+
+    def _commit(self) -> None:
+        """Brings the parameters up to date, as another layer that shares a weight may have moved it."""
+        self._check_parameters()
+        self._register_weight()
 
     def _weight_state(self) -> dict[str, Tensor]:
-        self._check_parameters()
-        self._register_weight()  # Another layer that shares a weight may have moved it.
+        if id(self) in _omitted.get():
+            return {}
+        self._commit()
         state: dict[str, Tensor] = {}
         for stem, weight in self._weights().items():
             state |= {stem + name: tensor for name, tensor in weight.state_dict().items()}
@@ -116,8 +143,8 @@ class WeightHolder:
         """Loads all of them in place, or none."""
         tensors = {stem: {name: own[name] for name in own if name != STAMP} for stem, own in states.items()}
         for stem, state in states.items():
-            if STAMP in state:
-                check_stamp(self._framework, state[STAMP], self._stamp(stem) or "floats", prefix + stem)
+            stamp = read_stamp(self._framework, state[STAMP], prefix + stem) if STAMP in state else None
+            self._check_stamp(stem, stamp, prefix + stem)
             self._check_state(stem, tensors[stem], prefix + stem)
         for stem, state in tensors.items():
             self._take_state(stem, state)

@@ -15,7 +15,7 @@ from qlayers._checkpoints.load.experts import plan_experts
 from qlayers._checkpoints.load.linears import plan_linears
 from qlayers._checkpoints.load.parallel import ParallelLoad
 from qlayers._checkpoints.stored import FLOATS
-from qlayers._checkpoints.walk import check_model, is_quantized, tensors_of, walk
+from qlayers._checkpoints.walk import check_model, is_quantized, routing_tables, tensors_of, walk
 from qlayers._framework.protocol import Device, Framework, Lazy, Module, Tensor, some_of
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.loading import LoadingMixin
@@ -84,6 +84,8 @@ class Plan:
         quantized = [module for _, module in linears if is_quantized(module)]
         moes = [module for _, module in modules if isinstance(module, MoEMixin)]
         state = tensors_of(layer_type, model, without=[*parallel, *quantized, *moes])
+        tables = routing_tables((place.path, module) for place, module in modules)
+        state |= {name: table for name, table in tables if name in context.checkpoint.tensors}
 
         self.steps: deque[Step] = deque([*plan_experts(context, modules), *plan_linears(context, linears)])
         names, others = FusedNames(model, packed, paths), set(map(context.identity, state.values()))

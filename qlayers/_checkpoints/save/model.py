@@ -17,7 +17,7 @@ from qlayers._checkpoints.files.tensors import spec_of
 from qlayers._checkpoints.formats import compressed_tensors, native
 from qlayers._checkpoints.formats.native import Layer
 from qlayers._checkpoints.fused import FusedNames, PackedModules
-from qlayers._checkpoints.walk import check_model, is_quantized, tensors_of, walk
+from qlayers._checkpoints.walk import check_model, is_quantized, routing_tables, tensors_of, walk
 from qlayers._config.config import weight_format
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Framework, Lazy, Models, Module, Tensor
@@ -63,6 +63,10 @@ def gather(
     for path, layer in [*parallel.items(), *((path, moe) for moe, path in moes.items())]:
         _check_whole(path, layer)
     state = tensors_of(layer_type, model, without=moes)
+    owned = {models.address(tensor) for tensor in state.values()}
+    state |= {
+        name: table for name, table in routing_tables(modules.items()) if models.address(table) not in owned
+    }
     if hollow := [name for name, tensor in state.items() if lazy.lacks_memory(tensor)]:
         raise ValueError(f"{hollow[0]} has no memory to save; load the model first")
     quantized = {path: linear for path, linear in linears.items() if is_quantized(linear)}

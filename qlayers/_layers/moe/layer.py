@@ -14,7 +14,8 @@ from qlayers._framework.modes import follow_autocast
 from qlayers._framework.protocol import Module, Tensor, TensorT, check_shape, check_tensor
 from qlayers._layers.linear import Input, check_out_dtype
 from qlayers._layers.moe import placement
-from qlayers._layers.moe.loading import TABLES, ExpertLoadingMixin
+from qlayers._layers.moe.loading import ExpertLoadingMixin
+from qlayers._layers.moe.tables import SAVED_TABLES, TABLES
 from qlayers._layers.options import MoEOptions
 from qlayers._ops.routing import check_routing
 from qlayers._ops.steps import INTEGERS, Mixture, Router, choose, mix
@@ -155,6 +156,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
             hash_indices_table=hash_indices_table,
             log2phy=placement.as_table(framework, log2phy),
             _expert_map=None,
+            _table_owners={},
         )
         self._check_options()
         self._gate().check()
@@ -192,14 +194,19 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         super().__setattr__(name, value)
 
     def _set_table(self, name: str, table: Any) -> None:
-        old = vars(self)[name]
+        if table is getattr(self, name):
+            self._pending |= name == "log2phy"
+            return
+        old = {name: vars(self)[name]} if name in vars(self) else {}  # An owner's table is not an attribute.
         vars(self)[name] = placement.as_table(self._framework, table) if name == "log2phy" else table
         try:
             self._check_options()
             self._local_experts()
         except (TypeError, ValueError):
-            vars(self)[name] = old
+            del vars(self)[name]
+            vars(self).update(old)
             raise
+        self._table_owners.pop(name, None)
         if name == "log2phy" or (table is not None and self._framework.device(table) != self._device):
             self._pending = True
 
@@ -380,7 +387,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
                 raise TypeError(
                     f"custom_routing_function must be callable, got {self.custom_routing_function!r}"
                 )
-            if self.use_grouped_topk or any(getattr(self, name) is not None for name in TABLES[:2]):
+            if self.use_grouped_topk or any(getattr(self, name) is not None for name in SAVED_TABLES):
                 raise ValueError(
                     f"custom_routing_function chooses the experts, so use_grouped_topk, {TABLES[0]} "
                     f"and {TABLES[1]} would have no effect"
@@ -401,7 +408,9 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
 
     def _accept(self, x: Input[Tensor], out_dtype: Any) -> tuple[Input[Tensor], tuple[int, ...], str]:
         """Checks the layer and x. Gives x after autocast, its leading shape, and the result's dtype."""
-        if self._pending:
+        if self._pending or (
+            self._log2phy is not None and not self._modes.tracing() and self._log2phy_changed()
+        ):
             self.process_weights_after_loading()
         self._check_parameters()
         framework, w13, dtype = self._framework, self._sharded["w13_"].weight, self._input_dtype
@@ -432,7 +441,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         if self.custom_routing_function is None:
             if self.hash_indices_table is not None:
                 self._check_token_table()
-            router = Router(self._routing(), self.e_score_correction_bias, self.hash_indices_table)
+            router = Router(self._routing(), *self._router_tables())
             return self._route(engine, router, logits, input_ids)
         weights, ids = self.custom_routing_function(
             hidden_states=x, gating_output=logits, topk=self.top_k, renormalize=self.renormalize
@@ -458,7 +467,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         w13_bias, w2_bias = w13._extras.get("bias"), w2._extras.get("bias")
         if dtype != self._input_dtype:
             w13_bias, w2_bias = (bias_in(self._framework, bias, dtype) for bias in (w13_bias, w2_bias))
-        others = self.custom_routing_function, self.hash_indices_table, self.log2phy, self._expert_map
+        others = self.custom_routing_function, self.hash_indices_table, self._log2phy, self._expert_map
         mixture = Mixture(
             w13._with_bias(w13_bias),
             w2._with_bias(w2_bias if self._tp.rank == 0 else None),  # The ranks' sum must have it once.
@@ -466,7 +475,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
             self.apply_router_weight_on_input,
             self.num_experts if self.enable_force_load_balance else 0,
             routed and all(other is None for other in others),
-            self.log2phy,
+            self._log2phy,
             self._expert_map,
             w2._sources,
         )

@@ -1,5 +1,6 @@
 """A `FusedMoE`'s side of the lifecycle in `qlayers._sharding`: which expert goes to which place."""
 
+import warnings
 from numbers import Integral
 from typing import Any
 
@@ -8,21 +9,54 @@ import numpy as np
 from qlayers._framework.host import loaded_tensor, to_tensor
 from qlayers._framework.protocol import Device, Tensor, float_dtype, some_of
 from qlayers._layers.moe.placement import integers, logical_experts
+from qlayers._layers.moe.tables import TablesMixin
 from qlayers._sharding.cutting import Source
 from qlayers._sharding.lifecycle import LifecycleMixin, Missing
 from qlayers._sharding.shard import Window
 from qlayers._weight.spec import State
-
-# These are kept as they were given, so that their owner can load or change them later.
-TABLES = "e_score_correction_bias", "hash_indices_table", "log2phy"
+from qlayers._weight.stamp import Stamp
 
 
-class ExpertLoadingMixin(LifecycleMixin):
+class ExpertLoadingMixin(LifecycleMixin, TablesMixin):
     _places: list[int]  # of each physical expert on this rank, or -1
     _expert_map: Tensor | None  # `_places` on the device, unless each expert is in its own place
     _loaded_experts: dict[int, int]  # the logical expert that was loaded into each place, where that is known
+    # Calls use a copy of `log2phy` that is renewed with each load, so the two cannot disagree.
+    _log2phy: Tensor | None = None
+    _log2phy_seen: tuple[Tensor, int] = None, 0  # the tensor that it was copied from, and its version
     num_experts: int
-    log2phy: Any
+    local_num_experts: int
+
+    def process_weights_after_loading(self) -> None:
+        """Makes all that was loaded take effect, and `log2phy` as it is now. The first call would do so too.
+
+        Raises:
+            RuntimeError: If a tensor has not come, or an expert that `log2phy` moved. Nothing is lost.
+        """
+        self._pending |= self._log2phy is not None
+        self._finish_loading()
+
+    def _log2phy_changed(self) -> bool:
+        """As far as the host can tell without waiting for the device."""
+        table, (seen, version) = self.log2phy, self._log2phy_seen
+        return table is not seen or self._framework.version(table) != version
+
+    def _renew_log2phy(self) -> None:
+        """In place if it can be, so that captured graphs follow."""
+        framework, table, old = self._framework, self.log2phy, self._log2phy
+        if table is None and old is None:
+            return
+        new, self._pending = None, True
+        if table is not None:
+            new = framework.parameter(
+                to_tensor(framework, integers(framework, table, "log2phy"), self._device)
+            )
+            if old is not None and (old.shape, framework.device(old)) == (new.shape, self._device):
+                framework.assign(old, new)
+                new = old
+        vars(self).update(
+            _log2phy=new, _log2phy_seen=(table, 0 if table is None else framework.version(table))
+        )
 
     def _local_experts(self) -> list[int]:
         """The logical expert that belongs in each place on this rank."""
@@ -57,6 +91,7 @@ class ExpertLoadingMixin(LifecycleMixin):
         self._materialize(tensor, label)
 
         window, experts = Window(range(height), range(shard.k)), self._local_experts()
+        self._renew_log2phy()
         for place, expert in enumerate(experts):
             if expert_id in (None, expert):
                 own = tensor if expert_id is not None else _item(tensor.detach(), expert)
@@ -101,18 +136,12 @@ class ExpertLoadingMixin(LifecycleMixin):
 
     def _can_finish(self) -> bool:
         """A table that is on another device may yet be moved by its owner."""
-        tables = [table for name in TABLES if (table := getattr(self, name)) is not None]
-        are_here = all(self._framework.device(table) == self._device for table in tables)
-        return are_here and super()._can_finish() and not self._moved()
+        return self._tables_are_here() and super()._can_finish() and not self._moved()
 
     def _prepare_calls(self) -> None:
-        """Tables are copied as late as this, so that a parameter which its owner moves stays tied."""
         framework, device, places = self._framework, self._device, np.array(self._places, np.int32)
-        for name in TABLES:
-            if (table := getattr(self, name)) is not None and framework.device(table) != device:
-                if framework.device(table).platform == "meta":
-                    raise RuntimeError(f"{self._owner}.{name} is on the meta device; assign the loaded one")
-                vars(self)[name] = framework.copy(table, device)
+        self._bring_tables(self._owner)
+        self._renew_log2phy()
         if self._expert_map is None and (places != np.arange(len(places))).any():
             vars(self)["_expert_map"] = to_tensor(framework, places, device)
         self._loaded_experts = dict(enumerate(self._local_experts()))
@@ -123,21 +152,56 @@ class ExpertLoadingMixin(LifecycleMixin):
             vars(self)["_expert_map"] = None
         super()._convert_weights(device, dtype)
 
+    def _expect(self, stem: str, *form: Any) -> None:
+        super()._expect(stem, *form)
+        self._renew_log2phy()
+
     def _take_state(self, stem: str, state: State) -> None:
+        self._materialize(state["weight"], stem + "weight")
+        for place, expert in enumerate(self._local_experts()):
+            self._assign(place, expert)
+        self._renew_log2phy()
         super()._take_state(stem, state)
-        self._loaded_experts = {}  # A state dict knows only places.
+
+    def _stamp(self, stem: str) -> Stamp | None:
+        """Unquantized experts need one only where they might not be all of them, whole and in order."""
+        loaded = self._loaded_experts
+        if len(loaded) < self.local_num_experts:
+            loaded = dict(enumerate(self._local_experts())) | loaded
+        held = [loaded[place] for place in range(self.local_num_experts)]
+        stamp = self._expected_stamp(stem, held)
+        is_usual = self.log2phy is None and self._tp.size == 1 and held == list(range(self.num_experts))
+        return None if is_usual and self._sharded[stem].spec.config is None else stamp
+
+    def _expected_stamp(self, stem: str, experts: list[int] | None = None) -> Stamp:
+        experts, (format, rank) = experts or self._local_experts(), super()._expected_stamp(stem)
+        is_run = experts == list(range(experts[0], experts[-1] + 1))
+        which = f"{experts[0]}-{experts[-1]}" if is_run else ",".join(map(str, experts))
+        return Stamp(format, f"{rank} experts {which}".strip()).fitted()
+
+    def _check_stamp(self, stem: str, found: Stamp | None, prefix: str) -> None:
+        super()._check_stamp(stem, found, prefix)
+        experts = self._local_experts()
+        is_shuffled = len(experts) == self.num_experts and experts != sorted(set(experts))
+        if is_shuffled and not (found and found.share):
+            warnings.warn(
+                f"{prefix}weight does not say which experts it holds. They are taken to be in this layer's "
+                f"order, {experts}, which is wrong if they were saved in another",
+                stacklevel=2,
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         self._commit()
         if any(sharded.stage.pieces for sharded in self._sharded.values()):
             raise RuntimeError("experts that are half loaded cannot be copied; finish loading them first")
-        return super().__getstate__() | {"_expert_map": None, "_pending": True}
+        made_again = {"_expert_map": None, "_log2phy": None, "_log2phy_seen": (None, 0)}
+        return super().__getstate__() | made_again | {"_pending": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_projections" in state:  # Format 1 had other names.
             state["_sharded"], state["_loaded_experts"] = state.pop("_projections"), state.pop("_tenants", {})
             state["_input_dtype"], state["_ep"].kind = state["_sharded"]["w2_"].spec.dtype, "ep"
-        super().__setstate__(state)
+        super().__setstate__({"_table_owners": {}} | state)
 
 
 def _item(tensor: Tensor, index: int) -> Tensor:

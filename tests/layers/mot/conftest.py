@@ -1,8 +1,6 @@
 import pytest
 
 from tests.conftest import CPU_KITS, GPU_KITS, make_kit
-from tests.layers.parallel.conftest import host_kit as host_kit
-from tests.layers.parallel.conftest import storage_kit as storage_kit
 
 
 @pytest.fixture(params=[k for k in CPU_KITS + GPU_KITS if k.id.endswith(("torch", "paddle", "cuda"))])

@@ -130,3 +130,15 @@ def test_an_exchange_needs_a_process_group(kit, rng, kind, option):
         RuntimeError, match=f"{option}=True needs a process group in which this is rank 1 of 2"
     ):
         layer(kit.tensor(random(rng, layer.in_features)))
+
+
+@pytest.mark.parametrize("kind", ["Column", "Row"])
+def test_the_state_dict_of_another_rank_is_refused(kit, rng, kind):
+    state = quantized(kit, uneven(rng, (8, 32)), "wint8")[0]
+    first, second = (
+        load(kit.parallel(kind, 32, 8, False, "wint8", tp_rank=r, tp_size=2), state) for r in (0, 1)
+    )
+    before = kit.state(second)
+    with pytest.raises((RuntimeError, ValueError), match="holds rank 0/2, but this layer holds rank 1/2"):
+        kit.load(second, first.state_dict())
+    assert same_bytes(kit.state(second), before)

@@ -1,0 +1,1 @@
+from tests.layers.parallel.conftest import host_kit, storage_kit  # noqa: F401
