@@ -8,12 +8,14 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from ctypes import c_int
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from shared_kernels.formats import WHOLE, Format
+from shared_kernels.gpu import driver
 from shared_kernels.gpu.cache import cached
 from shared_kernels.gpu.driver import Device
 
@@ -85,6 +87,25 @@ class Program:
         # wgmma exists only in the "a" variant of sm_90.
         target = "sm_90a" if capability == 90 else f"sm_{capability}"
         return [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v", *defines]
+
+
+def rejection(capability: int) -> str | None:
+    """Why the NVRTC that is installed cannot make kernels for this GPU and its driver, if it cannot."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except Exception as error:  # the type depends on the version of cuda-bindings
+        return f"NVRTC did not load ({error}); install qlayers with its `cuda` or `cuda12` extra"
+    if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        return f"NVRTC {major}.{minor} is too old for sm_{capability}; install a newer one"
+    # A driver loads binaries from any toolkit of its own major version, or of an earlier one.
+    if major > (supported := driver.fetch("cuDriverGetVersion", c_int) // 1000):
+        return (
+            f"NVRTC {major}.{minor} is too new for a CUDA {supported} driver; "
+            "update the driver, or install qlayers with its `cuda12` extra"
+        )
+    return None
 
 
 def format_constants(format: Format) -> dict[str, object]:
