@@ -6,6 +6,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_impl.memory.places import on_device_of
+from paddle_impl.ops import full_precision
+
 Forward = Callable[[Tensor, Tensor | None], Tensor]
 
 
@@ -33,8 +36,9 @@ def with_backward(forward: Callable[..., Tensor], backward: Callable[..., Any], 
 def float_matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # On the CPU, Paddle has no 16-bit matmul.
     dtype = paddle.float32 if x.place.is_cpu_place() else x.dtype
-    y = paddle.matmul(x.astype(dtype), weight.astype(dtype))
-    return (y if bias is None else y + bias.astype(dtype)).astype(x.dtype)
+    with on_device_of(x), full_precision(x):
+        y = paddle.matmul(x.astype(dtype), weight.astype(dtype))
+        return (y if bias is None else y + bias.astype(dtype)).astype(x.dtype)
 
 
 def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
@@ -49,7 +53,8 @@ def with_gradient(
 
     def backward(grad: Tensor) -> list[Tensor | None]:
         grad_x = float_matmul(grad, dequantize(str(grad.dtype).removeprefix("paddle.")).T) if for_x else None
-        rows = grad.cast("float32").reshape([-1, grad.shape[-1]]) if for_bias else None
-        return [grad_x, None if rows is None else rows.sum(0).cast(grad.dtype)]
+        with on_device_of(grad):
+            rows = grad.cast("float32").reshape([-1, grad.shape[-1]]) if for_bias else None
+            return [grad_x, None if rows is None else rows.sum(0).cast(grad.dtype)]
 
     return with_backward(forward, backward, x, bias)

@@ -9,12 +9,16 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_impl.autograd import float_matmul, needs_gradient, with_backward, with_gradient
+from paddle_impl.fused import fused_kernel
+from paddle_impl.memory import places, views
 from paddle_impl.ops import PaddleOps
 from qlayers._config.platforms import hip_platform, platform_name
 from qlayers._engines.selection import device_target
+from qlayers._framework.fused import FusedKernel
 from qlayers._framework.ops import Ops
 from qlayers._framework.protocol import Device
 from shared_kernels import dlpack
+from shared_kernels.backend import Matrix
 
 _DTYPES = {name: getattr(paddle, name) for name in dlpack.ITEM_BYTES if hasattr(paddle, name)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -85,34 +89,38 @@ class PaddleFramework:
     def copy(self, tensor: Tensor, device: Any = None, dtype: str | None = None) -> Tensor:
         if isinstance(device, Device) and device == _META:
             return self.empty(tuple(tensor.shape), dtype or self.dtype(tensor), _META)
-        source = _contiguous(tensor)
-        if dtype and dtype != self.dtype(source):
-            source = source.cast(dtype)  # type: ignore[arg-type]
-            if device is None:  # already a copy, and made without waiting for the device
-                return source
-        if isinstance(device, Device):
-            device = _native(device)
-        elif isinstance(device, str):
-            device = paddle.device._convert_to_place(device)
-        copy = source._copy_to(source.place if device is None else device, True)
-        return copy.clone() if copy._is_shared_buffer_with(tensor) else copy
+        here = self.device(tensor)
+        there = (
+            here if device is None else device if isinstance(device, Device) else self.named_device(device)
+        )
+        source = views.contiguous(tensor)
+        with places.on_device_of(source):
+            if dtype and dtype != self.dtype(source):
+                source = source.cast(dtype)  # type: ignore[arg-type]
+            elif there == here:
+                copy = source._copy_to(source.place, False)  # on the current stream, like any op
+                return copy.clone() if copy._is_shared_buffer_with(tensor) else copy
+            return source if there == here else places.transfer(source, _native(there))
 
     def assign(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(self.copy(source, target.place, self.dtype(target)), True)  # type: ignore[call-arg]
+        values = self.copy(source, self.device(target), self.dtype(target))
+        with places.on_device_of(target):
+            target.copy_(values, False)  # type: ignore[call-arg]
 
     def clear(self, tensor: Tensor) -> None:
         if 0 not in tensor.shape:
-            tensor.zero_()
+            with places.on_device_of(tensor):
+                tensor.zero_()
 
     def reshape(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         if tuple(tensor.shape) == shape:
             return tensor
         if 0 in shape:  # to Paddle, a 0 means "as before"
             return self.empty(shape, self.dtype(tensor), self.device(tensor))
-        return _contiguous(tensor if tensor.ndim else tensor[None]).view(list(shape))
+        return views.reshape(views.contiguous(tensor if tensor.ndim else tensor[None]), shape)
 
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
-        return _contiguous(tensor).view(_DTYPES[dtype])
+        return views.reinterpret(views.contiguous(tensor), _DTYPES[dtype])
 
     def take(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
         axis %= tensor.ndim
@@ -120,15 +128,17 @@ class PaddleFramework:
             shape = (*tensor.shape[:axis], len(indices), *tensor.shape[axis + 1 :])
             return self.empty(shape, self.dtype(tensor), self.device(tensor))
         with self.ops.scope(tensor):
-            if tensor.dtype == paddle.float16 and tensor.place.is_cpu_place():  # which has no such kernel
-                return self.take(self.reinterpret(tensor, "int16"), indices, axis).view(paddle.float16)
-            return paddle.gather(_contiguous(tensor), indices, axis)
+            return self.ops.take(views.contiguous(tensor), indices, axis)
 
     def all_finite(self, tensor: Tensor) -> bool:
-        return bool(paddle.isfinite(tensor.detach()).all())
+        with places.on_device_of(tensor):
+            return bool(paddle.isfinite(tensor.detach()).all())
 
     def float_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return float_matmul(x, weight, bias)
+
+    def fused_kernel(self, matrix: Matrix, device: Device) -> FusedKernel:
+        return fused_kernel(self, matrix, device)
 
     def parameter(self, tensor: Tensor) -> Tensor:
         parameter = EagerParamBase.from_tensor(tensor, trainable=False)
@@ -152,13 +162,6 @@ def _initialize(parameter: Any, block: Any) -> None:
         layer = parameter.weight_loader._layer
         vars(layer)["_parameters"] = layer._parameters.copy()  # the caller may be walking through them
         layer._allocate_on()
-
-
-def _contiguous(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous():
-        return tensor.detach()
-    # contiguous() changes the tensor that it is called on, even through detach(), so it gets a view.
-    return tensor.detach().transpose(list(range(tensor.ndim))).contiguous()
 
 
 @cache

@@ -13,6 +13,7 @@ from paddle_impl.framework import PaddleFramework
 from paddle_impl.graphs.calls import recordable
 from paddle_impl.graphs.ops import NOT_SAVED
 from paddle_impl.lazy import PaddleLazy
+from paddle_impl.memory.views import reinterpret
 from paddle_impl.models import PaddleModels
 from paddle_impl.modes import PaddleModes
 from qlayers._layers.linear import LinearMixin
@@ -98,7 +99,7 @@ def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor
             tensor = value if isinstance(value, Tensor) else paddle.to_tensor(value)
             # paddle.load gives FP8 back as int8.
             lost_dtype = tensor.dtype == paddle.int8 and dtypes[name] == paddle.float8_e4m3fn
-            arrived[name] = tensor.view(dtypes[name]) if lost_dtype else tensor
+            arrived[name] = reinterpret(tensor, dtypes[name]) if lost_dtype else tensor
             if name == "weight":
                 load(arrived)
 

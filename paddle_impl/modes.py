@@ -5,6 +5,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.base import core
 
+from paddle_impl.memory.places import on_device_of
 from qlayers._weight.weight import QuantizedWeight
 
 _OFF = core.AmpLevel.O0
@@ -26,7 +27,8 @@ class PaddleModes:
         return "float32" if "matmul_v2" in kept_wide else _state()._amp_dtype
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tensor.astype(dtype)  # type: ignore[arg-type]
+        with on_device_of(tensor):
+            return tensor.astype(dtype)  # type: ignore[arg-type]
 
     def traceable(self, weight: QuantizedWeight) -> Any:
         return weight

@@ -1,20 +1,25 @@
 """Paddle's spelling of the ops that the `framework` back end computes with."""
 
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import paddle
 from paddle import Tensor
-from paddle.base import core, framework
+from paddle.base import core
+
+from paddle_impl.memory.places import on_device_of
+from paddle_impl.memory.views import contiguous, reinterpret
+from qlayers._framework.ops import Index
+
+_XPU_FLOAT, _SETTING_VARIABLE = "XPU_PADDLE_FC_FLOAT", threading.Lock()
 
 
 class PaddleOps:
     @contextmanager
     def scope(self, like: Tensor) -> Iterator[None]:
-        with paddle.no_grad(), ExitStack() as stack:
-            # Paddle launches on the current device, wherever the operands are.
-            if str(like.place) != str(framework._current_expected_place_()):
-                stack.enter_context(framework._dygraph_place_guard(like.place))
+        with paddle.no_grad(), on_device_of(like), ExitStack() as stack:
             if core._get_amp_attrs()._amp_level != core.AmpLevel.O0:  # type: ignore[attr-defined]
                 stack.enter_context(paddle.amp.auto_cast(enable=False))
             yield
@@ -30,13 +35,21 @@ class PaddleOps:
     def is_dense(self, tensor: Tensor) -> bool:
         return bool(tensor.is_contiguous())
 
+    def rows(self, tensor: Tensor, rows: slice) -> Tensor:
+        return tensor._slice(rows.start, rows.stop)
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return paddle._C_ops.cast(tensor, getattr(paddle, dtype))  # type: ignore[valid-type]
 
-    def write(self, target: Tensor, source: Tensor) -> None:
+    def write(self, target: Tensor, source: Tensor, at: Index = ()) -> None:
         if target.element_size() == 1:  # Not every device knows every one-byte dtype.
-            target, source = target.view(paddle.uint8), source.view(paddle.uint8)
-        target[:] = source
+            target, source = reinterpret(target, paddle.uint8), reinterpret(source, paddle.uint8)
+        if isinstance(at, int | slice) and target.is_contiguous():
+            target, at = self.rows(target, at if isinstance(at, slice) else slice(at, at + 1)), ()
+        if at == () and target.is_contiguous():  # XPU cannot assign to a slice of bytes, but can copy them.
+            target.detach().copy_(contiguous(source), False)  # type: ignore[call-arg]
+        else:
+            target[slice(None) if at == () else at] = source
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
         return paddle.where(condition, chosen, otherwise)
@@ -62,29 +75,59 @@ class PaddleOps:
     def exp(self, tensor: Tensor) -> Tensor:
         return paddle.exp(tensor)
 
-    def erf(self, tensor: Tensor) -> Tensor:
-        return paddle.erf(tensor)
+    def gelu(self, tensor: Tensor) -> Tensor:
+        return paddle.nn.functional.gelu(tensor)
 
     def argsort(self, tensor: Tensor) -> Tensor:
         return self.cast(paddle.argsort(tensor, axis=-1, stable=True), "int32")
 
     def count_below(self, ascending: Tensor, values: Tensor) -> Tensor:
-        return paddle.searchsorted(ascending, values, out_int32=True)
+        # XPU has no searchsorted.
+        return self.cast(ascending < values.reshape([-1, 1]), "int32").sum(1, dtype="int32")
 
     def take(self, table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-        if table.dtype == paddle.float16:  # which it cannot gather on the CPU
-            return paddle.gather(table.view(paddle.int16), indices, axis).view(paddle.float16)
-        return paddle.gather(table, indices, axis)
+        if table.element_size() == 1:
+            carrier = paddle.int8  # which is the only byte that XPU gathers
+        elif table.dtype == paddle.float16 and table.place.is_cpu_place():
+            carrier = paddle.bfloat16
+        else:
+            return paddle.gather(table, indices, axis)
+        return reinterpret(paddle.gather(reinterpret(table, carrier), indices, axis), table.dtype)
 
     def put(self, vector: Tensor, indices: Tensor, values: Tensor) -> Tensor:
         return paddle.scatter(vector, indices, values)
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        return paddle.matmul(x, weight, transpose_y=True)
+        sums = _product(x, weight)
+        return sums if sums.dtype == paddle.float32 else self.cast(sums, "float32")
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
-        product = self.matmul(x, weight) if bias is None else self.matmul(x, weight) + bias
+        product = _product(x, weight) if bias is None else _product(x, weight) + bias
         if product.shape == y.shape:
             return product
         y[:, columns] = product
         return y
+
+    def widens(self, like: Tensor) -> bool:
+        return False
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    with full_precision(x):
+        return paddle.matmul(x, weight, transpose_y=True)
+
+
+@contextmanager
+def full_precision(x: Tensor) -> Iterator[None]:
+    """XPU multiplies float32 in TF32 or in 16-bit integers, unless a variable is set during the launch."""
+    if x.dtype != paddle.float32 or not x.place.is_xpu_place():
+        yield
+        return
+    with _SETTING_VARIABLE:
+        users_own = _XPU_FLOAT in os.environ
+        os.environ.setdefault(_XPU_FLOAT, "1")
+        try:
+            yield
+        finally:
+            if not users_own:
+                del os.environ[_XPU_FLOAT]

@@ -18,6 +18,7 @@ from paddle_impl.integrations.fastdeploy.configs import (
 from paddle_impl.integrations.fastdeploy.registration import register_fastdeploy
 from paddle_impl.layers import Linear
 from paddle_impl.lazy import PaddleLazy as _Lazy
+from paddle_impl.memory.pinned import unpinning as _unpinning
 from paddle_impl.moe import FusedMoE
 from paddle_impl.mot import (
     MoTLinear,
@@ -71,6 +72,9 @@ __all__ = [
 ]
 
 functional: _Functional[_paddle.Tensor, _paddle.dtype] = _Functional(Linear._framework)
+vars(functional).update(
+    {name: _unpinning(getattr(functional, name)) for name in vars(_Functional) if not name.startswith("_")}
+)
 
 _functions: _Functions[_paddle.Tensor, _paddle.dtype] = _Functions(Linear, _Lazy())
 export_weight = _functions.export_weight
@@ -78,7 +82,7 @@ import_weight = _functions.import_weight
 linear = _functions.linear  # A type checker keeps this signature.
 linear = _recordable(linear)
 load_checkpoint = _functions.load_checkpoint
-quantize = _functions.quantize
+quantize = _unpinning(_functions.quantize)
 quantize_model = _functions.quantize_model
 record = _functions.record
 save_checkpoint = _functions.save_checkpoint

@@ -11,6 +11,7 @@ import numpy as np
 from qlayers import get_config
 from qlayers._config.config import activation_format, weight_format
 from qlayers._config.schemes import SCHEMES
+from qlayers._engines.fallback.engine import FEW_TOKENS
 from shared_kernels import cpu
 from shared_kernels.formats import QuantTensors
 from tests import reference
@@ -86,6 +87,8 @@ def sums_in_fp8(method, config):
 
 def on_floor(layer, tokens):
     """Whether a layer that has been called hands this many tokens to the framework's matmul."""
+    if layer.method.name in ("native", "framework"):
+        return layer._weight._engine.device.platform != "cpu" and tokens > FEW_TOKENS
     bound = getattr(layer._weight._engine, "_bound", {}).values()
     return any(one.floor and tokens >= one.floor.tokens for one in bound)
 

@@ -88,7 +88,7 @@ def make_kit(kind, device, forced, monkeypatch):
         if not prod(shape) or device.platform == "meta":
             return empty(self, shape, dtype, device)
         memory = empty(self, (*shape[:-1], shape[-1] * ITEM_BYTES[dtype]), "uint8", device).fill_(255)
-        return memory if dtype == "uint8" else memory.view(getattr(kit.lib, dtype)).detach()
+        return self.reinterpret(memory, dtype).detach()
 
     poisoned.unpoisoned = empty
     monkeypatch.setattr(framework, "empty", poisoned)

@@ -38,7 +38,9 @@ class Kit:
         array = np.array(array, order="C")
         if array.dtype.kind != "V" and "float8" not in array.dtype.name:
             return self._from_numpy(array)
-        return self._from_numpy(array.view(_BITS[array.itemsize])).view(getattr(self.lib, array.dtype.name))
+        return self.framework.reinterpret(
+            self._from_numpy(array.view(_BITS[array.itemsize])), array.dtype.name
+        )
 
     def array(self, tensor):
         tensor = self.framework.copy(tensor, "cpu")

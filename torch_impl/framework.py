@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from qlayers._config.platforms import hip_platform
+from qlayers._framework.fused import FusedKernel
 from qlayers._framework.ops import Ops
 from qlayers._framework.protocol import Device, Scratch
 from shared_kernels import dlpack
+from shared_kernels.backend import Matrix
 from torch_impl.autograd import needs_gradient, with_backward, with_gradient
+from torch_impl.fused import fused_kernel
 from torch_impl.ops import TorchOps
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
@@ -108,6 +111,9 @@ class TorchFramework:
 
     def float_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
+
+    def fused_kernel(self, matrix: Matrix, device: Device) -> FusedKernel:
+        return fused_kernel(matrix, _native(device))
 
     def parameter(self, tensor: Tensor) -> Tensor:
         with torch.inference_mode(False):

@@ -6,6 +6,10 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from qlayers._framework.ops import Index
+
+_CUBLAS_WIDENS = bool(torch.version.cuda) and hasattr(torch.ops.aten.mm, "dtype")  # from torch 2.8
+
 
 class TorchOps:
     @contextmanager
@@ -24,13 +28,16 @@ class TorchOps:
     def is_dense(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous()
 
+    def rows(self, tensor: Tensor, rows: slice) -> Tensor:
+        return tensor[rows]
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
 
-    def write(self, target: Tensor, source: Tensor) -> None:
+    def write(self, target: Tensor, source: Tensor, at: Index = ()) -> None:
         if target.itemsize == 1:  # Not every device knows every one-byte dtype.
             target, source = target.view(torch.uint8), source.view(torch.uint8)
-        target.copy_(source)
+        target[at].copy_(source)
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
         return torch.where(condition, chosen, otherwise)
@@ -56,8 +63,8 @@ class TorchOps:
     def exp(self, tensor: Tensor) -> Tensor:
         return torch.exp(tensor)
 
-    def erf(self, tensor: Tensor) -> Tensor:
-        return torch.erf(tensor)
+    def gelu(self, tensor: Tensor) -> Tensor:
+        return torch.nn.functional.gelu(tensor)
 
     def argsort(self, tensor: Tensor) -> Tensor:
         return tensor.argsort(dim=-1, stable=True).int()
@@ -72,7 +79,9 @@ class TorchOps:
         return vector.scatter(0, indices.long(), values)
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        return x @ weight.T
+        if x.dtype != torch.float32 and self.widens(x):
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        return (x @ weight.T).float()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
         if bias is None:
@@ -80,3 +89,6 @@ class TorchOps:
         else:
             torch.addmm(bias, x, weight.T, out=y[:, columns])
         return y
+
+    def widens(self, like: Tensor) -> bool:
+        return like.is_cuda and _CUBLAS_WIDENS

@@ -15,7 +15,8 @@ from paddle.pir import Value
 from paddle.utils import flatten, pack_sequence_as
 
 from paddle_impl.graphs.ops import amp_as, amp_state, eager, python_op
-from qlayers._weight.weight import RELOADED, QuantizedWeight
+from paddle_impl.memory.pinned import held_tensors, unpinning
+from qlayers._weight.weight import RELOADED
 
 _set_translator = core.set_eval_frame
 core.eval_frame_skip_file_prefix((__file__,))
@@ -23,6 +24,7 @@ core.eval_frame_skip_file_prefix((__file__,))
 
 def recordable(function: Callable[..., Any]) -> Any:
     """For a function of x, or a layer's `forward`."""
+    eager_function = unpinning(function)
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -31,7 +33,7 @@ def recordable(function: Callable[..., Any]) -> Any:
         # Without `full_graph`, the graph breaks here, and Paddle must not translate what is called.
         translator = _set_translator(None)
         try:
-            return function(*arguments, **options)
+            return eager_function(*arguments, **options)
         finally:
             _set_translator(translator)
 
@@ -73,7 +75,7 @@ class _Call:
         if value.shape[-1:] == [-1] and value.ndim > 1 and value is self._inputs[0]:
             raise ValueError(f"to_static must know the last axis of x, got shape {value.shape}")
         shape = [1 if length < 0 else length for length in value.shape]
-        return paddle.ones(shape).cast(value.dtype)._copy_to(self._held()[0].place, True)
+        return paddle.ones(shape).cast(value.dtype)._copy_to(held_tensors(self._leaves)[0].place, True)
 
     def _run(self, tensors: Sequence[Tensor]) -> Any:
         rest = iter(tensors)
@@ -91,18 +93,12 @@ class _Call:
         with paddle.no_grad():
             return [y.clone() if y.persistable else y for y in self._outputs(tensors)]
 
-    def _held(self) -> list[Tensor]:
-        """The parameters of the layer or weight."""
-        layers = [leaf.parameters() for leaf in self._leaves if isinstance(leaf, nn.Layer)]
-        weights = [leaf._operands for leaf in self._leaves if isinstance(leaf, QuantizedWeight)]
-        return [tensor for tensors in (*layers, *weights) for tensor in tensors]
-
     def _state(self, *_: Tensor) -> list[Tensor]:
-        state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in self._held()))
+        state = hash(tuple((id(tensor), tensor.inplace_version) for tensor in held_tensors(self._leaves)))
         return [paddle.to_tensor([state], "int64")]
 
     def _with_gradient(self, specs: list[Any]) -> list[Value]:
-        trained = [tensor for tensor in self._held() if not tensor.stop_gradient]
+        trained = [tensor for tensor in held_tensors(self._leaves) if not tensor.stop_gradient]
         places = [place for place, value in enumerate(self._inputs) if not value.stop_gradient]
         wanting = [self._inputs[place] for place in places] + list(map(_as_value, trained))
         if not (wanting and paddle.is_grad_enabled()):

@@ -6,7 +6,7 @@ from numbers import Real
 
 from qlayers._engines.engine import Engine
 from qlayers._engines.selection import make_engine
-from qlayers._framework.protocol import Device, Framework, Tensor, check_tensor, float_dtype
+from qlayers._framework.protocol import Device, Framework, Tensor, check_tensor, filled, float_dtype
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE, Format, QuantTensors, ceil_div, round_up
 
@@ -54,7 +54,8 @@ def quantize_to_columns(
         return engine.quantize(x, eps=eps, into=scales).codes, scales
     # A batch of such matrices has no single row stride for a kernel to write by.
     codes, scales = quantize_rows(framework, x, format, eps=eps)
-    columns[..., :tokens] = scales.mT
+    with framework.ops.scope(columns):
+        columns[..., :tokens] = scales.mT
     return codes, columns[..., :tokens].mT
 
 
@@ -157,7 +158,7 @@ def _one_scale(framework: Framework, scale: Tensor | float, name: str, device: D
     if isinstance(scale, Real) and not isinstance(scale, bool):
         if not _SMALLEST_SCALE <= float(scale) <= _LARGEST_SCALE:
             raise ValueError(f"{name} must be a positive, finite number, got {scale!r}")
-        return framework.empty((1,), "float32", device).fill_(float(scale))
+        return filled(framework, (1,), float(scale), "float32", device)
     tensor: Tensor = scale
     check_beside(framework, tensor, name, "float32", device)
     if prod(tensor.shape) != 1:

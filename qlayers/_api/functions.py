@@ -35,7 +35,7 @@ class Functions(Generic[TensorT, DTypeT]):
         Args:
             weight: `[N, K]` in torch and `[K, N]` in Paddle; bfloat16, float16 or float32.
             config: A scheme's name, a dict or a `QuantConfig`. None keeps the floats.
-            method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+            method: Forces "cpu", "cuda", "triton", "native" or "framework". Default: the best for the device.
 
         Example:
             >>> weight = ql.quantize(nn.Linear(256, 64).weight, "wint4")
@@ -99,7 +99,7 @@ class Functions(Generic[TensorT, DTypeT]):
             skip: Patterns of layers that stay float. Default: none.
             overrides: Other configs, by pattern. The first match wins. Default: none.
             progress: Whether to show a progress bar. Default: on a terminal.
-            method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+            method: Forces "cpu", "cuda", "triton", "native" or "framework". Default: the best for the device.
 
         Example:
             >>> model = nn.Sequential(nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 64))
@@ -214,7 +214,7 @@ class Functions(Generic[TensorT, DTypeT]):
             layout: "paddle" for what `paddle.nn.quant.weight_quantize` returns, or "machete" for the
                 packing that FastDeploy hands to Machete's prepack.
             arch: The one that the "paddle" layout is made for, such as 80. That layout has no default.
-            method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+            method: Forces "cpu", "cuda", "triton", "native" or "framework". Default: the best for the device.
 
         Example:
             >>> weight = ql.quantize(nn.Linear(256, 64).weight, "wint4")

@@ -14,16 +14,17 @@ METHODS: dict[str, tuple[str, ...] | None] = {
     "cpu": ("cpu",),
     "cuda": ("gpu",),
     "triton": ("gpu", "rocm", "dcu"),
+    "native": None,
     "framework": None,
 }
 
 # Platform, scheme and layer kind, to methods in order of preference. None matches anything.
 _TABLE: dict[tuple[str | None, str | None, str | None], tuple[str, ...]] = {
     ("cpu", None, None): ("cpu",),
-    ("gpu", None, None): ("cuda", "triton", "framework"),
-    ("rocm", None, None): ("triton", "framework"),
-    ("dcu", None, None): ("triton", "framework"),
-    (None, None, None): ("framework",),  # xpu, gcu, maca, npu and whatever else
+    ("gpu", None, None): ("cuda", "triton", "native", "framework"),
+    ("rocm", None, None): ("triton", "native", "framework"),
+    ("dcu", None, None): ("triton", "native", "framework"),
+    (None, None, None): ("native", "framework"),  # xpu, gcu, maca, npu and whatever else
 }
 
 _PLATFORM_ALIASES = {"cuda": "gpu", "metax_gpu": "maca"}
@@ -63,7 +64,7 @@ def register_method(
 
     Args:
         platform: Such as "gpu", "rocm" or "xpu".
-        methods: One or more of "cpu", "cuda", "triton" and "framework", in order of preference.
+        methods: One or more of "cpu", "cuda", "triton", "native" and "framework", in order of preference.
         scheme: Narrows the row to a built-in scheme. Default: all.
         layer: Narrows the row to "linear", "mot" or "moe". Default: all.
 

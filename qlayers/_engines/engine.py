@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from qlayers._framework.arrays import concat, workspace
-from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor
+from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor, item
 from shared_kernels.backend import Matrix
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import (
@@ -26,7 +26,7 @@ class Method:
     """Which code computes a layer, and why: what `layer.method` and `select_method` give.
 
     Args:
-        name: Such as "cpu", "cuda", "triton" or "framework".
+        name: Such as "cpu", "cuda", "triton", "native" or "framework".
         reason: Why it was chosen, with whatever kept a faster one from serving.
 
     Example:
@@ -132,7 +132,7 @@ class Engine(ABC):
         """One matrix of a stack as resident tensors that share its memory, to `overwrite` or read back."""
         if not 0 <= index < stack.codes.shape[0]:
             raise IndexError(f"expert must be from 0 to {stack.codes.shape[0] - 1}, got {index}")
-        return stack.map(lambda tensor: tensor[index])
+        return stack.map(lambda tensor: item(self.framework, tensor, index))
 
     @abstractmethod
     def product(self, request: "ExpertRequest") -> "ExpertMatmul":

@@ -7,6 +7,7 @@ import os
 import warnings
 from functools import cache, lru_cache
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from qlayers._config.config import ConfigLike, QuantConfig, activation_format, get_config, weight_format
 from qlayers._config.platforms import (
@@ -19,18 +20,38 @@ from qlayers._config.platforms import (
     wrong_platform,
 )
 from qlayers._engines.engine import Engine, Method
+from qlayers._engines.fallback.engine import FrameworkEngine
 from qlayers._engines.kernel.engine import KernelEngine
+from qlayers._engines.native.choice import failed_trial, fused_op
+from qlayers._engines.native.engine import NativeEngine
+from qlayers._framework.fused import FusedOp
 from qlayers._framework.protocol import Device, Framework
 from shared_kernels.backend import MappingBackend, Matrix
+from shared_kernels.cuda import compiler
 from shared_kernels.cuda.prepack import multiplies_in_8_bits
 from shared_kernels.formats import Format, unquantized_format
 from shared_kernels.gpu import driver
 
 _VARIABLE = "QLAYERS_METHOD"
+_ANY_SHAPE = 4096, 4096  # for a layer that is only named
 _warned: set[str] = set()
 
 
 UNQUANTIZED = Method("unquantized", "no config was given, so the framework's own matmul is used")
+
+
+class _Request(NamedTuple):
+    target: Target
+    matrix: Matrix
+    layer: str
+    framework: Framework | None = None  # None for a device that is only named
+    device: Device = Device("meta")
+
+
+class _Choice(NamedTuple):
+    method: Method
+    faults: tuple[str, ...]  # of the methods ahead of it that should have served
+    op: FusedOp | None  # the `native` method's
 
 
 def select_method(
@@ -61,9 +82,10 @@ def select_method(
     if config is None and layer == "linear":
         return UNQUANTIZED
     if config is None:
-        return _select(target, None, layer, unquantized_format("bfloat16"), None, method)[0]
-    formats = weight_format(config, "bfloat16"), activation_format(config)
-    return _select(target, config.name, layer, *formats, method)[0]
+        matrix = Matrix(unquantized_format("bfloat16"), *_ANY_SHAPE)
+    else:
+        matrix = Matrix(weight_format(config, "bfloat16"), *_ANY_SHAPE, activation_format(config))
+    return _select(_Request(target, matrix, layer), config.name if config else None, method).method
 
 
 def make_engine(
@@ -79,31 +101,22 @@ def make_engine(
     `layer` is "linear", "mot" or "moe".
     """
     check_layer(layer)
-    scheme = config.name if config else None
-    method, refusals = _select(
-        device_target(device), scheme, layer, matrix.format, matrix.activations, forced
-    )
-    for refusal in refusals:
-        if refusal not in _warned:
-            _warned.add(refusal)
-            warnings.warn(f"qlayers falls back to {method.name}, as {refusal}", RuntimeWarning, stacklevel=2)
+    request = _Request(device_target(device), matrix, layer, framework, device)
+    method, faults, op = _select(request, config.name if config else None, forced)
+    for fault in faults:
+        if fault not in _warned:
+            _warned.add(fault)
+            warnings.warn(f"qlayers falls back to {method.name}, as {fault}", RuntimeWarning, stacklevel=2)
+    if op:
+        return NativeEngine(framework, device, matrix, method, op)
     if method.name == "framework":
-        from qlayers._engines.fallback.engine import FrameworkEngine
-
         return FrameworkEngine(framework, device, matrix, method)
     settings = tuple(map(os.environ.get, ("QLAYERS_TRITON_PTX", driver.ARCH_VARIABLE)))
     return KernelEngine(framework, device, matrix, method, _backend(method.name, device, settings))
 
 
-def _select(
-    target: Target,
-    scheme: str | None,
-    layer: str,
-    weight: Format,
-    activations: Format | None,
-    forced: str | None,
-) -> tuple[Method, tuple[str, ...]]:
-    """The method, and why each one ahead of it was passed over."""
+def _select(request: _Request, scheme: str | None, forced: str | None) -> _Choice:
+    platform = request.target.platform
     remark = None
     if forced is not None:
         check_method(forced, "method")
@@ -112,29 +125,40 @@ def _select(
         check_method(forced, _VARIABLE)
         remark = f"forced by {_VARIABLE}={forced}"
         # Models are built on the CPU and then moved.
-        if target.platform == "cpu" and wrong_platform(forced, "cpu"):
+        if platform == "cpu" and wrong_platform(forced, "cpu"):
             forced, remark = None, f"{_VARIABLE}={forced} applies once the weight is on a GPU"
-    methods = (forced,) if forced else preferred_methods(target.platform, scheme, layer)
-    return _first_that_serves(methods, target, weight, activations, remark)
+    methods = (forced,) if forced else preferred_methods(platform, scheme, request.layer)
+    return _first_that_serves(methods, request, remark)
 
 
 @lru_cache(maxsize=1024)
-def _first_that_serves(
-    methods: tuple[str, ...], target: Target, weight: Format, activations: Format | None, remark: str | None
-) -> tuple[Method, tuple[str, ...]]:
+def _first_that_serves(methods: tuple[str, ...], request: _Request, remark: str | None) -> _Choice:
+    target, matrix, layer, framework, device = request
     refusals: list[str] = []
+    faults: list[str] = []
     for name in methods:
-        if obstacle := _obstacle(name, target):
+        op, obstacle = None, _obstacle(name, target)
+        if name == "native":
+            found = fused_op(framework.name if framework else None, target.platform, matrix, layer)
+            if isinstance(found, str):  # Most layers have no fused op, which is no cause for a warning.
+                refusals.append(f"native cannot serve: {found}")
+                continue
+            op, obstacle = found, failed_trial(framework, device, found, matrix) if framework else None
+        if obstacle:
             refusals.append(f"{name} cannot serve: {obstacle}")
+            faults.append(refusals[-1])
             continue
-        parts = _describe(name, target, weight, activations), *refusals, remark
-        return Method(name, "; ".join(filter(None, parts))), tuple(refusals)
+        if op:
+            reason = f"{target.architecture or target.platform}: {op.framework}'s own {op.name}"
+        else:
+            reason = _describe(name, target, matrix.format, matrix.activations)
+        return _Choice(Method(name, "; ".join(filter(None, [reason, *refusals, remark]))), tuple(faults), op)
     raise ValueError("; ".join(refusals) + (f" ({remark})" if remark else ""))
 
 
 @cache
 def _obstacle(method: str, target: Target) -> str | None:
-    if method in ("cpu", "framework"):
+    if method in ("cpu", "native", "framework"):
         return wrong_platform(method, target.platform)
     if obstacle := wrong_platform(method, target.platform) or target.fault:
         return obstacle
@@ -144,14 +168,7 @@ def _obstacle(method: str, target: Target) -> str | None:
 def _cuda_obstacle(target: Target) -> str | None:
     if target.capability < 80:
         return f"it needs sm_80 or later, not {target.architecture}"
-    if target.present:
-        try:
-            from cuda.bindings import nvrtc
-
-            nvrtc.nvrtcVersion()
-        except Exception as error:  # the type depends on the version of cuda-bindings
-            return f"NVRTC did not load ({error}); install qlayers with its `cuda` or `cuda12` extra"
-    return None
+    return compiler.rejection(target.capability) if target.present else None
 
 
 def _triton_obstacle(target: Target) -> str | None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any
 
-from qlayers._framework.protocol import Framework, Tensor
+from qlayers._framework.protocol import Device, Framework, Tensor
 
 
 class Workspace:
@@ -22,6 +22,14 @@ class Workspace:
     def __init__(self, framework: Framework, like: Tensor) -> None:
         self.framework, self.ops, self._like = framework, framework.ops, like
         self._constants: dict[tuple[float, str], Tensor] = {}
+
+    @property
+    def device(self) -> Device:
+        return self.framework.device(self._like)
+
+    @property
+    def widens(self) -> bool:
+        return self.ops.widens(self._like)
 
     def array(self, tensor: Tensor) -> "Array":
         return Array(self, tensor)
@@ -60,17 +68,15 @@ class Array:
     __mul__ = _binary(operator.mul)
     __truediv__ = _binary(operator.truediv)
     __floordiv__ = _binary(operator.floordiv)
-    __and__ = _binary(operator.and_)
-    __or__ = _binary(operator.or_)
-    __xor__ = _binary(operator.xor)
-    __lshift__ = _binary(operator.lshift)
-    __rshift__ = _binary(operator.rshift)
+    __mod__ = _binary(operator.mod)
+    __and__ = _binary(lambda a, b: a.logical_and(b))
+    __or__ = _binary(lambda a, b: a.logical_or(b))
     __lt__ = _binary(operator.lt)
     __gt__ = _binary(operator.gt)
     equals = _binary(operator.eq)
 
     def __matmul__(self, weight: "Array") -> "Array":
-        """With the transpose of `weight`."""
+        """With the transpose of `weight`, in float32."""
         return self._new(self.space.ops.matmul(self.tensor, weight.tensor))
 
     def __getitem__(self, index: Any) -> "Array":
@@ -94,6 +100,10 @@ class Array:
 
     def to(self, dtype: str) -> "Array":
         return self._new(self.space.ops.cast(self.tensor, dtype))
+
+    def as_dtype(self, dtype: str) -> "Array":
+        """Unlike `to`, it makes no copy that is not needed."""
+        return self if self.dtype == dtype else self.to(dtype)
 
     def view(self, dtype: str) -> "Array":
         return self._new(self.space.framework.reinterpret(self.tensor, dtype))
@@ -132,8 +142,8 @@ class Array:
     def exp(self) -> "Array":
         return self._new(self.space.ops.exp(self.tensor))
 
-    def erf(self) -> "Array":
-        return self._new(self.space.ops.erf(self.tensor))
+    def gelu(self) -> "Array":
+        return self._new(self.space.ops.gelu(self.tensor))
 
     def order(self) -> "Array":
         return self._new(self.space.ops.argsort(self.tensor))

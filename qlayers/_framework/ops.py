@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 Tensor = Any
+Index = int | slice | tuple[slice, ...]
 
 
 class Ops(Protocol):
     """None of these waits for the device, or copies from the host.
 
     Python's operators do the rest, always between two tensors of one dtype. Arithmetic is in float32
-    and int32 alone; other dtypes are only sliced, cast and written.
+    and int32, and off the CPU in 16-bit floats too; other dtypes are only sliced, cast and written.
+    Kunlunxin's XPU has the fewest ops, and so sets the limit: there are no integer bit operations.
     """
 
     def scope(self, like: Tensor) -> AbstractContextManager[None]:
@@ -24,11 +26,14 @@ class Ops(Protocol):
 
     def is_dense(self, tensor: Tensor) -> bool: ...
 
+    def rows(self, tensor: Tensor, rows: slice) -> Tensor:
+        """Part of a dense tensor's first axis, in the same memory."""
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """A dense copy."""
 
-    def write(self, target: Tensor, source: Tensor) -> None:
-        """In place, through `target`'s strides. The two have one shape and dtype."""
+    def write(self, target: Tensor, source: Tensor, at: Index = ()) -> None:
+        """`target[at] = source`, of one shape and dtype. In Paddle, indexing first may make a copy."""
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor: ...
 
@@ -49,7 +54,7 @@ class Ops(Protocol):
 
     def exp(self, tensor: Tensor) -> Tensor: ...
 
-    def erf(self, tensor: Tensor) -> Tensor: ...
+    def gelu(self, tensor: Tensor) -> Tensor: ...
 
     def argsort(self, tensor: Tensor) -> Tensor:
         """Along the last axis, ascending and stable, in int32."""
@@ -64,7 +69,10 @@ class Ops(Protocol):
         """A copy with `values` at int32 `indices`. Of those for one index, any may win."""
 
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        """x @ weight^T."""
+        """x @ weight^T as float32, for two matrices of one dtype. float32 operands keep all their bits."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
         """y with x @ weight^T + bias in those columns. It may be another tensor if they are all of y's."""
+
+    def widens(self, like: Tensor) -> bool:
+        """Whether `matmul` keeps the float32 sums of 16-bit operands. Otherwise it rounds them to 16 bits."""

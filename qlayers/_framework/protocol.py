@@ -3,7 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from qlayers._framework.fused import FusedKernel
 from qlayers._framework.ops import Ops
+from shared_kernels.backend import Matrix
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import FLOAT_DTYPES
 
@@ -95,6 +97,9 @@ class Framework(Hashable, Protocol):
     def float_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The framework's own linear, in x's dtype."""
 
+    def fused_kernel(self, matrix: Matrix, device: Device) -> FusedKernel:
+        """For a matrix that one of `FUSED_OPS` takes. It or its kernel raises if the build lacks the op."""
+
     def parameter(self, tensor: Tensor) -> Tensor:
         """The same memory as a frozen parameter."""
 
@@ -156,6 +161,18 @@ def filled(framework: Framework, shape: tuple[int, ...], value: float, dtype: st
         return framework.ops.full(shape, value, dtype, like)
     octets = framework.ops.full(shape, 255 if value else 0, "uint8", like)
     return octets if dtype == "uint8" else framework.reinterpret(octets, dtype)
+
+
+def fill(framework: Framework, tensor: Tensor, value: float) -> Tensor:
+    """In place, and on the tensor's own device, whichever is current."""
+    with (ops := framework.ops).scope(tensor):  # Paddle's `fill_` refuses NaN.
+        ops.write(tensor.detach(), ops.full(tensor.shape, value, framework.dtype(tensor), tensor))
+    return tensor
+
+
+def item(framework: Framework, dense: Tensor, index: int) -> Tensor:
+    """`dense[index]`, always in the same memory."""
+    return framework.reshape(framework.ops.rows(dense, slice(index, index + 1)), tuple(dense.shape[1:]))
 
 
 def check_tensor(

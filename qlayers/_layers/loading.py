@@ -7,7 +7,7 @@ from typing import Any
 
 from qlayers._config.config import QuantConfig, weight_format
 from qlayers._framework.host import loaded_tensor
-from qlayers._framework.protocol import Device, Tensor, TensorT, filled
+from qlayers._framework.protocol import Device, Tensor, TensorT, fill, filled
 from qlayers._layers.linear import LinearMixin
 from qlayers._sharding.cutting import Source
 from qlayers._sharding.lifecycle import LifecycleMixin, Missing
@@ -116,7 +116,7 @@ class LoadingMixin(LifecycleMixin, LinearMixin[TensorT]):
         with super()._converting(convert):
             yield
             if was_meta:  # The framework's new memory must not pass for a loaded bias.
-                self._parameters["bias"].detach().fill_(nan)
+                fill(self._framework, self._parameters["bias"], nan)
 
     def _register_weight(self) -> None:
         self._weight = self._sharded[""].weight

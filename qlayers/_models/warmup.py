@@ -55,7 +55,7 @@ def engines_of(layer: Module) -> list[Engine]:
 
 
 def _token_counts(engine: Engine, max_tokens: int) -> Sequence[int]:
-    if engine.method.name == "framework":
+    if engine.method.name in ("native", "framework"):
         return ()
     if engine.method.name == "cpu":
         return _CPU_TOKENS

@@ -7,7 +7,7 @@ from typing import Any
 
 from qlayers._config.config import QuantConfig, get_config, with_scale_of
 from qlayers._framework.host import to_array, to_tensor
-from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor
+from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor, item
 from qlayers._sharding.cutting import Source, check_float_weight, crop_floats
 from qlayers._sharding.pending import Key, PendingWeight
 from qlayers._sharding.shard import Part, Shard, Window
@@ -169,7 +169,7 @@ class ShardedWeight:
             stage.input_scales |= dict.fromkeys(() if isnan(scale) else stage.parts(expert), float(scale))
 
     def _own_bias(self, bias: Tensor, expert: int) -> Tensor:
-        return bias.detach()[expert] if self.spec.experts else bias.detach()
+        return item(self.framework, bias.detach(), expert) if self.spec.experts else bias.detach()
 
     def _rows(self, floats: Tensor, index: int) -> tuple[slice, ...]:
         rows = self.shard.local(index)

@@ -13,7 +13,17 @@ from qlayers._config.config import ConfigLike, get_config
 from qlayers._engines.engine import ExpertWeights, Method, QuantizedRows, check_operands
 from qlayers._engines.selection import UNQUANTIZED
 from qlayers._framework.host import to_array, to_tensor
-from qlayers._framework.protocol import Device, Framework, Tensor, TensorT, check_shape, check_tensor, filled
+from qlayers._framework.protocol import (
+    Device,
+    Framework,
+    Tensor,
+    TensorT,
+    check_shape,
+    check_tensor,
+    fill,
+    filled,
+    item,
+)
 from qlayers._ops.activations import quantized_input, quantized_rows
 from qlayers._packing.columns import ColumnMap, check_groups
 from qlayers._packing.fields import check_scales
@@ -167,7 +177,7 @@ class QuantizedWeight(ABC, Generic[TensorT]):
         assert self.config
         self.config = get_config(self.config, input_scale=scale)
         self._spec = self._spec._replace(config=self.config)
-        self._tensors["input_scale"].detach().fill_(scale)
+        fill(self._framework, self._tensors["input_scale"], scale)
 
     @contextmanager
     def _editing(self, expert: int = 0) -> Iterator[Tensor]:
@@ -376,7 +386,7 @@ class ExpertStack(EngineWeight):
             matrix = self._read(expert)
             for name, stacked in state.items():
                 with framework.ops.scope(stacked):
-                    framework.ops.write(stacked[expert], matrix[name])
+                    framework.ops.write(stacked, matrix[name], expert)
         return state | {name: held[name] for name in self._extras}
 
     def dequantize(self) -> Tensor:
@@ -385,7 +395,7 @@ class ExpertStack(EngineWeight):
         values = framework.empty((spec.experts, *shape), "float32", self._device)
         with framework.ops.scope(values):
             for expert in range(spec.experts):
-                framework.ops.write(values[expert], self._dequantize("float32", expert))
+                framework.ops.write(values, self._dequantize("float32", expert), expert)
         return values
 
     def _clear(self) -> None:
@@ -435,13 +445,12 @@ class ExpertStack(EngineWeight):
         self._written.add(expert)
 
     def _set_input_scale(self, scale: float, expert: int = 0) -> None:
-        self._extras["input_scale"].detach()[expert] = scale
+        fill(self._framework, item(self._framework, self._extras["input_scale"], expert), scale)
 
     def _forget(self, expert: int) -> None:
         self._written.discard(expert)
         for tensor in self._extras.values():
-            with self._framework.ops.scope(tensor):
-                tensor.detach()[expert] = nan
+            fill(self._framework, item(self._framework, tensor, expert), nan)
 
 
 class FloatWeight(QuantizedWeight[Tensor]):

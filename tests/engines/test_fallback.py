@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from qlayers._config.schemes import ACTIVATIONS
+from qlayers._engines import floor
 from qlayers._engines.engine import Method
 from qlayers._engines.fallback import decoder
-from qlayers._engines.fallback.engine import FrameworkEngine
+from qlayers._engines.fallback.codecs import tables
+from qlayers._engines.fallback.engine import FEW_TOKENS, FrameworkEngine
 from qlayers._framework.protocol import Device
 from shared_kernels import cpu
-from shared_kernels.backend import Matrix
+from shared_kernels.backend import FLOOR_ROWS, Matrix
 from shared_kernels.dlpack import pointer
 from shared_kernels.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT4, INT8, WHOLE, Format, QuantTensors
 from tests import reference
@@ -40,6 +42,7 @@ every_element = pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3
 def small_slices(monkeypatch):
     """So that small matrices take several, the last one ragged."""
     monkeypatch.setattr(decoder, "SLICE_VALUES", 8000)
+    monkeypatch.setattr(floor, "SCRATCH_VALUES", 8000)
 
 
 @pytest.fixture
@@ -198,12 +201,39 @@ def test_resident_planes_are_dense_and_overwritten_in_place(kit, rng, format):
 
 @every_format
 @pytest.mark.parametrize("x_dtype", DTYPES)
-def test_linear_matches_float64(kit, rng, format, x_dtype):
-    tensors, x = random_planes(format, 131, 151, rng), random(rng, (2, 3, 151), x_dtype)
-    bias = random(rng, 131, x_dtype)
-    y = engine(kit, format, 131, 151).linear(tensors.map(kit.tensor), kit.tensor(x), kit.tensor(bias))
+@pytest.mark.parametrize("tokens", [3, FEW_TOKENS])
+def test_linear_matches_float64(kit, rng, format, x_dtype, tokens):
+    tensors, x = random_planes(format, 300, 151, rng), random(rng, (2, tokens, 151), x_dtype)
+    bias, weight = random(rng, 300, x_dtype), reference.dequantize(format, tensors, 151)
+    y = engine(kit, format, 300, 151).linear(tensors.map(kit.tensor), kit.tensor(x), kit.tensor(bias))
     assert kit.framework.dtype(y) == x_dtype
-    assert_product(kit.array(y), x, reference.dequantize(format, tensors, 151), bias, rounded_weights=False)
+    rounded, on_floor = kit.on_gpu and format.block[1] != WHOLE, kit.on_gpu and 2 * tokens > FEW_TOKENS
+    assert_product(kit.array(y), x, weight, bias, rounded, floor=on_floor)
+
+
+@every_format
+@pytest.mark.parametrize("x_dtype", DTYPES[:2])
+@pytest.mark.parametrize("tokens", [1, 20, FEW_TOKENS + 1])
+def test_other_devices_multiply_in_the_dtype_of_x(torch_cpu, rng, monkeypatch, format, x_dtype, tokens):
+    """torch's CPU has the 16-bit ops of such a device."""
+    kit, ops, seen = torch_cpu, type(torch_cpu.framework.ops), set()
+
+    def matmul(_, x, weight):
+        seen.update({x.dtype, weight.dtype})
+        return x.float() @ weight.float().mT
+
+    def linear(*arguments, real=ops.linear):
+        seen.update({arguments[1].dtype, arguments[2].dtype})
+        return real(*arguments)
+
+    monkeypatch.setattr(decoder, "FLOAT32_PLATFORMS", ())
+    for name_, stand_in in {"matmul": matmul, "linear": linear, "widens": lambda *_: True}.items():
+        monkeypatch.setattr(ops, name_, stand_in)
+    tensors, x = random_planes(format, 300, 160, rng), random(rng, (tokens, 160), x_dtype)
+    bias, weight = random(rng, 300, x_dtype), reference.dequantize(format, tensors, 160)
+    y = engine(kit, format, 300, 160).linear(tensors.map(kit.tensor), kit.tensor(x), kit.tensor(bias))
+    assert seen == {getattr(kit.lib, x_dtype)}
+    assert_product(kit.array(y), x, weight, bias, format.block[1] != WHOLE, floor=tokens > FEW_TOKENS)
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS.values(), ids=ACTIVATIONS)
@@ -261,11 +291,12 @@ def test_weights_are_handled_in_slices_and_never_viewed(kit, rng, monkeypatch):
 
         return run
 
+    tables(kit.framework, served.device)  # They come from NumPy, through a view.
     monkeypatch.setattr(type(kit.framework), "view", lambda *_: pytest.fail("took a DLPack view"))
     for op in ("cast", "where", "concat", "take"):
         monkeypatch.setattr(ops, op, measured(getattr(ops, op)))
     served.linear(served.resident(served.quantize(w)), x, None)
-    assert 4000 < max(sizes) <= decoder.SLICE_VALUES
+    assert max(sizes) == FLOOR_ROWS * 128
 
 
 @every_format

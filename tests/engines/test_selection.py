@@ -14,6 +14,7 @@ from qlayers._engines import selection
 from qlayers._framework.protocol import Device
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import INT8, WHOLE, Format
+from shared_kernels.gpu import driver
 from tests.checks import run_python
 from tests.kits import random
 
@@ -40,7 +41,7 @@ def engine_on(monkeypatch, torch_cpu):
     )
     monkeypatch.setitem(sys.modules, "shared_kernels.triton.backend", triton)
     monkeypatch.setattr(selection, "find_spec", lambda name: True)
-    monkeypatch.setattr(selection, "device_target", selection.device_target.__wrapped__)
+    monkeypatch.setattr(selection, "_target", selection._target.__wrapped__)
 
     def make(platform, architecture, number=0, forced=None):
         def ask_driver(device):
@@ -64,7 +65,9 @@ def test_every_scheme_has_a_method(platform, name):
     for scheme in SCHEMES:
         for layer in ("linear", "mot", "moe"):
             method = select_method(scheme, platform=platform, layer=layer)
-            assert method.name == name and ("slower" in method.reason) == (name == "framework")
+            fused = layer == "linear" and f"{platform} {scheme}" in ("xpu wint8", "mps wint8", "mps wint4")
+            assert method.name == ("native" if fused else name)
+            assert ("slower" in method.reason) == (method.name == "framework")
     assert select_method(None, platform).name == "unquantized"
 
 
@@ -78,18 +81,19 @@ def test_selecting_needs_no_package_for_the_device():
     ("scheme", "options", "architecture", "phrase"),
     [
         ("wint4", {}, None, "sm_90: mma.sync up to 4 tokens and wgmma above"),
-        ("wint4", {}, 80, "sm_80: only mma.sync, which is slow"),
+        ("wint4", {}, 80, "sm_80: mma.sync, and for many tokens the framework's matmul"),
         *[(scheme, {}, 90, "8-bit") for scheme in ("tensor_wise_fp8", "fp8", "block_wise_fp8", "w8a8")],
         ("wint8", {"activations": "int8"}, 90, "8-bit"),
-        ("wint8", {"activations": "int8", "symmetric": False}, 90, "float32 first"),
-        ("wint8", {"activations": "int8", "group_size": 128}, 90, "float32 first"),
-        ("wint8", {"activations": "fp8"}, 90, "float32 first"),
-        ("fp8", {}, "sm_89", "float32 first"),
-        ("nvfp4", {"activations": "nvfp4"}, 90, "float32 first"),
-        ("mxfp8", {}, 90, "bfloat16 first"),
+        ("wint8", {"activations": "int8", "symmetric": False}, 90, "kept in 16 bits"),
+        ("wint8", {"activations": "int8", "group_size": 128}, 90, "kept in 16 bits"),
+        ("wint8", {"activations": "fp8"}, 90, "kept in 16 bits"),
+        ("fp8", {}, "sm_89", "mma.sync on the 8-bit"),
+        ("fp8", {}, "sm_80", "kept in 16 bits"),
+        ("nvfp4", {"activations": "nvfp4"}, 90, "kept in 16 bits"),
+        ("mxfp8", {}, 90, "kept in 16 bits"),
     ],
 )
-def test_cuda_says_what_is_slow(scheme, options, architecture, phrase):
+def test_cuda_names_its_path(scheme, options, architecture, phrase):
     method = select_method(qlayers.get_config(scheme, **options), "gpu", architecture=architecture)
     assert method.name == "cuda" and phrase in method.reason
 
@@ -105,7 +109,10 @@ def test_an_old_gpu_is_passed_on(engine_on):
         ({"platform": "xpu", "method": "cuda"}, "cuda cannot serve: it runs on gpu, not on xpu"),
         ({"platform": "cpu", "method": "triton"}, "not on cpu"),
         ({"platform": "gpu", "method": "cuda", "architecture": 70}, "sm_80 or later"),
-        ({"platform": "gpu", "method": "marlin"}, "one of cpu, cuda, triton, framework, got 'marlin'"),
+        (
+            {"platform": "gpu", "method": "marlin"},
+            "one of cpu, cuda, triton, native, framework, got 'marlin'",
+        ),
         ({"platform": "gpu", "layer": "conv"}, "one of linear, mot, moe"),
         ({"platform": "gpu", "architecture": "gfx942"}, "looks like 'sm_90'"),
         ({"platform": "xpu", "architecture": 90}, "not xpu"),
@@ -180,6 +187,17 @@ def test_missing_software_falls_back(engine_on, monkeypatch):
     monkeypatch.setattr(selection, "find_spec", lambda name: None)
     with pytest.warns(RuntimeWarning, match="Triton is not installed"):
         assert engine_on("rocm", "gfx942").method.name == "framework"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "driver_version", "phrase"),
+    [("sm_990", 99000, "too old for sm_990"), ("sm_90", 11080, "too new for a CUDA 11 driver")],
+)
+def test_an_nvrtc_that_does_not_fit_falls_back(engine_on, monkeypatch, architecture, driver_version, phrase):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr(driver, "fetch", lambda name, kind: {"cuDriverGetVersion": driver_version}[name])
+    with pytest.warns(RuntimeWarning, match=f"falls back to triton.*NVRTC .* {phrase}"):
+        assert phrase in engine_on("gpu", architecture).method.reason
 
 
 def test_a_first_choice_is_quiet(engine_on):

@@ -172,7 +172,8 @@ def test_outputs_past_2_to_the_31(torch_gpu, rng, scheme, dtype):
     state = torch_gpu.state(layer)
     seen, weight = seen_input(state, scheme, x[rows]), stored_weight(state, scheme, 64)
     fp8_sums = scheme == "block_wise_fp8" and torch_gpu.method == "cuda"
-    assert_product(torch_gpu.array(y[rows]), seen, weight, fp8_sums=fp8_sums)
+    floor = torch_gpu.method == "framework"
+    assert_product(torch_gpu.array(y[rows]), seen, weight, fp8_sums=fp8_sums, floor=floor)
 
 
 def test_weights_past_2_to_the_31(torch_gpu, torch, rng):

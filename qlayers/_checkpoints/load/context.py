@@ -63,4 +63,4 @@ def write_bands(framework: Framework, region: Region, target: Tensor, transposed
         band = band.T if transposed else band.reshape(-1, *target.shape[1:])
         source = to_tensor(framework, band.astype(dtype, copy=False), device)
         with framework.ops.scope(target):
-            framework.ops.write(target[:, rows] if transposed else target[rows], source)
+            framework.ops.write(target, source, (slice(None), rows) if transposed else rows)

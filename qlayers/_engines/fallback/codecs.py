@@ -1,26 +1,37 @@
-"""Narrow numbers to and from float32, by int32 and float32 arithmetic alone.
+"""Narrow numbers to and from floats, by int32 and float32 arithmetic alone.
 
-A field is the bits of one narrow number, held in an int32.
+A field is the bits of one narrow number, held in an int32. XPU has no integer bit operations, so
+fields are shifted by multiplying and dividing, and masked by taking remainders.
 """
 
-from functools import reduce
+from functools import cache, reduce
 from math import gcd
-from operator import or_
+from operator import add
 
+import numpy as np
+
+from qlayers._config.schemes import ELEMENTS
 from qlayers._framework.arrays import Array, concat
-from shared_kernels.formats import E4M3, E8M0, Element, FloatLayout, ceil_div, float_layout
+from qlayers._framework.host import to_tensor
+from qlayers._framework.protocol import Device, Framework, Tensor
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, Element, FloatLayout, ceil_div, float_layout
 
-SIGN_BIT, MAGNITUDE_BITS, INFINITY_BITS = -(2**31), 2**31 - 1, 0x7F800000
+SIGN_BIT, INFINITY_BITS = -(2**31), 0x7F800000
 NAN_FIELDS = {"float32": 0x7FC00000, "bfloat16": 0x7FC0, "float16": 0x7E00, E4M3.name: 0x7F, E8M0: 0xFF}
 
 
+def magnitude_bits(values: Array) -> Array:
+    bits = values.view("int32")
+    return bits.replaced(bits < 0, bits - SIGN_BIT)
+
+
 def is_nan(values: Array) -> Array:
-    return values.view("int32") & MAGNITUDE_BITS > INFINITY_BITS
+    return magnitude_bits(values) > INFINITY_BITS
 
 
 def is_zero(values: Array) -> Array:
     """By bits, because to Paddle floats within 1e-8 are equal."""
-    return (values.view("int32") & MAGNITUDE_BITS).equals(0)
+    return magnitude_bits(values).equals(0)
 
 
 def round_to_even(values: Array) -> Array:
@@ -30,38 +41,30 @@ def round_to_even(values: Array) -> Array:
 
 def narrow(layout: FloatLayout, magnitudes: Array) -> Array:
     """The fields of the nearest floats of `layout`, with ties to even, for magnitudes within its range."""
-    dropped = 23 - layout.mantissa
+    step = 2 ** (23 - layout.mantissa)
     bits = magnitudes.view("int32") - (127 - layout.bias << 23)
-    normal = bits + (bits >> dropped & 1) + (2 ** (dropped - 1) - 1) >> dropped
+    normal = (bits + bits // step % 2 + (step // 2 - 1)) // step
     # Floats as large as `anchor` are spaced like the subnormals, so adding it does the rounding.
-    anchor = magnitudes.like(layout.smallest_normal * 2**dropped)
+    anchor = magnitudes.like(layout.smallest_normal * step)
     subnormal = (magnitudes + anchor).view("int32") - anchor.view("int32")
     return normal.replaced(magnitudes < layout.smallest_normal, subnormal)
 
 
 def to_small_float(element: Element, values: Array) -> Array:
     """Saturates. NaN becomes 0 in the elements that cannot hold it."""
-    bits = values.view("int32")
-    magnitudes = bits & MAGNITUDE_BITS
+    magnitudes = magnitude_bits(values)
     fields = narrow(float_layout(element.name), magnitudes.view("float32").at_most(element.high))
-    fields |= bits >> 31 & 1 << element.bits - 1
+    fields = fields.replaced(values.view("int32") < 0, fields + 2 ** (element.bits - 1))
     return fields.replaced(magnitudes > INFINITY_BITS, NAN_FIELDS.get(element.name, 0))
 
 
-def from_small_float(element: Element, fields: Array) -> Array:
-    layout, sign = float_layout(element.name), 1 << element.bits - 1
-    magnitudes = fields & sign - 1
-    normal = (magnitudes << 23 - layout.mantissa) + (127 - layout.bias << 23)
-    subnormal = magnitudes.to("float32") * (layout.smallest_normal / 2**layout.mantissa)
-    bits = normal.replaced(magnitudes < 1 << layout.mantissa, subnormal.view("int32"))
-    if element.name in NAN_FIELDS:
-        bits = bits.replaced(magnitudes.equals(NAN_FIELDS[element.name]), NAN_FIELDS["float32"])
-    return bits.replaced(fields > sign - 1, bits | SIGN_BIT).view("float32")
-
-
-def from_e8m0(fields: Array) -> Array:
-    bits = (fields << 23).at_least(1 << 22)  # 2^-127 is subnormal.
-    return bits.replaced(fields.equals(NAN_FIELDS[E8M0]), NAN_FIELDS["float32"]).view("float32")
+def look_up(name: str, indices: Array, dtype: str) -> Array:
+    """The values of an element or of E8M0, for a matrix of bytes, or of fields where those straddle bytes."""
+    space = indices.space
+    table = space.array(tables(space.framework, space.device)[name, dtype])
+    if table.shape[1] == 2 and dtype != "float32":  # Devices gather words faster than pairs of halves.
+        return table.view("int32").take(indices.to("int32")).view(dtype)
+    return table.take(indices.to("int32"))
 
 
 def pack(bits: int, fields: Array) -> Array:
@@ -83,6 +86,21 @@ def _regroup(fields: Array, old: int, new: int) -> Array:
     per_word, (rows, count) = word_bits // old, fields.shape
     length = ceil_div(count, per_word)
     groups = fields.resized(rows, length * per_word).reshape(rows, length, per_word)
-    words = reduce(or_, (groups[:, :, i : i + 1] << i * old for i in range(per_word)))
-    pieces = [words >> shift & 2**new - 1 for shift in range(0, word_bits, new)]
+    words = reduce(add, (groups[:, :, i : i + 1] * 2 ** (i * old) for i in range(per_word)))
+    pieces = [words // 2**shift % 2**new for shift in range(0, word_bits, new)]
     return concat(pieces, 2).reshape(rows, length * len(pieces))
+
+
+@cache
+def tables(framework: Framework, device: Device) -> dict[tuple[str, str], Tensor]:
+    """What `look_up` reads. They come from the host, which a graph cannot capture, so all come at once."""
+    octets = np.arange(256, dtype=np.uint8)[:, None]
+    found = {(E8M0, dtype): octets.view(E8M0) for dtype in ("bfloat16", "float32")}
+    for element in ELEMENTS.values():
+        fields = np.hstack([octets % 16, octets // 16]) if element.bits == 4 else octets[: 2**element.bits]
+        values = fields.view(np.int8) - element.offset if element.is_integer else fields.view(element.name)
+        found |= {(element.name, dtype): values for dtype in FLOAT_DTYPES}
+    return {
+        (name, dtype): to_tensor(framework, values.astype(np.float32).astype(dtype), device)
+        for (name, dtype), values in found.items()
+    }

@@ -1,16 +1,17 @@
-"""Quantized tensors to float32, a slice of rows at a time."""
+"""Quantized tensors to floats, a slice of rows at a time: one look-up or cast, and one multiply."""
 
 from collections.abc import Iterator
 
-from qlayers._engines.fallback.codecs import from_e8m0, from_small_float, unpack
+from qlayers._engines import floor
+from qlayers._engines.fallback.codecs import look_up, unpack
 from qlayers._framework.arrays import Array, Workspace
-from qlayers._framework.protocol import Tensor
+from qlayers._framework.protocol import Device, Tensor
 from shared_kernels.formats import (
     E4M3,
     E8M0,
+    FLOAT_DTYPES,
     WHOLE,
     WIDE_ELEMENTS,
-    Element,
     Format,
     QuantTensors,
     ceil_div,
@@ -18,6 +19,7 @@ from shared_kernels.formats import (
 )
 
 SLICE_VALUES = 2**22  # 16 MB of float32: enough work to hide a launch, and little memory.
+FLOAT32_PLATFORMS = ("cpu",)  # Its 16-bit products are slow, and Paddle has none.
 
 
 def row_slices(format: Format, n: int, row_values: int) -> Iterator[slice]:
@@ -50,62 +52,87 @@ class Tiling:
         return per_block[self._bands].reshape(bands, 1, blocks, 1)
 
 
-def decode_scales(format: Format, scales: Array) -> Array:
+def operand_dtype(device: Device, dtype: str) -> str:
+    """What a layer of `dtype` multiplies in."""
+    return "float32" if device.platform in FLOAT32_PLATFORMS else dtype
+
+
+def decode_scales(format: Format, scales: Array, dtype: str = "float32") -> Array:
     """FP8 scales are given as uint8."""
-    if format.scale_dtype == E8M0:
-        return from_e8m0(scales.to("int32"))
-    if format.scale_dtype == E4M3.name:
-        return from_small_float(E4M3, scales.to("int32"))
-    return scales.to("float32")
+    if format.scale_dtype in FLOAT_DTYPES:
+        return scales.as_dtype(dtype)
+    return look_up(format.scale_dtype, scales.column(), dtype).reshape(*scales.shape)
 
 
 class Decoder:
     """Reads tensors in which FP8 is given as uint8."""
 
     def __init__(self, format: Format, tensors: QuantTensors[Array], k: int) -> None:
-        self._format, self._quantized, self._k = format, tensors, k
-        self._table = _table(format.element, tensors.codes)
+        self._format, self._tensors, self._k = format, tensors, k
 
-    def __getitem__(self, rows: slice) -> Array:
-        """`(decode(code) - zero) * scale * outer`, for one of `row_slices`."""
-        format, (codes, scales, zeros, outer) = self._format, self._quantized
+    def values(self, rows: slice, dtype: str) -> Array:
+        """`(decode(code) - zero) * scale * outer`, rounded once to `dtype`."""
+        format, (_, scales, _, outer) = self._format, self._tensors
+        assert scales
+        if format.element.name in WIDE_ELEMENTS:
+            return self._codes(rows, dtype)
+        if above := rows.start % max(format.block[0], 1):  # A tiling starts at the top of a block.
+            return self.values(slice(rows.start - above, rows.stop), dtype)[above:]
+        tiling, exact = Tiling(format, rows, self._k), self._exact_dtype(dtype)
+        tiles = self._tiles(tiling, rows, exact)
+        values = tiling.join(tiles * decode_scales(format, tiling.share(scales), exact))
+        if outer:
+            values *= outer[rows].column() if format.outer_by_row else outer
+        return values.as_dtype(dtype)
+
+    def most_values(self, dtype: str) -> int:
+        """How many to decode at once for a product. A CPU gains nothing from large ops."""
+        if self._tensors.codes.space.device.platform == "cpu":
+            return SLICE_VALUES
+        return floor.SCRATCH_VALUES // (4 if self._exact_dtype(dtype) == "float32" else 1)
+
+    def scales_sums(self, x: Array) -> bool:
+        """Whether each row has one scale, and a product with x leaves float32 sums to apply it to."""
+        format = self._format
+        by_row = format.block in ((1, WHOLE), (WHOLE, WHOLE)) and not format.outer_scale
+        return by_row and (x.dtype == "float32" or x.space.widens)
+
+    def sums(self, x: Array, rows: slice) -> Array:
+        """The product of x with these rows, in float32. A scale on the sums spares a pass over the weight."""
+        if not self.scales_sums(x):
+            return x @ self.values(rows, x.dtype)
+        format, scales = self._format, self._tensors.scales
         assert scales
         tiling = Tiling(format, rows, self._k)
-        tiles = tiling.split(self._values(codes[rows]))
-        if zeros:
-            tiles -= tiling.share(zeros).to("float32")
-        tiles *= decode_scales(format, tiling.share(scales))
-        values = tiling.join(tiles)
-        if outer and format.outer_by_row:
-            outer = outer[rows].reshape(values.shape[0], 1)
-        return values * outer if outer else values
+        sums = x @ tiling.join(self._tiles(tiling, rows, x.dtype))
+        return sums * decode_scales(format, tiling.share(scales)).column().T
 
-    def _values(self, codes: Array) -> Array:
-        if (name := self._format.element.name) in WIDE_ELEMENTS:
-            return codes.view(name).to("float32")
-        if not self._table:
-            return codes.to("float32")
-        bits = self._format.element.bits
-        return self._table.take(unpack(bits, codes) if 8 % bits else codes.to("int32"))
+    def _exact_dtype(self, dtype: str) -> str:
+        """Codes are exact in any dtype. If the scales are too, only their product is rounded."""
+        format = self._format
+        holds_scales = format.scale_dtype == dtype or (format.scale_dtype, dtype) == (E8M0, "bfloat16")
+        return dtype if holds_scales and not format.outer_scale else "float32"
+
+    def _tiles(self, tiling: Tiling, rows: slice, dtype: str) -> Array:
+        tiles, zeros = tiling.split(self._codes(rows, dtype)), self._tensors.zeros
+        return tiles - tiling.share(zeros).to(dtype) if zeros else tiles
+
+    def _codes(self, rows: slice, dtype: str) -> Array:
+        element, codes = self._format.element, self._stored(rows)
+        if element.name in WIDE_ELEMENTS:
+            return codes.view(element.name).as_dtype(dtype)
+        if element.storage == "int8":
+            return codes.to(dtype)
+        return look_up(element.name, unpack(element.bits, codes) if 8 % element.bits else codes, dtype)
+
+    def _stored(self, rows: slice) -> Array:
+        return self._tensors.codes[rows]
 
 
 def decode(format: Format, x: QuantTensors[Array], k: int) -> Array:
-    return Decoder(format, x, k)[slice(0, x.codes.shape[0])]
+    return Decoder(format, x, k).values(slice(0, x.codes.shape[0]), "float32")
 
 
 def as_arrays(space: Workspace, tensors: QuantTensors[Tensor]) -> QuantTensors[Array]:
     """FP8 becomes uint8, since a device may be unable even to slice it."""
     return tensors.map(space.array).map(lambda a: a.view("uint8") if a.dtype == E4M3.storage else a)
-
-
-def _table(element: Element, codes: Array) -> Array | None:
-    """The values in each byte, or in each field if those straddle bytes. None where a cast will do."""
-    if element.storage == "int8" or element.name in WIDE_ELEMENTS:
-        return None
-    count = 2**element.bits if 8 % element.bits else 256
-    fields = codes.space.arange(count).reshape(count, 1)
-    if 8 % element.bits == 0:
-        fields = unpack(element.bits, fields)
-    return (
-        (fields - element.offset).to("float32") if element.is_integer else from_small_float(element, fields)
-    )

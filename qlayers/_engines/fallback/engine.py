@@ -1,19 +1,24 @@
 """The `framework` back end: the framework's own ops, on any device that it supports.
 
-Weights stay in the plain layout, and are decoded to float32 a slice at a time.
+Weights stay in the plain layout, and are decoded a slice at a time for the framework's matmul.
 """
 
 from functools import cached_property
 from math import prod
 
 from qlayers._engines.engine import Dispatcher, Engine, ExpertMatmul, ExpertRequest
-from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, row_slices
+from qlayers._engines.fallback.codecs import tables
+from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, operand_dtype, row_slices
 from qlayers._engines.fallback.dispatcher import FrameworkDispatcher
 from qlayers._engines.fallback.experts import FrameworkExpertMatmul
 from qlayers._engines.fallback.quantizer import Quantizer, round_trip
-from qlayers._framework.arrays import Array, workspace
+from qlayers._engines.floor import decoded_linear, row_parts
+from qlayers._framework.arrays import Array, Workspace, concat, workspace
 from qlayers._framework.protocol import Tensor
 from shared_kernels.formats import Format, QuantTensors
+
+# Up to this many, a pass over the weight costs more than float32 results, or float32 products, do.
+FEW_TOKENS = 128
 
 
 class FrameworkEngine(Engine):
@@ -44,9 +49,8 @@ class FrameworkEngine(Engine):
             for tensor, array in zip(plain[1:], (found.scales, found.zeros, found.outer), strict=True):
                 if array and tensor is not scales and tensor is not outer:
                     space.ops.write(tensor, array.tensor)
-            stream = self.framework.reinterpret(plain.codes, "uint8")
             for rows, codes in found.codes():
-                stream[rows] = codes.tensor
+                space.ops.write(plain.codes, codes.tensor, rows)
         return plain
 
     def _dequantize(self, plain: QuantTensors[Tensor], dtype: str, transposed: bool) -> Tensor:
@@ -56,13 +60,15 @@ class FrameworkEngine(Engine):
             with workspace(self.framework, out) as space:
                 decoder = Decoder(format, as_arrays(space, plain), k)
                 for rows in row_slices(format, n, k):
+                    values = decoder.values(rows, operand_dtype(self.device, dtype))
                     if transposed:
-                        out[:, rows] = decoder[rows].T.to(dtype).tensor
+                        out[:, rows] = values.T.to(dtype).tensor
                     else:
-                        out[rows] = decoder[rows].to(dtype).tensor
+                        out[rows] = values.as_dtype(dtype).tensor
         return out
 
     def resident(self, plain: QuantTensors[Tensor]) -> QuantTensors[Tensor]:
+        tables(self.framework, self.device)  # Now, so that even the first call can be captured in a graph.
         if all(map(self.framework.ops.is_dense, plain.present())):
             return plain
         resident = self._allocate(self.resident_specs())
@@ -91,10 +97,10 @@ class FrameworkEngine(Engine):
         _, n, k, activations = self.matrix[:4]
         leading, dtype = tuple(x.shape[:-1]), self.framework.dtype(x)
         tokens = prod(leading)
-        if not (tokens and k):
+        if not (tokens and n and k):
             return self._empty_product(leading, bias, dtype)
         with workspace(self.framework, x) as space:
-            values = space.array(x).to("float32").reshape(tokens, k)
+            values = space.array(x).reshape(tokens, k)
             if activations:
                 scale = None if input_scale is None else space.array(input_scale)
                 values = round_trip(activations, values, scale)
@@ -110,7 +116,7 @@ class FrameworkEngine(Engine):
         dtype: str,
     ) -> Tensor:
         self.check_resident(resident)
-        if 0 in x.codes.shape:
+        if 0 in x.codes.shape or not self.matrix.n:
             return self._empty_product((x.codes.shape[0],), bias, dtype)
         with workspace(self.framework, x.codes) as space:
             return self._multiply(resident, decode(x_format, as_arrays(space, x), self.matrix.k), bias, dtype)
@@ -122,20 +128,28 @@ class FrameworkEngine(Engine):
     def dispatcher(self) -> Dispatcher:
         return FrameworkDispatcher(self.framework)
 
+    def _decoder(self, space: Workspace, resident: QuantTensors[Tensor]) -> Decoder:
+        return Decoder(self.matrix.format, as_arrays(space, resident), self.matrix.k)
+
     def _multiply(self, resident: QuantTensors[Tensor], x: Array, bias: Tensor | None, dtype: str) -> Tensor:
-        (format, n, k), tokens = self.matrix[:3], x.shape[0]
-        decoder = Decoder(format, as_arrays(x.space, resident), k)
-        y = self.framework.empty((tokens, n), dtype, self.device)
-        # With many tokens, a slice's sums outgrow its weights.
-        for rows in row_slices(format, n, max(k, tokens)):
-            sums = x @ decoder[rows]
-            if bias is not None:
-                sums += x.space.array(bias)[rows].to("float32")
-            y[:, rows] = sums.to(dtype).tensor
-        return y
+        """x has `dtype`, or is float32 that quantizing left."""
+        space, (_, n, k) = x.space, self.matrix[:3]
+        decoder, few = self._decoder(space, resident), x.shape[0] <= FEW_TOKENS
+        x = x.as_dtype(operand_dtype(self.device, x.dtype if few else dtype))
+        offsets = None if bias is None else space.array(bias).as_dtype("float32" if few else x.dtype)
+        most_values = decoder.most_values(x.dtype)
+        if few:
+            sums = concat([decoder.sums(x, rows) for rows in row_parts(n, k, most_values)], 1)
+            return (sums + offsets if offsets else sums).as_dtype(dtype).tensor
+
+        def weights(rows: slice) -> Tensor:
+            return decoder.values(rows, x.dtype).tensor
+
+        y = decoded_linear(self.framework, x.tensor, n, weights, offsets and offsets.tensor, most_values)
+        return space.array(y).as_dtype(dtype).tensor
 
     def _empty_product(self, leading: tuple[int, ...], bias: Tensor | None, dtype: str) -> Tensor:
-        """For no tokens, or for no inputs, which sum to zero."""
+        """For no tokens or outputs, or for no inputs, which sum to zero."""
         y = self.framework.empty((*leading, self.matrix.n), dtype, self.device)
         if 0 not in y.shape:
             with workspace(self.framework, y) as space:

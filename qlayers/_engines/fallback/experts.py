@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from math import inf, prod
 
 from qlayers._engines.engine import Engine, ExpertMatmul, ExpertRequest, QuantizedRows, RowMap
-from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, row_slices
+from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, operand_dtype, row_slices
 from qlayers._engines.fallback.dispatcher import sigmoid
 from qlayers._engines.fallback.quantizer import round_trip
 from qlayers._framework.arrays import Array, Workspace, concat, workspace
@@ -46,7 +46,7 @@ class FrameworkExpertMatmul(ExpertMatmul):
             for run, tensors, bias in self._runs(space, rows):
                 slots = table[run].at_least(0)
                 inputs, decoder = values.pick(slots // fanout), Decoder(format, tensors, k)
-                sums = concat([inputs @ decoder[part] for part in row_slices(format, n, k)], 1)
+                sums = concat([decoder.sums(inputs, part) for part in row_slices(format, n, k)], 1)
                 if factors is not None:
                     sums *= space.array(factors).column().pick(slots)
                 if bias:
@@ -59,11 +59,12 @@ class FrameworkExpertMatmul(ExpertMatmul):
             space.ops.write(y, out.reshape(*y.shape).tensor)
 
     def _values(self, space: Workspace, x: Tensor | QuantizedRows, rows: RowMap, fanout: int) -> Array:
-        """In float32: a row for each slot if their scales differ, else for each row of x."""
+        """A row for each slot if their scales differ, else for each row of x."""
         k = self._engine.matrix.k
         if isinstance(x, QuantizedRows):
             return decode(x.format, as_arrays(space, x.tensors), k)
-        values = space.array(x).to("float32").reshape(prod(x.shape[:-1]), k)
+        dtype = "float32" if self._x_format else operand_dtype(self._engine.device, self._request.dtype)
+        values = space.array(x).to(dtype).reshape(prod(x.shape[:-1]), k)
         if not self._x_format:
             return values
         if self._scales_differ:
@@ -76,8 +77,11 @@ class FrameworkExpertMatmul(ExpertMatmul):
     ) -> Iterator[tuple[slice, QuantTensors[Array], Array | None]]:
         """Runs of the table of slots that have one expert, with its tensors and bias."""
         experts = [
-            (as_arrays(space, e.resident), None if e.bias is None else space.array(e.bias).to("float32"))
-            for e in self._request.experts
+            (
+                as_arrays(space, resident if self._leading else engine.plain(resident)),
+                None if bias is None else space.array(bias).to("float32"),
+            )
+            for engine, resident, bias, _ in self._request.experts
         ]
         if not self._leading:
             first, second = rows.load.counts
@@ -101,5 +105,7 @@ def join(gate: Gate, sums: Array) -> Array:
         gates = gates.replaced(gates > limit, limit)
         ups = ups.replaced(ups > limit, limit).replaced(ups < -limit, -limit)
     slope, cubic, up_offset, erf = gate.curve
+    if erf:
+        return gates.gelu() * (ups + up_offset)
     logits = (gates + gates * gates * gates * cubic if cubic else gates) * slope
-    return gates * ((logits.erf() + 1) * 0.5 if erf else sigmoid(logits)) * (ups + up_offset)
+    return gates * sigmoid(logits) * (ups + up_offset)

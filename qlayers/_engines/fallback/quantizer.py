@@ -11,9 +11,9 @@ from typing import NamedTuple
 from qlayers._engines.fallback.codecs import (
     INFINITY_BITS,
     NAN_FIELDS,
-    SIGN_BIT,
     is_nan,
     is_zero,
+    magnitude_bits,
     narrow,
     pack,
     round_to_even,
@@ -107,13 +107,14 @@ class Quantizer:
         for _, _, tiles in self._slices():
             bits, (bands, _, blocks, _) = tiles.view("int32"), tiles.shape
             aboves.append(bits.max(3).max(1).reshape(bands, blocks))
-            belows.append((bits ^ SIGN_BIT).max(3).max(1).reshape(bands, blocks))
+            negatives = magnitude_bits(tiles).replaced(bits > -1, 0)
+            belows.append(negatives.max(3).max(1).reshape(bands, blocks))
         above, below = (
             reduce(Array.at_least, parts) if self._format.block[0] == WHOLE else concat(parts, 0)
             for parts in (aboves, belows)
         )
         eps = above.space.constant(max(0.0, self._eps)).view("int32")
-        return Ranges(above.at_least(eps), below.at_least(0))
+        return Ranges(above.at_least(eps), below)
 
     def _slices(self) -> Iterator[tuple[slice, Tiling, Array]]:
         n, k = self._source.shape
@@ -157,10 +158,10 @@ def _power_of_two(format: Format, largest: Array) -> Array:
     element = format.element
     if format.scale_rounding == "up":
         bits = (largest.view("float32") / element.high).view("int32")
-        return (bits + (2**23 - 1) >> 23).replaced(bits < (1 << 22) + 1, 0)
+        return ((bits - 1) // 2**23 + 1).replaced(bits < 2**22 + 1, 0)
     if format.scale_rounding == "even":
-        largest += 1 << 22 - float_layout(element.name).mantissa
-    return ((largest >> 23) - floor(log2(element.high))).at_least(0)
+        largest += 2 ** (22 - float_layout(element.name).mantissa)
+    return (largest // 2**23 - floor(log2(element.high))).at_least(0)
 
 
 def _scale_within_outer(element: Element, largest: Array, outer: Array | None) -> Array:
@@ -175,7 +176,7 @@ def _flag_non_finite(fields: Array, largest: Array, dtype: str) -> Array:
 
 
 def _as_float(fields: Array, dtype: str) -> Array:
-    return (fields if dtype == "float32" else fields.to("int16")).view(dtype)
+    return (fields if dtype == "float32" else pack(16, fields)).view(dtype)
 
 
 def _quotient(values: Array, scales: Array) -> Array:
@@ -197,4 +198,4 @@ def _to_integer(element: Element, ratios: Array, zeros: Array | None) -> Array:
     if zeros:
         codes, low = codes + zeros.to("float32"), -(2 ** (element.bits - 1))
     codes = codes.at_least(low).at_most(element.high).replaced(is_nan(ratios), 0)
-    return codes.to("int32") + element.offset & 2**element.bits - 1
+    return (codes.to("int32") + (element.offset + 2**element.bits)) % 2**element.bits

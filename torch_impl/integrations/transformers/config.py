@@ -17,7 +17,7 @@ class QLayersConfig(QuantizationConfigMixin):
         config: A scheme's name, a dict or a `QuantConfig`.
         skip: Patterns of layers that stay float, as in `quantize_model`. Default: none.
         overrides: Other configs, by pattern. The model's head stays float unless one matches it.
-        method: Forces "cpu", "cuda", "triton" or "framework". Default: the best for the device.
+        method: Forces "cpu", "cuda", "triton", "native" or "framework". Default: the best for the device.
         **options: The scheme's options, as for `get_config`.
 
     Example:

@@ -1,0 +1,1 @@
+"""The `native` method: fused weight-only products that a framework brings along."""
