@@ -47,6 +47,15 @@ class QuantizedGemm(Protocol):
 
 
 @runtime_checkable
+class NeedsScratch(Protocol):
+    """A Gemm or a QuantizedGemm that takes the address of so many bytes as its keyword `scratch`."""
+
+    def scratch_bytes(self, tokens: int) -> int: ...
+
+    def __call__(self, *arguments: int, scratch: int) -> None: ...
+
+
+@runtime_checkable
 class ManyKernels(Protocol):
     """A product of any kind that has more kernels than doubling the tokens again and again would meet."""
 

@@ -20,7 +20,6 @@ FORCED = {
     "sm89": {"QLAYERS_CUDA_ARCH": "89"},
     "framework": {"QLAYERS_METHOD": "framework"},
     "triton": {"QLAYERS_METHOD": "triton"},
-    "triton-portable": {"QLAYERS_METHOD": "triton", "QLAYERS_TRITON_PTX": "0"},
 }
 CPU_KITS = [
     pytest.param((kind, "cpu", forced), id="-".join(filter(None, [kind.name, forced])))

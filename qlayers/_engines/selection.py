@@ -111,8 +111,8 @@ def make_engine(
         return NativeEngine(framework, device, matrix, method, op)
     if method.name == "framework":
         return FrameworkEngine(framework, device, matrix, method)
-    settings = tuple(map(os.environ.get, ("QLAYERS_TRITON_PTX", driver.ARCH_VARIABLE)))
-    return KernelEngine(framework, device, matrix, method, _backend(method.name, device, settings))
+    backend = _backend(method.name, device, os.environ.get(driver.ARCH_VARIABLE))
+    return KernelEngine(framework, device, matrix, method, backend)
 
 
 def _select(request: _Request, scheme: str | None, forced: str | None) -> _Choice:
@@ -206,8 +206,8 @@ def _describe_cuda(capability: int, weight: Format, activations: Format | None) 
 
 
 @cache
-def _backend(method: str, device: Device, settings: tuple[str | None, ...]) -> MappingBackend:
-    """`settings` is only a key: back ends read those variables when they are made."""
+def _backend(method: str, device: Device, pose: str | None) -> MappingBackend:
+    """`pose` is only a key: back ends read that variable when they are made."""
     if method == "cpu":
         from shared_kernels.cpu.backend import CpuBackend
 

@@ -1,39 +1,37 @@
-"""The `triton` back end on one device. It reads the plain layout, and can be imported without Triton."""
+"""The `triton` back end on one device. It can be imported without Triton."""
 
-import os
-from collections.abc import Callable
 from functools import partial
 
-from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Given, Matrix, QuantizedGemm
+from shared_kernels.backend import SCRATCH_FLOATS, Floor, Given, Matrix, QuantizedGemm, Quantizer, Values
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div
-from shared_kernels.mapping import ExpertLoad, MappedGemm, Tiles
+from shared_kernels.mapping import ExpertLoad, MappedGemm
 from shared_kernels.triton import programs
 from shared_kernels.triton.codec import Rule, block_rule, outer_rule
 from shared_kernels.triton.device import device
-from shared_kernels.triton.operands import distances, is_aligned, quantized, strided
+from shared_kernels.triton.dispatch import TritonDispatch
+from shared_kernels.triton.gemm import Problem, TritonGemm, TritonMappedGemm, x_values
+from shared_kernels.triton.operands import SPAN, is_aligned, quantized, strided
+from shared_kernels.triton.prepack import TritonPrepack, tensors_in
 from shared_kernels.triton.probe import rejection
 
 __all__ = ["TritonBackend", "rejection"]
 
 _ONE_BLOCK = (WHOLE, WHOLE)
+_FLOOR_TOKENS = {True: 257, False: 17}  # by whether the kernel has the tensor cores
 
 
-class TritonBackend(Backend):
-    """`ptx` allows inline assembly on NVIDIA. By default it does, unless QLAYERS_TRITON_PTX is 0."""
-
+class TritonBackend:
     x_alignment = 16
-    prepack = None
-    dispatch = None
 
-    def __init__(self, platform: str, index: int, *, ptx: bool | None = None) -> None:
-        if ptx and platform != "gpu":
-            raise ValueError(f"PTX runs only on NVIDIA GPUs, not on {platform!r}")
-        if ptx is None:
-            ptx = os.environ.get("QLAYERS_TRITON_PTX") != "0"
-        gpu = device(platform, index)
-        self._launch, self._ptx = gpu.launch, gpu.target.capability if ptx else 0
+    def __init__(self, platform: str, index: int) -> None:
+        self._device = gpu = device(platform, index)
+        self._launch, self.prepack, self.dispatch = (
+            gpu.launch,
+            TritonPrepack(gpu, self.copy),
+            TritonDispatch(gpu),
+        )
 
     def quantize(
         self,
@@ -44,23 +42,50 @@ class TritonBackend(Backend):
         given: Given = "nothing",
         eps: float = 0.0,
         scratch: int = 0,
+        values: Values | None = None,
     ) -> None:
+        """With `values`, it fills those and not the codes."""
         (n, k), rule = source.shape, block_rule(format)
         if given == "nothing" and out.outer:
             whole = Format(format.element, _ONE_BLOCK, "float32")
             outer = out._replace(scales=out.outer._replace(shape=(1, 1), strides=(0, 0)))
-            self._find_scales(whole, outer_rule(format), source, outer, stream, eps, scratch)
+            self._find_scales(whole, outer_rule(format), source, outer, None, stream, eps, scratch)
         if given != "scales":
-            self._find_scales(format, rule, source, out, stream, eps, scratch)
+            at_once = values if format.block[0] == 1 else None
+            self._find_scales(format, rule, source, out, at_once, stream, eps, scratch)
+            if at_once:
+                return
         program = programs.find_codes(
-            format, rule, source.dtype, is_aligned(source, k) and is_aligned(out.codes, k)
+            format, rule, source.dtype, _are_aligned(source, out, values), _kind(values)
         )
-        self._launch(program, _tiles(n, k), stream, *strided(source), *quantized(out, n, k))
+        self._launch(program, _tiles(n, k), stream, *_operands(source, out, values))
+
+    def quantizer(
+        self,
+        format: Format,
+        source: View,
+        out: QuantTensors[View],
+        given: Given,
+        values: Values | None = None,
+    ) -> Quantizer:
+        def quantize(
+            source_at: int, codes: int, scales: int, outer: int, values_at: int, scratch: int, stream: int
+        ) -> None:
+            placed = zip(out, (codes, scales, 0, outer), strict=True)
+            tensors: QuantTensors[View] = QuantTensors._make(
+                view and view._replace(pointer=at) for view, at in placed
+            )
+            room = values and values._replace(view=values.view._replace(pointer=values_at))
+            self.quantize(
+                format, source._replace(pointer=source_at), tensors, stream, given, 0.0, scratch, room
+            )
+
+        return quantize
 
     def dequantize(self, format: Format, tensors: QuantTensors[View], out: View, stream: int) -> None:
         n, k = out.shape
         aligned = is_aligned(tensors.codes, k) and is_aligned(out, k)
-        program = programs.dequantize(format, out.dtype, aligned, self._ptx)
+        program = programs.dequantize(format, out.dtype, aligned, bool(tensors.scales))
         self._launch(program, _tiles(n, k), stream, *quantized(tensors, n, k), *strided(out))
 
     def copy(self, source: View, out: View, stream: int) -> None:
@@ -70,36 +95,46 @@ class TritonBackend(Backend):
         arguments = source.pointer, *lengths, *strides, *strided(out), columns, rows * columns
         self._launch(program, ceil_div(rows * columns, programs.ITEMS), stream, *arguments)
 
-    def gemm(self, matrix: Matrix, weight: QuantTensors[View], dtype: str, out_dtype: str) -> Gemm:
-        product = self._bind(matrix, weight, dtype, out_dtype)
-
-        def multiply(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-            product((x, x_stride, 1), tokens, bias, y, stream)
-
-        return multiply
+    def gemm(
+        self, matrix: Matrix, weight: QuantTensors[View], dtype: str | Format, out_dtype: str
+    ) -> TritonGemm:
+        format, n, k = matrix[:3]
+        problem = Problem.of(self._device.target, format, dtype, out_dtype, n, k)
+        return TritonGemm(self._device, problem, tensors_in(weight.codes, matrix), n, k)
 
     def quantized_gemm(
         self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
-        if not programs.takes_codes(matrix.format, x_format):
+        return self.gemm(matrix, weight, x_format, out_dtype) if x_format.element.bits > 8 else None
+
+    def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
+        return x_values(matrix.format, x_format)
+
+    def floor(self, matrix: Matrix, weight: QuantTensors[View], dtype: str) -> Floor | None:
+        """The framework's float32 matmul may round its operands."""
+        if dtype == "float32" or matrix.format.element.bits > 8:
             return None
-        product = self._bind(matrix, weight, x_format, out_dtype)
-        no_zeros_or_outer = 0, 0, 0, 0, 0
+        dot = Problem.of(self._device.target, matrix.format, dtype, dtype, matrix.n, matrix.k).dot
+        return Floor(_FLOOR_TOKENS[dot == dtype], partial(self._decode, matrix, weight.codes))
 
-        def multiply(
-            x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int, scales: int, stride: int
-        ) -> None:
-            operand = x, x_stride, scales, 1, stride, *no_zeros_or_outer, tokens, matrix.k
-            product(operand, tokens, bias, y, stream)
-
-        return multiply
+    def _decode(self, matrix: Matrix, packed: View, first_row: int, out: View, stream: int) -> None:
+        (format, n, k), rows = matrix[:3], out.shape[0]
+        program = programs.dequantize_packed(format, out.dtype, is_aligned(out, k))
+        grid = ceil_div(rows, program.constants["HEIGHT"]) * ceil_div(k, SPAN)
+        self._launch(
+            program,
+            grid,
+            stream,
+            *quantized(tensors_in(packed, matrix), n, k),
+            first_row,
+            rows,
+            *strided(out),
+        )
 
     def tile_width(self, matrix: Matrix, x: str | Format, out_dtype: str, load: ExpertLoad) -> int:
-        widths = [
-            tile.tokens for tile in programs.gemm_tiles(matrix.format, x if isinstance(x, str) else out_dtype)
-        ]
+        tiles = Problem.of(self._device.target, matrix.format, x, out_dtype, matrix.n, matrix.k).tiles
         share = max(load.counts) if load.counts else load.slots / load.experts
-        return next((width for width in widths if share <= 2 * width), widths[-1])
+        return next((tile.tokens for tile in tiles if share <= 0.75 * tile.tokens), tiles[-1].tokens)
 
     def mapped_gemm(
         self,
@@ -109,46 +144,13 @@ class TritonBackend(Backend):
         out_dtype: str,
         gate: Gate | None,
     ) -> MappedGemm | None:
-        format, n, k = matrix[:3]
-        if isinstance(x, Format) and not programs.takes_codes(format, x):
+        if isinstance(x, Format) and x.element.bits <= 8:
             return None
-        aligned = all(is_aligned(expert.codes, k) for expert in experts)
-        weight_fields = *quantized(experts[0], n, k), *distances(*experts)
-        curve, limit = (gate.curve, gate.limit) if gate else (None, 0.0)
-        variant = partial(programs.mapped_gemm, format, x, out_dtype, curve)
-
-        def multiply(
-            x: QuantTensors[View],
-            tiles: Tiles,
-            fanout: int,
-            factors: int,
-            biases: tuple[int, int],
-            y: int,
-            stream: int,
-        ) -> None:
-            program, tokens = variant(tiles.width, aligned, self._ptx), x.codes.shape[0]
-            x_fields = quantized(x, tokens, k) if x.scales else strided(x.codes)
-            mapping = *tiles[:3], fanout, factors, biases[0], biases[1] - biases[0]
-            grid = tiles.capacity * ceil_div(n, program.constants["OUTPUTS"])
-            self._launch(program, grid, stream, *x_fields, tokens, *mapping, limit, y, *weight_fields)
-
-        return multiply
-
-    def _bind(
-        self, matrix: Matrix, weight: QuantTensors[View], x: str | Format, out_dtype: str
-    ) -> Callable[[tuple[int, ...], int, int, int, int], None]:
-        format, n, k = matrix[:3]
-        tiles, aligned = programs.gemm_tiles(format, x), is_aligned(weight.codes, k)
-        variants = {tile: programs.gemm(format, x, out_dtype, tile, aligned, self._ptx) for tile in tiles}
-        weight_fields = quantized(weight, n, k)
-
-        def product(x_fields: tuple[int, ...], tokens: int, bias: int, y: int, stream: int) -> None:
-            # A tile is outgrown once several of them would each decode the same weights.
-            tile = next((tile for tile in tiles if tokens <= 4 * tile.tokens), tiles[-1])
-            grid = ceil_div(tokens, tile.tokens) * ceil_div(n, tile.outputs)
-            self._launch(variants[tile], grid, stream, *x_fields, tokens, bias, bias != 0, y, *weight_fields)
-
-        return product
+        (format, n, k), (first, second) = matrix[:3], (expert.codes for expert in experts)
+        problem = Problem.of(self._device.target, format, x, out_dtype, n // 2 if gate else n, k)
+        return TritonMappedGemm(
+            self._device, problem, tensors_in(first, matrix), n, k, second.pointer - first.pointer, gate
+        )
 
     def _find_scales(
         self,
@@ -156,6 +158,7 @@ class TritonBackend(Backend):
         rule: Rule,
         source: View,
         out: QuantTensors[View],
+        values: Values | None,
         stream: int,
         eps: float,
         scratch: int,
@@ -165,10 +168,10 @@ class TritonBackend(Backend):
         n, k = source.shape
         height, width = format.block_shape(n, k)
         # Extremes are too few to deserve a variant of their own.
-        aligned = source.pointer != scratch and is_aligned(source, k) and is_aligned(out.codes, k)
-        program = programs.find_scales(format, rule, source.dtype, aligned)
+        aligned = source.pointer != scratch and _are_aligned(source, out, values)
+        program = programs.find_scales(format, rule, source.dtype, aligned, _kind(values))
         grid = ceil_div(ceil_div(n, height) * ceil_div(k, width), program.constants["BLOCKS"])
-        self._launch(program, grid, stream, *strided(source), *quantized(out, n, k), height, width, eps)
+        self._launch(program, grid, stream, *_operands(source, out, values), height, width, eps)
 
     def _find_extremes(self, source: View, stream: int, scratch: int) -> View:
         """A short row with the same range as `source`. It takes the whole device to read a large block."""
@@ -177,6 +180,20 @@ class TritonBackend(Backend):
         program = programs.find_extremes(source.dtype, is_aligned(source, k))
         self._launch(program, grid, stream, *strided(source), n, k, scratch)
         return View(scratch, source.device, "float32", (1, 2 * grid), (0, 1))
+
+
+def _are_aligned(source: View, out: QuantTensors[View], values: Values | None) -> bool:
+    return all(
+        is_aligned(view, source.shape[1]) for view in (source, out.codes, values and values.view) if view
+    )
+
+
+def _kind(values: Values | None) -> programs.ValuesKind | None:
+    return values and programs.ValuesKind(values.view.dtype, values.scaled)
+
+
+def _operands(source: View, out: QuantTensors[View], values: Values | None) -> tuple[int, ...]:
+    return *strided(source), *quantized(out, *source.shape), *strided(values and values.view)
 
 
 def _tiles(n: int, k: int) -> int:

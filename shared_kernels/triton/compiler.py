@@ -26,6 +26,15 @@ class Target(NamedTuple):
         """90 for sm_90, and 0 for other vendors."""
         return int(self.architecture.removeprefix("sm_").rstrip("af")) if self.platform == "gpu" else 0
 
+    @property
+    def lanes(self) -> int:
+        return 64 if self.architecture.startswith("gfx9") else 32
+
+    @property
+    def shared_bytes(self) -> int:
+        """What a program can have on the smallest card of its family."""
+        return 1024 * (227 if self.capability in (90, 100) else 99 if self.capability >= 80 else 64)
+
 
 class Binary(NamedTuple):
     image: bytes
@@ -71,13 +80,16 @@ class Program:
             for path, kind in _leaves(self.types)
             if ":" in kind
         }
-        options = {"num_warps": self.warps, "enable_fp_fusion": self.fused_multiply_add}
+        options = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": self.fused_multiply_add,
+        }
         if target.capability:
-            gpu = GPUTarget("cuda", target.capability, 32)
-            options |= {"num_stages": self.stages, "enable_reflect_ftz": False}
+            gpu = GPUTarget("cuda", target.capability, target.lanes)
+            options |= {"enable_reflect_ftz": False}
         else:
-            gpu = GPUTarget("hip", target.architecture, 64 if target.architecture.startswith("gfx9") else 32)
-            options |= {"num_stages": min(self.stages, 2)}  # These have only 64 KiB of shared memory.
+            gpu = GPUTarget("hip", target.architecture, target.lanes)
         with _compiling:
             return triton.compile(ASTSource(self.function, signature, self.constants, promises), gpu, options)
 

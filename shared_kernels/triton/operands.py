@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import Format, QuantTensors
+from shared_kernels.mapping import Tiles
 
 POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
+TILES = Tiles._make(("*i32", "*i32", "i32", "i32"))
+SPAN = 128  # the columns that are prepacked together
 
 
 class Strided(NamedTuple):
@@ -20,7 +23,7 @@ class Strided(NamedTuple):
 
 class Quantized(NamedTuple):
     codes: Any
-    code_stride: Any
+    code_stride: Any  # in bytes
     scales: Strided
     zeros: Strided
     outer: Any
@@ -29,25 +32,20 @@ class Quantized(NamedTuple):
     columns: Any
 
 
-class Distances(NamedTuple):
-    """From one expert's tensors to the next's, in items."""
-
-    codes: Any
-    scales: Any
-    zeros: Any
-    outer: Any
+class Indices(NamedTuple):
+    pointer: Any
+    stride: Any
+    length: Any
 
 
 class Mapping(NamedTuple):
-    """The fields of Tiles, and what goes by slot or by expert. Addresses that may be 0 are integers."""
+    """What goes by slot or by expert. Addresses that may be 0 are integers, and distances count bytes."""
 
-    slots: Any
-    experts: Any
-    capacity: Any
     fanout: Any
     factors: Any
     bias: Any
     bias_distance: Any
+    weight_distance: Any
 
 
 def strided_type(dtype: str, aligned: bool = False) -> Strided:
@@ -65,6 +63,17 @@ def quantized_type(format: Format, aligned: bool) -> Quantized:
     return Quantized("*u8" + promise, "i64" + promise, scales, zeros, "*fp32", "i64", "i32", columns)
 
 
+def packed_type(format: Format) -> Quantized:
+    scales, zeros = (strided_type(dtype).pointer + ":16" for dtype in (format.scale_dtype, "int8"))
+    return quantized_type(format, True)._replace(
+        scales=Strided(scales, "i64", "i64:16"), zeros=Strided(zeros, "i64", "i64:16"), columns="i32"
+    )
+
+
+def indices_type(dtype: str) -> Indices:
+    return Indices("*i64" if dtype == "int64" else "*i32", "i64", "i32")
+
+
 def is_aligned(matrix: View, columns: int) -> bool:
     """Whether a matrix keeps the promises of its aligned type, which is read 16 bytes at a time."""
     row_bytes = matrix.strides[0] * ITEM_BYTES[matrix.dtype]
@@ -75,12 +84,12 @@ def strided(matrix: View | None) -> tuple[int, ...]:
     return (matrix.pointer, *matrix.strides) if matrix else (0, 0, 0)
 
 
-def distances(first: QuantTensors[View], second: QuantTensors[View]) -> list[int]:
-    pairs = zip(first, second, strict=True)
-    return [(b.pointer - a.pointer) // ITEM_BYTES[a.dtype] if a and b else 0 for a, b in pairs]
+def indices(vector: View | None) -> tuple[int, ...]:
+    return (vector.pointer, *vector.strides, *vector.shape) if vector else (0, 0, 0)
 
 
 def quantized(tensors: QuantTensors[View], rows: int, columns: int) -> tuple[int, ...]:
     codes, scales, zeros, outer = tensors
     outer_fields = (outer.pointer, outer.strides[0] if outer.shape > (1,) else 0) if outer else (0, 0)
-    return codes.pointer, codes.strides[0], *strided(scales), *strided(zeros), *outer_fields, rows, columns
+    row_bytes = codes.strides[0] * ITEM_BYTES[codes.dtype]
+    return codes.pointer, row_bytes, *strided(scales), *strided(zeros), *outer_fields, rows, columns

@@ -7,9 +7,9 @@ from functools import cache
 
 from shared_kernels.formats import INT8, WHOLE, Format
 from shared_kernels.gpu.cache import cached
-from shared_kernels.triton import programs
 from shared_kernels.triton.compiler import Target, toolchain
 from shared_kernels.triton.device import PLATFORMS
+from shared_kernels.triton.gemm import Problem, dense_program
 
 _PATIENCE_SECONDS = 300
 
@@ -44,9 +44,8 @@ def _compile_elsewhere(platform: str, architecture: str) -> bytes:
 
 
 def _compile_smallest_gemm(target: Target) -> None:
-    format = Format(INT8, (1, WHOLE), "bfloat16")
-    tile = programs.GemmTile(16, 16, 16, 1)
-    programs.gemm(format, "bfloat16", "bfloat16", tile, True, target.capability).compile(target)
+    problem = Problem.of(target, Format(INT8, (1, WHOLE), "bfloat16"), "bfloat16", "bfloat16", 16, 16)
+    dense_program(problem, problem.tiles[0]).compile(target)
 
 
 if __name__ == "__main__":

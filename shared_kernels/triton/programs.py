@@ -1,31 +1,37 @@
-"""The variant and the tile of each kernel. Sizes and strides are never part of a variant."""
+"""The variant and the tile of each kernel but the products. Sizes and strides are never part of a variant."""
 
-from dataclasses import replace
 from functools import cache
 from math import gcd
 from typing import NamedTuple
 
-from shared_kernels.epilogue import Curve
-from shared_kernels.formats import E2M1, E4M3, WHOLE, Format
+from shared_kernels.formats import WHOLE, Format
+from shared_kernels.mapping import Routing
 from shared_kernels.triton.codec import Rule, codec
 from shared_kernels.triton.compiler import Program
-from shared_kernels.triton.operands import POINTERS, Distances, Mapping, Strided, quantized_type, strided_type
+from shared_kernels.triton.operands import (
+    POINTERS,
+    SPAN,
+    TILES,
+    Strided,
+    indices_type,
+    packed_type,
+    quantized_type,
+    strided_type,
+)
 
 TILE = {"HEIGHT": 4, "WIDTH": 256}  # of the kernels that treat each element alone
 ITEMS = TILE["HEIGHT"] * TILE["WIDTH"]
-_SHORTEST_STEP = 32  # a 16-bit dot of 16 unpacked nibbles gives wrong sums on Triton 3.6
 
 
-class GemmTile(NamedTuple):
-    tokens: int
-    outputs: int
-    longest_step: int
-    warps: int
+class ValuesKind(NamedTuple):
+    """What a variant needs to know of `backend.Values`."""
+
+    dtype: str
+    scaled: bool
 
 
-# Few tokens get narrow tiles, so that there are enough of them to fill the device.
-_TENSOR_CORE_TILES = (GemmTile(16, 32, 256, 4), GemmTile(64, 64, 128, 4), GemmTile(128, 128, 64, 8))
-_FLOAT32_TILES = (GemmTile(16, 32, 32, 4), GemmTile(32, 64, 16, 4))
+def _power_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 @cache
@@ -35,28 +41,44 @@ def find_extremes(dtype: str, aligned: bool) -> Program:
 
 
 @cache
-def find_scales(format: Format, rule: Rule, dtype: str, aligned: bool) -> Program:
-    rows, columns = (ITEMS if side == WHOLE else 1 << (side - 1).bit_length() for side in format.block)
-    width = min(columns, ITEMS)
-    height = min(rows, ITEMS // width)
-    tile = {"BLOCKS": ITEMS // (height * width), "HEIGHT": height, "WIDTH": width}
-    width_type = "i32:16" if aligned and fits_steps(format) else "i32"
-    types = strided_type(dtype, aligned), quantized_type(format, aligned), "i32", width_type, "fp32"
-    constants = {"CODEC": codec(format), "RULE": rule, "DENSE_ROWS": aligned, **tile}
-    return Program("quantize.find_scales", types, constants)
+def find_scales(
+    format: Format, rule: Rule, dtype: str, aligned: bool, values: ValuesKind | None = None
+) -> Program:
+    items = 4 * ITEMS if format.block == (1, WHOLE) else ITEMS  # One program may be all that a token gets.
+    rows, columns = (items if side == WHOLE else _power_above(side) for side in format.block)
+    width = min(columns, items)
+    height = min(rows, items // width)
+    tile = {"BLOCKS": items // (height * width), "HEIGHT": height, "WIDTH": width}
+    width_type = "i32:16" if aligned and (format.block[1] == WHOLE or format.block[1] % 16 == 0) else "i32"
+    types, constants = _quantizing(format, rule, dtype, aligned, values)
+    return Program(
+        "quantize.find_scales", (*types, "i32", width_type, "fp32"), constants | tile, items // 256
+    )
 
 
 @cache
-def find_codes(format: Format, rule: Rule, dtype: str, aligned: bool) -> Program:
-    types = strided_type(dtype, aligned), quantized_type(format, aligned)
-    constants = {"CODEC": codec(format), "RULE": rule, "DENSE_ROWS": aligned, **TILE}
-    return Program("quantize.find_codes", types, constants)
+def find_codes(
+    format: Format, rule: Rule, dtype: str, aligned: bool, values: ValuesKind | None = None
+) -> Program:
+    types, constants = _quantizing(format, rule, dtype, aligned, values)
+    return Program("quantize.find_codes", types, constants | TILE)
+
+
+def _quantizing(
+    format: Format, rule: Rule, dtype: str, aligned: bool, values: ValuesKind | None
+) -> tuple[tuple, dict[str, object]]:
+    values_type = strided_type(values.dtype if values else dtype, aligned)
+    types = strided_type(dtype, aligned), quantized_type(format, aligned), values_type
+    kind = values and ("scaled" if values.scaled else "unscaled")
+    return types, {"CODEC": codec(format), "RULE": rule, "DENSE_ROWS": aligned, "VALUES": kind}
 
 
 @cache
-def dequantize(format: Format, dtype: str, aligned: bool, ptx: int) -> Program:
+def dequantize(format: Format, dtype: str, aligned: bool, scaled: bool = True) -> Program:
     types = quantized_type(format, aligned), strided_type(dtype, aligned)
-    return Program("convert.dequantize", types, {"CODEC": codec(format, ptx), "DENSE_ROWS": aligned, **TILE})
+    return Program(
+        "convert.dequantize", types, {"CODEC": codec(format), "SCALED": scaled, "DENSE_ROWS": aligned, **TILE}
+    )
 
 
 @cache
@@ -66,76 +88,53 @@ def copy(item_bytes: int, axes: int) -> Program:
     return Program("convert.copy", types, {"AXES": axes, "ITEMS": ITEMS})
 
 
-def fits_steps(format: Format) -> bool:
-    """Whether K can be cut into steps for a dot that each lie within one block."""
-    return format.block[1] == WHOLE or format.block[1] % _SHORTEST_STEP == 0
-
-
-def _scaled_is_exact(format: Format) -> bool:
-    return format.element == E2M1 and format.scale_dtype == E4M3.name
-
-
-def takes_codes(format: Format, x: Format) -> bool:
-    """Whether a GEMM reads such activations as they are."""
-    plain_bytes = x.element.bits == 8 and not (x.zero_point or x.outer_scale)
-    by_token = x.block[0] == 1 or x.block == (WHOLE, WHOLE)
-    return plain_bytes and by_token and fits_steps(x) and fits_steps(format) and format.element.bits <= 8
-
-
-def gemm_tiles(format: Format, x: str | Format) -> tuple[GemmTile, ...]:
-    """From the smallest to the largest. `x` is the dtype of float activations, or the format of others."""
-    in_16_bits = x != "float32" and (fits_steps(format) or _scaled_is_exact(format))
-    return _TENSOR_CORE_TILES if in_16_bits else _FLOAT32_TILES
+@cache
+def repack(way: str, format: Format, aligned: bool) -> Program:
+    """`way` is "pack" or "unpack"."""
+    types = quantized_type(format, aligned), packed_type(format)
+    return Program(f"packed.{way}", types, {"CODEC": codec(format), "HEIGHT": 32})
 
 
 @cache
-def gemm(format: Format, x: str | Format, out_dtype: str, tile: GemmTile, aligned: bool, ptx: int) -> Program:
-    """`aligned` speaks of the weight and of K. The rows of x always are."""
-    step = tile.longest_step // (
-        2 if format.element.bits == 32 and x != "float32" else 1
-    )  # for shared memory
-    for side in (format, x):
-        if isinstance(side, Format) and side.block[1] != WHOLE and fits_steps(side):
-            step = gcd(step, side.block[1])
-    weight = quantized_type(format, aligned)
-    if isinstance(x, Format):
-        x_type: tuple = quantized_type(x, True)._replace(columns=weight.columns)
-    else:
-        x_type = strided_type(x, True)
-    constants = {
-        "X_CODEC": codec(x, ptx) if isinstance(x, Format) else None,
-        "CODEC": codec(format, ptx),
-        "SCALE_FIRST": not fits_steps(format),
-        "SCALED_IS_EXACT": _scaled_is_exact(format),
-        "TOKENS": tile.tokens,
-        "OUTPUTS": tile.outputs,
-        "STEP": step,
-    }
-    types = x_type, "i32", POINTERS[out_dtype], "i32", POINTERS[out_dtype], weight
-    return Program("gemm.gemm", types, constants, tile.warps, stages=3, fused_multiply_add=True)
-
-
-def mapped_tile(format: Format, x: str | Format, width: int) -> GemmTile:
-    tiles = gemm_tiles(format, x)
-    return next((tile for tile in tiles if width <= tile.tokens), tiles[-1])._replace(tokens=width)
-
-
-@cache
-def mapped_gemm(
-    format: Format,
-    x: str | Format,
-    out_dtype: str,
-    gate: Curve | None,
-    width: int,
-    aligned: bool,
-    ptx: int,
-) -> Program:
-    """`aligned` speaks of every expert."""
-    dense = gemm(format, x, out_dtype, mapped_tile(format, x, width), aligned, ptx)
-    x_type, tokens, _, _, y, weight = dense.types
-    mapping = Mapping("*i32", "*i32", "i32", "i32", "i64", "i64", "i64")
-    distances = Distances(weight.code_stride, "i64", "i64", "i64")
-    types = x_type, tokens, mapping, "fp32", y, weight, distances
-    return replace(
-        dense, kernel="mapped.mapped_gemm", types=types, constants={**dense.constants, "GATE": gate}
+def dequantize_packed(format: Format, dtype: str, aligned: bool) -> Program:
+    weight = packed_type(format)._replace(columns="i32:32" if aligned else "i32")
+    run = SPAN if format.block[1] == WHOLE else gcd(format.block[1], SPAN)
+    constants = {"CODEC": codec(format), "RUN": run, "HEIGHT": 64}
+    return Program(
+        "packed.dequantize",
+        (weight, "i32", "i32", strided_type(dtype, aligned)),
+        constants,
+        fused_multiply_add=True,
     )
+
+
+@cache
+def route(routing: Routing, experts: int, dtype: str) -> Program:
+    size = experts // routing.groups
+    tile = {"SIZE": size, "HEIGHT": _power_above(routing.groups), "WIDTH": _power_above(size)}
+    types = strided_type(dtype), "i64", "*i32", "*fp32", "fp32"
+    return Program("dispatch.route", types, {"ROUTING": routing, **tile}, warps=1)
+
+
+@cache
+def group(dtype: str, mapped: bool, experts: int, many_slots: bool) -> Program:
+    types = indices_type(dtype), indices_type("int32"), "i32", "*i32", TILES
+    constants = {
+        "MAPPED": mapped,
+        "BINS": max(_power_above(experts), 64),
+        "ITEMS": 4096 if many_slots else 512,
+    }
+    return Program("dispatch.group", types, constants, warps=16 if many_slots else 4)
+
+
+@cache
+def assign(first_dtype: str, second_dtype: str) -> Program:
+    types = indices_type(first_dtype), indices_type(second_dtype), "*i32", TILES, "*i16", "i32", "i32"
+    return Program("dispatch.assign", types, {"SHARE": 128, "ITEMS": 2048}, warps=8)
+
+
+@cache
+def combine(dtype: str, out_dtype: str, top_k: int, aligned: bool) -> Program:
+    y, out = POINTERS[dtype] + ":16", POINTERS[out_dtype] + ":16"
+    types = y, "i64", "i64", "i64", out, "i32:16" if aligned else "i32"
+    return Program("dispatch.combine", types, {"TOP_K": top_k, "ITEMS": ITEMS})

@@ -206,13 +206,6 @@ def test_a_first_choice_is_quiet(engine_on):
         assert engine_on("npu", None).method.name == "framework"
 
 
-def test_triton_follows_its_ptx_setting(engine_on, monkeypatch):
-    monkeypatch.delenv("QLAYERS_TRITON_PTX", raising=False)
-    first, second = (engine_on("gpu", "sm_90", forced="triton")._backend for _ in range(2))
-    monkeypatch.setenv("QLAYERS_TRITON_PTX", "0")
-    assert first is second is not engine_on("gpu", "sm_90", forced="triton")._backend
-
-
 @pytest.mark.parametrize(
     ("kind", "build", "gfx", "platform"),
     [

@@ -22,9 +22,11 @@ from shared_kernels.formats import (
     Format,
     QuantTensors,
     unquantized_format,
+    widened,
 )
 from shared_kernels.gpu import driver, launcher
-from shared_kernels.triton import programs
+from shared_kernels.mapping import Routing
+from shared_kernels.triton import gemm, programs
 from shared_kernels.triton.backend import TritonBackend, rejection
 from shared_kernels.triton.codec import block_rule, outer_rule
 from shared_kernels.triton.compiler import Target
@@ -45,7 +47,7 @@ MXFP8 = Format(E4M3, (1, 32), E8M0, scale_rounding="up")
 NVFP4 = Format(E2M1, (1, 16), E4M3.name, outer_scale=True)
 
 
-def covering_programs(ptx):
+def covering_programs(target):
     """Each branch of each kernel at least once."""
     yield programs.copy(1, 1)
     yield programs.copy(4, 3)
@@ -60,25 +62,40 @@ def covering_programs(ptx):
     ]:
         yield programs.find_scales(format, block_rule(format), dtype, aligned)
         yield programs.find_codes(format, block_rule(format), dtype, aligned)
-        yield programs.dequantize(format, dtype, aligned, ptx)
-    for format, x, out_dtype, size, aligned in [
-        (WINT4, "bfloat16", "bfloat16", 0, True),
-        (WINT8, "float16", "float16", 2, True),
-        (NVFP4, "float16", "float32", 1, True),
-        (replace(MXFP6, element=E2M3), "float32", "float32", 0, False),
-        (ACT_ORDER, "bfloat16", "bfloat16", 1, False),
-        (BLOCKS, PER_GROUP, "bfloat16", 1, True),
-        (MXFP8, MXFP8, "float16", 0, False),
+        yield programs.dequantize(format, dtype, aligned)
+    yield programs.find_scales(
+        NVFP4, block_rule(NVFP4), "float16", True, programs.ValuesKind("float16", False)
+    )
+    yield programs.find_scales(
+        WINT8, block_rule(WINT8), "bfloat16", True, programs.ValuesKind("bfloat16", True)
+    )
+    yield programs.repack("pack", MXFP6, False)
+    yield programs.repack("unpack", WINT8, True)
+    yield programs.dequantize_packed(WINT4, "bfloat16", True)
+    yield programs.route(Routing(2, True), 60, "bfloat16")
+    yield programs.route(Routing(8, True, "sigmoid", 6, 2), 72, "float32")
+    yield programs.group("int64", True, 384, True)
+    yield programs.assign("int32", "int64")
+    yield programs.combine("float32", "bfloat16", 4, True)
+    # The largest tiles of the widest codes take the most shared memory.
+    for format, x, out_dtype, size, side in [
+        (WINT4, "bfloat16", "bfloat16", 0, 64),
+        (replace(WINT8, block=(1, 32), zero_point=True), "bfloat16", "bfloat16", -1, 64),
+        (NVFP4, "float16", "float32", 1, 64),
+        (replace(MXFP6, element=E2M3), "float32", "float32", 0, 33),
+        (ACT_ORDER, "bfloat16", "bfloat16", -1, 33),
+        (MXFP8, "float16", "float16", -1, 64),
     ]:
-        yield programs.gemm(format, x, out_dtype, programs.gemm_tiles(format, x)[size], aligned, ptx)
-    for format, x, out_dtype, gate, width, aligned in [
-        (WINT4, "bfloat16", "bfloat16", "silu", 16, True),
-        (BLOCKS, PER_GROUP, "bfloat16", "swigluoai", 64, True),
-        (NVFP4, "float32", "float16", "gelu", 32, False),
-        (unquantized_format("bfloat16"), "float16", "float16", "gelu_tanh", 16, False),
-        (unquantized_format("float32"), "bfloat16", "bfloat16", None, 128, True),
+        problem = gemm.Problem.of(target, format, x, out_dtype, side, side)
+        yield gemm.dense_program(problem, problem.tiles[size])
+    for format, x, out_dtype, gate, size, side in [
+        (BLOCKS, widened(PER_GROUP, "float16"), "bfloat16", "swigluoai", -1, 64),
+        (NVFP4, "float32", "float16", "gelu", -1, 33),
+        (unquantized_format("bfloat16"), "float16", "float16", "gelu_tanh", 0, 33),
+        (unquantized_format("float32"), "bfloat16", "bfloat16", None, -1, 64),
     ]:
-        yield programs.mapped_gemm(format, x, out_dtype, CURVES.get(gate), width, aligned, ptx)
+        problem = gemm.Problem.of(target, format, x, out_dtype, side, side)
+        yield gemm.mapped_program(problem, problem.tiles[size].tokens, CURVES.get(gate))
 
 
 def parameter_bytes(compiled):
@@ -93,10 +110,11 @@ def parameter_bytes(compiled):
 @pytest.mark.alike("gfx90a", "gfx942")
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.architecture)
 @pytest.mark.parametrize(
-    "index", [pytest.param(i, id=f"{program.kernel}-{i}") for i, program in enumerate(covering_programs(0))]
+    "index",
+    [pytest.param(i, id=f"{program.kernel}-{i}") for i, program in enumerate(covering_programs(TARGETS[0]))],
 )
 def test_compiles_to_what_the_launcher_expects(target, index):
-    program = list(covering_programs(target.capability))[index]
+    program = list(covering_programs(target))[index]
     compiled, binary = program.compile(target), program.binary(target)
     assert binary.image.startswith(b"\x7fELF") and binary.name.encode() in binary.image
     assert parameter_bytes(compiled) == [4 if letter in "if" else 8 for letter in program.signature]
@@ -104,7 +122,8 @@ def test_compiles_to_what_the_launcher_expects(target, index):
     if target.capability:
         ptx = compiled.asm["ptx"]
         assert re.search(rf"\.reqntid {binary.threads}\b", ptx)
-        if program.constants.get("GATE"):  # The device's exponential is good to two units in the last place.
+        # The device's exponential is good to two units in the last place.
+        if program.constants.get("GATE") or program.constants.get("ROUTING"):
             ptx = re.sub(r"ex2\.approx\S*", "", ptx)
         assert not re.search(r"\.ftz|\.tf32|div\.full|\.approx", ptx)
         assert program.fused_multiply_add or "fma.rn.f32" not in ptx
@@ -115,11 +134,12 @@ def test_compiles_to_what_the_launcher_expects(target, index):
         assert not re.search(r"v_\w+(fp8|xf32)", assembly)
 
 
-@pytest.mark.parametrize("format", [WINT4, BLOCKS], ids=["int4", "fp8"])
-def test_only_the_ptx_branch_has_assembly(format):
-    for ptx in (0, 90):
-        compiled = programs.dequantize(format, "float16", True, ptx).compile(TARGETS[0])
-        assert ("elementwise_inline_asm" in compiled.asm["ttir"]) == bool(ptx)
+@pytest.mark.parametrize("format", [WINT4, BLOCKS, NVFP4], ids=["int4", "fp8", "nvfp4"])
+def test_the_loop_prefetches_every_load_and_decodes_in_registers(format):
+    problem = gemm.Problem.of(TARGETS[1], format, "bfloat16", "bfloat16", 64, 64)
+    code = gemm.dense_program(problem, problem.tiles[0]).compile(TARGETS[1]).asm["ttgir"]
+    loop = code[code.index("scf.for") : code.index("scf.yield")]
+    assert "async_copy" in loop and not re.search("tt.load|convert_layout|local_alloc|inline_asm", loop)
 
 
 def test_compiles_without_a_framework(tmp_path, monkeypatch):
@@ -146,28 +166,18 @@ def test_a_missing_triton_is_a_reason():
     assert "not installed" in run_python(code, blocked=["triton"])
 
 
-@pytest.mark.parametrize(
-    ("variable", "ptx", "expected"),
-    [("", None, True), ("0", None, False), ("0", True, True), ("", False, False)],
-)
-def test_the_nvidia_launcher_gets_the_chosen_branch(monkeypatch, variable, ptx, expected):
-    gpu, kernel = Mock(chip=driver.Chip(90, 132, 227 * 1024)), create_autospec(launcher.Kernel)
-    monkeypatch.setenv("QLAYERS_TRITON_PTX", variable)
+def test_the_nvidia_launcher_gets_a_product(monkeypatch):
+    gpu, kernel = Mock(capability=90), create_autospec(launcher.Kernel)
     monkeypatch.setattr(driver, "device", lambda index: gpu)
     monkeypatch.setattr(launcher, "Kernel", kernel)
     monkeypatch.setattr("shared_kernels.triton.backend.device", Device)
-    codes, scales = (
-        View(256, (2, 0), "int8", (40, 64), (64, 1)),
-        View(512, (2, 0), "bfloat16", (40, 1), (1, 1)),
+    weight = QuantTensors(View(256, (2, 0), "uint8", (8192,), (1,)))
+    TritonBackend("gpu", 0).gemm(Matrix(WINT8, 80, 64), weight, "float16", "float16")(
+        1024, 3, 64, 0, 2048, 77
     )
-    gemm = TritonBackend("gpu", 0, ptx=ptx).gemm(
-        Matrix(WINT8, 40, 64), QuantTensors(codes, scales), "float16", "float16"
-    )
-    gemm(1024, 3, 64, 0, 2048, 77)
 
-    program = programs.gemm(
-        WINT8, "float16", "float16", programs.gemm_tiles(WINT8, "float16")[0], True, 90 * expected
-    )
+    problem = gemm.Problem.of(TARGETS[0], WINT8, "float16", "float16", 80, 64)
+    program = gemm.dense_program(problem, problem.tiles[0])
     binary = program.binary(TARGETS[0])
     kernel.assert_called_once_with(gpu, binary.image, "gemm", program.signature, 128, binary.shared_bytes)
     launch = kernel.return_value.call_args.args

@@ -123,8 +123,3 @@ def test_the_back_end_launches_a_real_binary(runtime):
     assert read(runtime, "image", "4s") + read(runtime, "name", "5s") == (b"\x7fELF", b"copy\0")
     assert read(runtime, "shape", "6I") == (2, 1, 1, 256, 1, 1)
     assert read(runtime, "words", "12q") == (4096, 30, 50, 50, 1, 8192, 32, 1, 30, 1500, 0, 0)
-
-
-def test_ptx_is_refused_off_nvidia():
-    with pytest.raises(ValueError, match="PTX"):
-        TritonBackend("rocm", 0, ptx=True)

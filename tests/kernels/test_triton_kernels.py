@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from qlayers._config.schemes import ACTIVATIONS
 from shared_kernels import cpu
-from shared_kernels.backend import SCRATCH_FLOATS, Matrix
+from shared_kernels.backend import FLOOR_ROWS, SCRATCH_FLOATS, Matrix, Values, decode
 from shared_kernels.dlpack import CPU, View
 from shared_kernels.formats import (
     E2M1,
@@ -24,6 +25,7 @@ from shared_kernels.formats import (
     Format,
     QuantTensors,
     round_up,
+    unquantized_format,
 )
 from shared_kernels.triton.compiler import Target
 from tests import reference
@@ -115,7 +117,7 @@ def within_arrays(access, mask_position):
 def backend(monkeypatch):
     """Interprets for one test only, checks every address, and repairs bfloat16 and loop bounds."""
     module, builder = importlib.import_module("shared_kernels.triton.backend"), interpreter.InterpreterBuilder
-    for kernels in ("convert", "gemm", "mapped", "quantize"):
+    for kernels in ("convert", "dispatch", "gemm", "packed", "quantize"):
         importlib.import_module(f"shared_kernels.triton.kernels.{kernels}")
     gpu = SimpleNamespace(target=Target("rocm", "gfx942"), launch=launch)
     monkeypatch.setattr(module, "device", lambda platform, index: gpu)
@@ -220,6 +222,66 @@ def test_dequantize_gives_the_values_of_the_cpu(backend, rng, format, out_dtype,
     assert_same_floats(dequantize(backend, format, tensors, k, out_dtype, order), expected)
 
 
+def prepacked(backend, format, tensors, k):
+    """Memory that packing leaves unwritten is NaN in each float type."""
+    matrix = Matrix(format, len(tensors.codes), k)
+    packed = view(np.full(backend.prepack.size(matrix), 255, np.uint8))
+    backend.prepack.pack(matrix, tensors.map(view), packed, 0)
+    return matrix, QuantTensors(packed)
+
+
+@every_format
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (35, 288), (131, 133)])
+def test_the_prepack_is_exactly_invertible(backend, rng, format, n, k):
+    fields = rng.integers(0, 2**format.element.bits, (n, k))
+    tensors = random_planes(format, n, k, rng)._replace(codes=reference.pack(format.element, fields))
+    (matrix, weight), back = prepacked(backend, format, tensors, k), poisoned(format, n, k)
+    backend.prepack.unpack(matrix, weight.codes, back.map(view), 0)
+    assert_same_bytes(back, tensors)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, unquantized_format("bfloat16")], ids=name)
+def test_the_prepack_is_as_small_as_the_plain_layout(backend, format):
+    specs = format.tensor_specs(6144, 3072).present()
+    plain = sum(np.prod(spec.shape) * dtype(spec.dtype).itemsize for spec in specs)
+    assert plain <= backend.prepack.size(Matrix(format, 6144, 3072)) <= 1.001 * plain
+
+
+@every_format
+@pytest.mark.parametrize(("out_dtype", "k"), [("float16", 160), ("bfloat16", 131)])
+def test_the_floor_gets_the_values_of_the_cpu(backend, rng, format, out_dtype, k):
+    tensors = random_planes(format, FLOOR_ROWS + 7, k, rng)
+    expected, out = np.full((2, FLOOR_ROWS + 7, k), 12288, dtype(out_dtype))
+    cpu.dequantize(format, tensors, expected)
+    floor = backend.floor(*prepacked(backend, format, tensors, k), out_dtype)
+    for rows in slice(FLOOR_ROWS, None), slice(0, FLOOR_ROWS):
+        floor.decode(rows.start, view(out[rows]), 0)
+    assert_same_floats(out, expected)
+
+
+@pytest.mark.parametrize("format", ACTIVATIONS.values(), ids=ACTIVATIONS)
+@pytest.mark.parametrize(("scaled", "k"), [(True, 288), (False, 4133)])
+def test_activations_become_the_values_of_their_codes(backend, format, scaled, k):
+    x = weights(3, k)
+    x[1, 7] = np.nan if format.block[0] == 1 and not format.outer_scale else 0
+    tensors, expected = quantize(format, x), np.empty((3, k), np.float32)
+    if scaled or format.scale_dtype == E8M0:
+        scaled, bare = True, tensors
+    elif format.outer_scale:
+        bare = tensors._replace(outer=np.ones(1, np.float32))
+    else:
+        bare = tensors._replace(scales=np.ones_like(tensors.scales))
+    cpu.dequantize(format, bare, expected)
+
+    ours, (fused, decoded) = poisoned(format, 3, k), np.full((2, 3, k), 12288, np.float32)
+    scratch = view(np.full(SCRATCH_FLOATS, np.nan, np.float32)).pointer
+    backend.quantize(format, view(x), ours.map(view), 0, scratch=scratch, values=Values(view(fused), scaled))
+    decode(backend, format, tensors.map(view), Values(view(decoded), scaled), 0)
+    assert_same_bytes(ours._replace(codes=tensors.codes), tensors)
+    assert_same_floats(fused, expected)
+    assert_same_floats(decoded, expected)
+
+
 @pytest.mark.parametrize("item", ["uint8", "float16", "float32", "int64"])
 def test_copy_gathers_any_strides(backend, rng, item):
     whole = rng.integers(1, 100, (3, 5, 7, 22)).astype(item)
@@ -244,28 +306,35 @@ def aligned_rows(array):
     return view(rows)
 
 
-def multiply(backend, format, tensors, x, bias=None):
-    (tokens, k), n, rows = x.shape, len(tensors.codes), aligned_rows(x)
-    y = np.full((tokens, n), 12288, x.dtype)
-    gemm = backend.gemm(Matrix(format, n, k), tensors.map(view), x.dtype.name, x.dtype.name)
-    gemm(rows.pointer, tokens, rows.strides[0], 0 if bias is None else view(bias).pointer, view(y).pointer, 0)
+def run(gemm, rows, bias, y, *scales):
+    scratch = view(np.full(gemm.scratch_bytes(len(y)) // 4, np.nan, np.float32)).pointer
+    addresses = 0 if bias is None else view(bias).pointer, view(y).pointer
+    gemm(rows.pointer, len(y), rows.strides[0], *addresses, 0, *scales, scratch=scratch)
     return y
+
+
+def multiply(backend, format, tensors, x, bias=None):
+    gemm = backend.gemm(*prepacked(backend, format, tensors, x.shape[1]), x.dtype.name, x.dtype.name)
+    return run(gemm, aligned_rows(x), bias, np.full((len(x), len(tensors.codes)), 12288, x.dtype))
 
 
 @every_format
 @pytest.mark.parametrize("x_dtype", FLOAT_DTYPES)
-@pytest.mark.parametrize(("tokens", "n", "k"), [(1, 1, 1), (17, 33, 160), (70, 131, 135), (257, 5, 67)])
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"), [(1, 1, 1), (17, 33, 160), (70, 131, 135), (257, 5, 67), (2, 16, 2152)]
+)
 def test_gemm(backend, rng, format, x_dtype, tokens, n, k):
     tensors, x = random_planes(format, n, k, rng), rng.standard_normal((tokens, k)).astype(dtype(x_dtype))
     bias = rng.standard_normal(n).astype(x.dtype) if tokens < 100 else None
     y = multiply(backend, format, tensors, x, bias)
-    assert_product(y, x, reference.dequantize(format, tensors, k), bias, rounded_weights=False)
+    rounded = format.block[1] in (32, 64) and format.scale_dtype == x_dtype
+    assert_product(y, x, reference.dequantize(format, tensors, k), bias, rounded_weights=rounded)
 
 
 def test_gemm_takes_an_outer_scale_for_each_row(backend, rng):
-    tensors = random_planes(NVFP4, 35, 48, rng)._replace(outer=rng.uniform(0, 1e-3, 35).astype(np.float32))
-    x = rng.standard_normal((2, 48)).astype(np.float16)
-    y = multiply(backend, NVFP4, tensors, x)
+    format, x = replace(NVFP4, outer_by_row=True), rng.standard_normal((2, 48)).astype(np.float16)
+    tensors = random_planes(format, 35, 48, rng)._replace(outer=rng.uniform(0, 1e-3, 35).astype(np.float32))
+    y = multiply(backend, format, tensors, x)
     assert_product(y, x, reference.dequantize(NVFP4, tensors, 48), rounded_weights=False)
 
 
@@ -279,28 +348,31 @@ def test_nan_reaches_only_its_own_token_or_output(backend, rng, x_dtype):
     np.testing.assert_array_equal(multiply(backend, format, tensors, x).astype(np.float64), expected)
 
 
+@pytest.mark.parametrize("block", [(WHOLE, WHOLE), (1, WHOLE), (1, 128)], ids=str)
 @pytest.mark.parametrize(
-    "x_format",
-    [
-        Format(E4M3, (WHOLE, WHOLE), "float32"),
-        Format(E4M3, (1, 128), "float32"),
-        Format(E4M3, (1, 32), E8M0),
-        Format(INT8, (1, WHOLE), "float32"),
-    ],
-    ids=name,
+    "format", [WINT4, FORMATS[2], NVFP4, FORMATS[-1], Format(E4M3, (128, 128), "float32")], ids=name
 )
-@pytest.mark.parametrize("format", [WINT4, NVFP4, Format(E4M3, (128, 128), "float32")], ids=name)
-@pytest.mark.parametrize(("tokens", "n", "k"), [(3, 33, 288), (70, 130, 135)])
-def test_quantized_gemm(backend, rng, x_format, format, tokens, n, k):
+@pytest.mark.parametrize(("tokens", "n", "k"), [(3, 33, 1056), (70, 130, 135)])
+def test_quantized_activations_are_multiplied_exactly_in_16_bits(backend, rng, block, format, tokens, n, k):
+    x_format = Format(E4M3, block, "float32")
     tensors, x = random_planes(format, n, k, rng), random_planes(x_format, tokens, k, rng)
+    matrix, weight = prepacked(backend, format, tensors, k)
+    assert backend.quantized_gemm(matrix, weight, x_format, "float32") is None
+    values = backend.x_values(matrix, x_format, "float32")
+    assert values.element.bits == 16
+    rows, scales = (
+        aligned_rows(x.codes.astype(np.float32).astype(dtype(values.element.name))),
+        aligned_rows(x.scales.T),
+    )
     bias, y = rng.standard_normal(n).astype(np.float32), np.full((tokens, n), np.nan, np.float32)
-    codes, scales = aligned_rows(x.codes), aligned_rows(x.scales.T)
-    gemm = backend.quantized_gemm(Matrix(format, n, k), tensors.map(view), x_format, "float32")
-    assert (gemm is None) == (format == NVFP4)  # its blocks are shorter than a step
-    if gemm is None:
-        return
-    addresses = view(bias).pointer, view(y).pointer
-    gemm(codes.pointer, tokens, codes.strides[0], *addresses, 0, scales.pointer, scales.strides[0])
+    run(
+        backend.quantized_gemm(matrix, weight, values, "float32"),
+        rows,
+        bias,
+        y,
+        scales.pointer,
+        scales.strides[0],
+    )
     assert_product(y, reference.dequantize(x_format, x, k), reference.dequantize(format, tensors, k), bias)
 
 
@@ -315,11 +387,5 @@ def test_rows_may_lie_gigabytes_apart(backend, rng):
     tensors = tensors._replace(codes=far_apart(tensors.codes))
     backend.quantize(WINT4, view(far_apart(w)), tensors.map(view), 0)
     assert_same_bytes(tensors, quantize(WINT4, w))
-    gemm = backend.gemm(Matrix(WINT4, 3, 64), tensors.map(view), "float16", "float32")
-    gemm(view(x).pointer, 3, view(x).strides[0], 0, view(y).pointer, 0)
+    run(backend.gemm(*prepacked(backend, WINT4, tensors, 64), "float16", "float32"), view(x), None, y)
     assert_product(y, x, reference.dequantize(WINT4, tensors, 64), rounded_weights=False)
-
-
-def test_other_activations_are_left_to_the_caller(backend, rng):
-    weight = random_planes(NVFP4, 2, 32, rng).map(view)
-    assert backend.quantized_gemm(Matrix(NVFP4, 2, 32), weight, NVFP4, "float32") is None

@@ -1,4 +1,4 @@
-"""Triton's mapped product under the interpreter, driven by the engine as on a GPU."""
+"""Triton's mapped product and dispatch under the interpreter, driven by the engine as on a GPU."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from shared_kernels.epilogue import Gate
 from tests.checks import assert_product
 from tests.kernels.test_triton_kernels import ARRAYS, backend  # noqa: F401
 from tests.kits import random
-from tests.ops import experts, harness
+from tests.ops import experts, harness, test_routing
 
 
 @pytest.fixture
@@ -28,6 +28,7 @@ def kit(torch_cpu, backend, monkeypatch):  # noqa: F811
 
     framework = type(torch_cpu.framework)
     monkeypatch.setattr(framework, "view", watched(framework.view))
+    monkeypatch.setattr(framework, "stream", lambda *_: 0)
     for module in _kernel_engine, operands, dispatcher, kernel_product:
         monkeypatch.setattr(module, "pointer", watched(module.pointer))
     monkeypatch.setattr(selection, "_backend", lambda *_: backend)
@@ -63,6 +64,27 @@ def test_mot(kit, rng, kind, biases, tokens):
     harness.Pair(kit, rng, kind, "float16", 70, 64, biases).check(
         random(rng, (tokens, 64), "float16"), (text, vae[1:])
     )
+
+
+def test_mot_settles_strays_and_tokens_in_both_lists(kit, rng):
+    lists = rng.integers(-5, 310, 90), np.int32(rng.integers(-5, 310, 200))
+    harness.Pair(kit, rng, "float16", "float16", 70, 16).check(random(rng, (300, 16), "float16"), lists)
+
+
+@pytest.fixture
+def engine(kit):
+    return experts.engine_for(kit, "bfloat16", "bfloat16", 8, 8, "moe")
+
+
+@pytest.mark.parametrize("case", test_routing.ROUTINGS[3:9])
+def test_routes(kit, rng, engine, case):
+    test_routing.test_the_lower_index_wins_a_tie(kit, rng, engine, *case)
+    test_routing.test_a_nan_spoils_its_own_weights_and_no_id(kit, rng, engine, *case)
+
+
+@pytest.mark.parametrize(("slots", "count", "width"), [(1, 1, 16), (600, 9, 16), (4200, 3, 128)])
+def test_grouping(kit, rng, engine, slots, count, width):
+    test_routing.test_tiles_name_each_slot_once_under_its_expert(kit, rng, engine, slots, count, width)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), experts.KINDS[:6])

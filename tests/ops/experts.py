@@ -51,7 +51,7 @@ def on_kits(*names):
 each_engine = on_kits(
     "torch", "paddle-framework", "torch-gpu-cuda", "torch-gpu-triton", "torch-gpu-framework"
 )
-each_dispatcher = on_kits("torch", "paddle", "torch-gpu-cuda", "torch-gpu-framework")
+each_dispatcher = on_kits("torch", "paddle", "torch-gpu-cuda", "torch-gpu-triton", "torch-gpu-framework")
 
 
 def engine_for(kit, kind, dtype, n, k, layer, gated=False, **changes):

@@ -11,9 +11,9 @@ from qlayers._engines.floor import decoded_linear
 from qlayers._engines.kernel.dispatcher import KernelDispatcher
 from qlayers._engines.kernel.experts import Bindings, KernelExpertMatmul
 from qlayers._engines.kernel.operands import Operands, bind_or_decode
-from qlayers._engines.kernel.shortcut import Shortcut, shortcut_for
+from qlayers._engines.kernel.shortcut import Shortcut, shortcut_for, with_scratch
 from qlayers._framework.protocol import Device, Framework, Tensor
-from shared_kernels.backend import Floor, Given, ManyKernels, MappingBackend, Matrix, Values
+from shared_kernels.backend import Floor, Given, ManyKernels, MappingBackend, Matrix, NeedsScratch, Values
 from shared_kernels.dlpack import View, pointer
 from shared_kernels.formats import Format, QuantTensors, TensorSpec
 
@@ -204,6 +204,8 @@ class KernelEngine(Engine):
             return backend.quantized_gemm(self.matrix, weight, x, dtype)
 
         gemm, decoded = bind_or_decode(bind, backend, self.matrix, x_format, dtype)
+        if isinstance(gemm, NeedsScratch):
+            gemm = with_scratch(self.framework, self.device, gemm)
         return self._bound.setdefault(
             (x_format, dtype), _Bound(gemm, decoded, backend.floor(self.matrix, weight, dtype))
         )

@@ -9,7 +9,7 @@ from functools import partial
 
 from qlayers._engines.kernel.operands import as_operand, dtype_of, given_by, input_layout, readable_rows
 from qlayers._framework.protocol import Device, Framework, Scratch, Tensor
-from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Matrix, QuantizedGemm, Values
+from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Matrix, NeedsScratch, QuantizedGemm, Values
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import Format, round_up, spans_rows
 
@@ -84,6 +84,22 @@ def shortcut_for(
         return y
 
     return quantize_and_multiply
+
+
+def with_scratch(framework: Framework, device: Device, gemm: NeedsScratch) -> Callable[..., None]:
+    """Each call has its own, so streams, threads and captured graphs never share any."""
+    take, give_back = framework.scratch(device) or _scratch_of_tensors(framework, device)
+
+    def launch(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int, *scales: int) -> None:
+        size = gemm.scratch_bytes(tokens)
+        scratch = size and take(size, stream)
+        try:
+            gemm(x, tokens, x_stride, bias, y, stream, *scales, scratch=scratch)
+        finally:
+            if size:
+                give_back(scratch)
+
+    return launch
 
 
 def _scratch_of_tensors(framework: Framework, device: Device) -> Scratch:

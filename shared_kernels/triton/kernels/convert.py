@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from shared_kernels.triton.kernels.plain import at, inside, load_codes, load_outer, load_scales, own_tile
+from shared_kernels.triton.kernels.numbers import decode
+from shared_kernels.triton.kernels.plain import (
+    at,
+    inside,
+    load_outer,
+    load_pairs,
+    load_scales,
+    load_zeros,
+    own_tile,
+)
 from shared_kernels.triton.operands import Quantized, Strided
 
 
@@ -12,14 +21,20 @@ def dequantize(
     matrix: Quantized,
     out: Strided,
     CODEC: tl.constexpr,
+    SCALED: tl.constexpr,
     DENSE_ROWS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     rows, start = own_tile(matrix.columns, HEIGHT, WIDTH)
     columns = start + tl.arange(0, WIDTH)[None, :]
-    values = load_codes(matrix, rows, start, columns, WIDTH, CODEC).to(tl.float32)
-    values *= load_scales(matrix, rows, columns, CODEC)
+    values = decode(load_pairs(matrix, rows, start, WIDTH, CODEC), CODEC, tl.float32) * (
+        1.0 / CODEC.element.unit
+    )
+    if CODEC.zero_point:
+        values -= load_zeros(matrix, rows, columns, CODEC)
+    if SCALED:
+        values *= load_scales(matrix, rows, columns, CODEC)
     if CODEC.outer_scale:
         values *= load_outer(matrix, rows)
     tl.store(at(out, rows, columns, DENSE_ROWS), values, inside(matrix, rows, columns))

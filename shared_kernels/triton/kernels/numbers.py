@@ -9,6 +9,7 @@ from shared_kernels.triton.codec import number
 E4M3 = tl.constexpr(number(formats.E4M3))
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
+BOTH = tl.constexpr(0x10001)  # Times this, a constant stands in both halves of a word.
 
 
 @triton.jit
@@ -40,20 +41,28 @@ def _shift_and_round(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode(fields: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
-    """Fields in uint8 to float16, which holds every element exactly."""
-    if NUMBER.ptx != "":
-        values = tl.inline_asm_elementwise(NUMBER.ptx, "=r,=r,r", [fields], tl.float16, is_pure=True, pack=4)
-    elif NUMBER.exponent == 0:
-        values = (fields.to(tl.int8, bitcast=True) - NUMBER.bias).to(tl.float16)
+def decode(pairs: tl.tensor, CODEC: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Words with a field in each half to twice as many floats, which count in the element's `unit`.
+
+    The fields are moved to the low end of two 16-bit floats, whose subnormals continue the scale of
+    integers and small floats alike. One multiplication then gives the exact value.
+    """
+    NUMBER: tl.constexpr = CODEC.element
+    MANTISSA: tl.constexpr = 10 if tl.float16 == DTYPE else 7
+    BIAS: tl.constexpr = DTYPE.exponent_bias
+    FACTOR: tl.constexpr = NUMBER.unit * 2.0 ** (BIAS - (NUMBER.bias if NUMBER.exponent else 1 - MANTISSA))
+    if NUMBER.exponent != 0:
+        SIGN: tl.constexpr = 1 << NUMBER.bits - 1
+        SHIFT: tl.constexpr = MANTISSA - NUMBER.mantissa
+        magnitudes = (pairs & (SIGN - 1) * BOTH) << SHIFT
+        pairs = (pairs & SIGN * BOTH) << 16 - NUMBER.bits | magnitudes
+        if NUMBER.bits == 8:  # Only NaN carries out of the magnitude, and the carry fills the exponent.
+            pairs |= (magnitudes + (BOTH << SHIFT) & SIGN * BOTH << SHIFT) * ((1 << 8 - SHIFT) - 1)
+    if tl.float32 == DTYPE:
+        values = float_of(tl.interleave(pairs << 16, pairs >> 16 << 16))
     else:
-        wide = fields.to(tl.uint16)
-        magnitude = wide & (1 << NUMBER.bits - 1) - 1
-        half = wide >> NUMBER.bits - 1 << 15 | magnitude << 10 - NUMBER.mantissa
-        if NUMBER.bits == 8:
-            half = tl.where(magnitude == 0x7F, half | 0x7E00, half)
-        values = half.to(tl.float16, bitcast=True) * (2.0 ** (15 - NUMBER.bias))
-    return values
+        values = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+    return values * FACTOR - NUMBER.unit * NUMBER.middle
 
 
 @triton.jit
@@ -77,7 +86,9 @@ def decode_scale(stored: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
         bits = tl.where(exponent == 0, 1 << 22, exponent << 23)  # 2^-127 is subnormal.
         scale = float_of(tl.where(exponent == 0xFF, NAN_BITS, bits))
     elif CODEC.scale_dtype == "float8_e4m3fn":
-        scale = decode(stored, E4M3).to(tl.float32)
+        field = stored.to(tl.int32)
+        bits = tl.where(field & 0x7F == 0x7F, NAN_BITS, field >> 7 << 31 | (field & 0x7F) << 20)
+        scale = float_of(bits) * 2.0**120  # the difference of the exponent biases
     else:
         scale = stored.to(tl.float32)
     return scale

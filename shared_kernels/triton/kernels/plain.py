@@ -1,4 +1,4 @@
-"""Tiles of the plain layout: the one decoder that all kernels use, and its inverse.
+"""Reads and writes tiles of the plain layout.
 
 `rows` is a column of indices, `[R, 1]`. A tile of codes starts at a multiple of its width.
 """
@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from shared_kernels.triton.kernels.numbers import decode, decode_scale
+from shared_kernels.triton.kernels.numbers import BOTH, decode_scale
 from shared_kernels.triton.operands import Quantized, Strided
 
 
@@ -30,29 +30,30 @@ def inside(matrix: Quantized, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _block_of(index: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
-    return index * 0 if SIDE == 0 else index // SIDE
+def _block_along(index: tl.tensor, length: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    # Past an edge the last block is read again, which costs less than a mask.
+    return index * 0 if SIDE == 0 else tl.minimum(index, length - 1) // SIDE
 
 
 @triton.jit
-def _load_per_block(
-    matrix: Quantized, tensor: Strided, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr
-) -> tl.tensor:
-    # Past an edge the last block is read again, which costs less than a mask.
-    band = _block_of(tl.minimum(rows, matrix.rows - 1), CODEC.block_rows)
-    block = _block_of(tl.minimum(columns, matrix.columns - 1), CODEC.block_columns)
-    return tl.load(at(tensor, band, block, False))
+def block_of(
+    matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    band = _block_along(rows, matrix.rows, CODEC.block_rows)
+    return band, _block_along(columns, matrix.columns, CODEC.block_columns)
 
 
 @triton.jit
 def load_scales(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """The float32 scales of the elements at these indices, which may have any shapes."""
-    return decode_scale(_load_per_block(matrix, matrix.scales, rows, columns, CODEC), CODEC)
+    band, block = block_of(matrix, rows, columns, CODEC)
+    return decode_scale(tl.load(at(matrix.scales, band, block, False)), CODEC)
 
 
 @triton.jit
 def load_zeros(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
-    return _load_per_block(matrix, matrix.zeros, rows, columns, CODEC)
+    band, block = block_of(matrix, rows, columns, CODEC)
+    return tl.load(at(matrix.zeros, band, block, False))
 
 
 @triton.jit
@@ -89,20 +90,16 @@ def _store_bytes(
 
 
 @triton.jit
-def load_codes(
-    matrix: Quantized,
-    rows: tl.tensor,
-    start: tl.tensor,
-    zero_columns: tl.tensor,
-    WIDTH: tl.constexpr,
-    CODEC: tl.constexpr,
-) -> tl.tensor:
-    """A tile of `decode(code) - zero`, exact in float16 and in bfloat16, and finite past the edges.
+def _deinterleave(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
 
-    `zero_columns` is `start` for a tile within one block, and otherwise all its columns.
-    """
-    ELEMENT: tl.constexpr = CODEC.element
-    BITS: tl.constexpr = ELEMENT.bits
+
+@triton.jit
+def load_pairs(
+    matrix: Quantized, rows: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CODEC: tl.constexpr
+) -> tl.tensor:
+    """A tile of codes as `decode` takes them. They are finite past the edges."""
+    BITS: tl.constexpr = CODEC.element.bits
     if BITS == 8:
         fields = _load_bytes(matrix, rows, start + tl.arange(0, WIDTH), BITS)
     elif BITS == 4:
@@ -116,10 +113,19 @@ def load_codes(
         evens = tl.interleave(low, middle >> 4 | high << 4)
         odds = tl.interleave(low >> 6 | middle << 2, high >> 2)
         fields = tl.interleave(evens, odds) & 63
-    values = decode(fields, ELEMENT)
-    if CODEC.zero_point:
-        values -= load_zeros(matrix, rows, zero_columns, CODEC).to(tl.float16)
-    return values
+    return paired(fields, CODEC)
+
+
+@triton.jit
+def paired(fields: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    evens, odds = _deinterleave(fields.to(tl.uint32))
+    return flipped(evens | odds << 16, CODEC)
+
+
+@triton.jit
+def flipped(pairs: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """Makes signed integers unsigned ones with an offset, and back."""
+    return pairs ^ CODEC.element.middle * BOTH if CODEC.element.bias == 0 else pairs
 
 
 @triton.jit
@@ -133,11 +139,6 @@ def load_floats(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: t
     else:
         floats = starts.to(tl.pointer_type(tl.float16))
     return tl.load(floats + columns, inside(matrix, rows, columns), other=0.0)
-
-
-@triton.jit
-def _deinterleave(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from shared_kernels.triton.kernels.numbers import (
     INFINITY_BITS,
     bits_of,
     clamp,
+    decode,
     decode_scale,
     encode_float,
     encode_scale,
@@ -24,6 +25,7 @@ from shared_kernels.triton.kernels.plain import (
     load_scales,
     load_zeros,
     own_tile,
+    paired,
     store_fields,
 )
 from shared_kernels.triton.operands import Quantized, Strided
@@ -96,6 +98,7 @@ def _choose_scale(above: tl.tensor, below: tl.tensor, outer: tl.tensor, RULE: tl
 def find_scales(
     source: Strided,
     out: Quantized,
+    values: Strided,
     height: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
@@ -105,8 +108,12 @@ def find_scales(
     BLOCKS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    VALUES: tl.constexpr,
 ) -> None:
-    """A program takes BLOCKS blocks of `height` by `width`, and reads HEIGHT by WIDTH of each at a time."""
+    """A program takes BLOCKS blocks of `height` by `width`, and reads HEIGHT by WIDTH of each at a time.
+
+    Blocks of one row may go on to their VALUES, which saves a launch.
+    """
     across = tl.cdiv(out.columns, width)
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     band, block = (blocks // across).to(tl.int32), (blocks % across).to(tl.int32)
@@ -130,6 +137,14 @@ def find_scales(
         HALF: tl.constexpr = 1 << CODEC.element.bits - 1
         zero = nearest_integer(_quotient(float_of(below), decode_scale(stored, CODEC))) - HALF
         tl.store(at(out.zeros, band, block, False), tl.where(finite, tl.minimum(zero, HALF - 1), 0), exists)
+    if VALUES is not None:
+        scale = decode_scale(stored, CODEC)[:, None]
+        outer = tl.expand_dims(outer, 1) if CODEC.outer_scale else 1.0
+        for left in range(0, width, WIDTH):
+            rows, columns = band[:, None], block[:, None] * width + left + lanes
+            mask = (left + lanes < width) & inside(out, rows, columns)
+            fields = _fields(_load(source, rows, columns, mask, DENSE_ROWS), scale, 0, outer, CODEC, RULE)
+            tl.store(at(values, rows, columns, True), _values(fields, scale, outer, CODEC, VALUES), mask)
 
 
 @triton.jit
@@ -146,28 +161,62 @@ def _unscale(values: tl.tensor, scale: tl.tensor, outer: tl.tensor, RULE: tl.con
 
 
 @triton.jit
+def _fields(
+    values: tl.tensor,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    outer: tl.tensor,
+    CODEC: tl.constexpr,
+    RULE: tl.constexpr,
+) -> tl.tensor:
+    ELEMENT: tl.constexpr = CODEC.element
+    ratios = _unscale(values, scale, outer, RULE)
+    if ELEMENT.exponent != 0:
+        fields = tl.where(scale != scale, 0, encode_float(ratios, ELEMENT))
+    else:
+        if CODEC.zero_point:
+            codes = clamp(nearest_integer(ratios) + zero, -ELEMENT.middle, ELEMENT.middle - 1)
+        else:
+            codes = nearest_integer(clamp(ratios, ELEMENT.low, ELEMENT.high))
+        fields = tl.where(ratios != ratios, 0, codes) + ELEMENT.bias
+    return fields
+
+
+@triton.jit
+def _values(
+    fields: tl.tensor, scale: tl.tensor, outer: tl.tensor, CODEC: tl.constexpr, VALUES: tl.constexpr
+) -> tl.tensor:
+    """What the codes of activations stand for. Unless VALUES is "scaled", they lack the float32 scale."""
+    values = decode(paired(fields & (1 << CODEC.element.bits) - 1, CODEC), CODEC, tl.float32) * (
+        1.0 / CODEC.element.unit
+    )
+    if VALUES == "scaled":
+        values = values * scale * outer
+    elif CODEC.outer_scale:
+        values *= scale
+    return values
+
+
+@triton.jit
 def find_codes(
     source: Strided,
     out: Quantized,
+    values: Strided,
     CODEC: tl.constexpr,
     RULE: tl.constexpr,
     DENSE_ROWS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    VALUES: tl.constexpr,
 ) -> None:
-    ELEMENT: tl.constexpr = CODEC.element
+    """With VALUES, it writes those and not the codes."""
     rows, start = own_tile(out.columns, HEIGHT, WIDTH)
     columns = start + tl.arange(0, WIDTH)[None, :]
     mask, scale = inside(out, rows, columns), load_scales(out, rows, columns, CODEC)
     outer = load_outer(out, rows) if CODEC.outer_scale else 1.0
-    ratios = _unscale(_load(source, rows, columns, mask, DENSE_ROWS), scale, outer, RULE)
-    if ELEMENT.exponent != 0:
-        fields = tl.where(scale != scale, 0, encode_float(ratios, ELEMENT))
+    zero = load_zeros(out, rows, columns, CODEC) if CODEC.zero_point else 0
+    fields = _fields(_load(source, rows, columns, mask, DENSE_ROWS), scale, zero, outer, CODEC, RULE)
+    if VALUES is None:
+        store_fields(out, rows, start, tl.where(mask, fields, 0), CODEC.element.bits)
     else:
-        if CODEC.zero_point:
-            HALF: tl.constexpr = 1 << ELEMENT.bits - 1
-            codes = clamp(nearest_integer(ratios) + load_zeros(out, rows, columns, CODEC), -HALF, HALF - 1)
-        else:
-            codes = nearest_integer(clamp(ratios, ELEMENT.low, ELEMENT.high))
-        fields = tl.where(ratios != ratios, 0, codes) + ELEMENT.bias
-    store_fields(out, rows, start, tl.where(mask, fields, 0), ELEMENT.bits)
+        tl.store(at(values, rows, columns, True), _values(fields, scale, outer, CODEC, VALUES), mask)
