@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from paddle_impl import weight as floats
 from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.framework import PaddleFramework
 from paddle_impl.graphs.calls import recordable
@@ -20,6 +21,8 @@ from qlayers._layers.linear import LinearMixin
 from qlayers._sharding.lifecycle import LifecycleMixin
 from qlayers._weight.holder import WeightHolder
 from qlayers._weight.stamp import STAMP
+from qlayers._weight.weight import QuantizedWeight
+from qlayers._weight.writing import is_built_empty
 
 
 class Frozen(WeightHolder, nn.Layer):
@@ -85,8 +88,36 @@ class Loadable(LifecycleMixin, Frozen):
         return super().__reduce_ex__(protocol)
 
 
-class Linear(LinearMixin[Tensor], Frozen):
+class _PassesAsLinear(nn.Linear):
+    def __init__(self) -> None:
+        nn.Layer.__init__(self)
+
+
+class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
     __doc__, forward = LinearMixin.__doc__, recordable(LinearMixin.forward)
+    _witness: floats.Witness | None = None
+
+    def _reads_as_floats(self, name: str) -> bool:
+        """A layer that is built empty is loaded through its parameter, and so goes on showing that."""
+        return name == "weight" and self.quant_config is not None and not is_built_empty(self)
+
+    def __getattr__(self, name: str) -> Any:
+        return floats.read(self) if self._reads_as_floats(name) else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._reads_as_floats(name):
+            floats.assign(self, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _current_weight(self) -> QuantizedWeight[Tensor]:
+        if self._witness:
+            self._witness.check()
+        return super()._current_weight()
+
+    def _weight_state(self) -> dict[str, Tensor]:
+        self._current_weight()
+        return super()._weight_state()
 
 
 def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> None:

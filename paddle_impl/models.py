@@ -1,13 +1,23 @@
 """Walks and changes Paddle models."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from paddle import Tensor, nn
+
+from qlayers._framework.protocol import ForeignLinear
+
+_FLEET = "paddle.distributed.fleet.layers.mpu.mp_layers"
+_LINEARS = {
+    "paddle.nn.layer.common.Linear": ForeignLinear(),
+    f"{_FLEET}.ColumnParallelLinear": ForeignLinear(ranks="world_size"),
+    f"{_FLEET}.RowParallelLinear": ForeignLinear(ranks="world_size"),
+}
 
 
 class PaddleModels:
     module_type: type = nn.Layer
     linear_type: type = nn.Linear
+    linears: Mapping[str, ForeignLinear] = _LINEARS
 
     def children(self, module: nn.Layer) -> Iterable[tuple[str, nn.Layer]]:
         return [(name, child) for name, child in module._sub_layers.items() if child is not None]
@@ -21,6 +31,12 @@ class PaddleModels:
     def obstacle(self, linear: nn.Layer) -> str | None:
         if linear._forward_post_hooks or linear._forward_pre_hooks:
             return "it has hooks"
+        return None
+
+    def child(self, parent: nn.Layer, name: str) -> nn.Layer | None:
+        return parent._sub_layers[name]
+
+    def unstacked(self, experts: nn.Layer) -> None:
         return None
 
     def replace(self, parent: nn.Layer, name: str, layer: nn.Layer) -> None:

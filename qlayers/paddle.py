@@ -6,6 +6,7 @@ from qlayers import _shadowing
 
 _shadowing.check("paddle_impl")
 
+from paddle_impl.functions import FUNCTIONS as _FUNCTIONS
 from paddle_impl.graphs.calls import recordable as _recordable
 from paddle_impl.integrations.fastdeploy.configs import (
     BlockWiseFP8Config,
@@ -17,7 +18,6 @@ from paddle_impl.integrations.fastdeploy.configs import (
 )
 from paddle_impl.integrations.fastdeploy.registration import register_fastdeploy
 from paddle_impl.layers import Linear
-from paddle_impl.lazy import PaddleLazy as _Lazy
 from paddle_impl.memory.pinned import unpinning as _unpinning
 from paddle_impl.moe import FusedMoE
 from paddle_impl.mot import (
@@ -35,7 +35,6 @@ from paddle_impl.parallel import (
 )
 from qlayers import get_config
 from qlayers._api.functional import Functional as _Functional
-from qlayers._api.functions import Functions as _Functions
 from qlayers._weight.weight import QuantizedWeight
 
 __all__ = [
@@ -58,6 +57,7 @@ __all__ = [
     "WINT8Config",
     "WeightOnlyConfig",
     "export_weight",
+    "from_pretrained",
     "functional",
     "get_config",
     "import_weight",
@@ -76,14 +76,14 @@ vars(functional).update(
     {name: _unpinning(getattr(functional, name)) for name in vars(_Functional) if not name.startswith("_")}
 )
 
-_functions: _Functions[_paddle.Tensor, _paddle.dtype] = _Functions(Linear, _Lazy())
-export_weight = _functions.export_weight
-import_weight = _functions.import_weight
-linear = _functions.linear  # A type checker keeps this signature.
+export_weight = _FUNCTIONS.export_weight
+from_pretrained = _FUNCTIONS.from_pretrained
+import_weight = _FUNCTIONS.import_weight
+linear = _FUNCTIONS.linear  # A type checker keeps this signature.
 linear = _recordable(linear)
-load_checkpoint = _functions.load_checkpoint
-quantize = _unpinning(_functions.quantize)
-quantize_model = _functions.quantize_model
-record = _functions.record
-save_checkpoint = _functions.save_checkpoint
-warmup = _functions.warmup
+load_checkpoint = _FUNCTIONS.load_checkpoint
+quantize = _unpinning(_FUNCTIONS.quantize)
+quantize_model = _FUNCTIONS.quantize_model
+record = _FUNCTIONS.record
+save_checkpoint = _FUNCTIONS.save_checkpoint
+warmup = _FUNCTIONS.warmup

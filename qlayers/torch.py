@@ -2,20 +2,16 @@
 
 import typing as _typing
 
-import torch as _torch
-
 from qlayers import _shadowing
 
 _shadowing.check("torch_impl")
 
 from qlayers import get_config
 from qlayers._api.functional import Functional as _Functional
-from qlayers._api.functions import Functions as _Functions
 from qlayers._weight.weight import QuantizedWeight
+from torch_impl.functions import FUNCTIONS as _FUNCTIONS
 from torch_impl.layers import Linear
-from torch_impl.lazy import TorchLazy as _Lazy
 from torch_impl.modes import outside_graphs as _outside_graphs
-from torch_impl.moe import FusedExperts as _FusedExperts
 from torch_impl.moe import FusedMoE
 from torch_impl.mot import (
     MoTLinear,
@@ -45,6 +41,7 @@ __all__ = [
     "ReplicatedLinear",
     "RowParallelLinear",
     "export_weight",
+    "from_pretrained",
     "functional",
     "get_config",
     "import_weight",
@@ -59,16 +56,16 @@ __all__ = [
 
 functional = _outside_graphs(_Functional(Linear._framework))
 
-_functions: _Functions[_torch.Tensor, _torch.dtype] = _Functions(Linear, _Lazy(), _FusedExperts)
-export_weight = _functions.export_weight
-import_weight = _functions.import_weight
-linear = _functions.linear
-load_checkpoint = _functions.load_checkpoint
-quantize = _functions.quantize
-quantize_model = _functions.quantize_model
-record = _functions.record
-save_checkpoint = _functions.save_checkpoint
-warmup = _functions.warmup
+export_weight = _FUNCTIONS.export_weight
+from_pretrained = _FUNCTIONS.from_pretrained
+import_weight = _FUNCTIONS.import_weight
+linear = _FUNCTIONS.linear
+load_checkpoint = _FUNCTIONS.load_checkpoint
+quantize = _FUNCTIONS.quantize
+quantize_model = _FUNCTIONS.quantize_model
+record = _FUNCTIONS.record
+save_checkpoint = _FUNCTIONS.save_checkpoint
+warmup = _FUNCTIONS.warmup
 
 if _typing.TYPE_CHECKING:  # A checker would let a module with `__getattr__` have any name.
     from torch_impl.integrations.transformers import QLayersConfig as QLayersConfig

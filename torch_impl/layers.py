@@ -1,24 +1,55 @@
 """The layers as torch modules: conversions and state dicts."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from qlayers._layers.linear import LinearMixin
 from qlayers._sharding.lifecycle import LifecycleMixin
 from qlayers._weight.holder import WeightHolder
+from qlayers._weight.spec import NAMES
+from qlayers._weight.weight import QuantizedWeight
+from qlayers._weight.writing import is_built_empty
 from torch_impl.collectives import TorchCollectives
 from torch_impl.graphs.ops import FRAMEWORK
 from torch_impl.lazy import TorchLazy
 from torch_impl.models import TorchModels
 from torch_impl.modes import TorchModes, finish_loading
+from torch_impl.weight import WeightTensor
+
+_SHARDED = (
+    "FSDP and other tools that shard or replace parameters cannot take a quantized layer. Leave its "
+    "parameters out, as with fully_shard's ignored_params, or use the tensor-parallel layers of qlayers"
+)
 
 
 class Frozen(WeightHolder, nn.Module):
     """The base of every layer."""
 
     _framework, _models, _modes = FRAMEWORK, TorchModels(), TorchModes()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self).get("_registered", {}).get(name)
+        if own is not None and (hasattr(value, "placements") or hasattr(value, "_fsdp_flattened")):
+            raise RuntimeError(_SHARDED)
+        if isinstance(own, WeightTensor):
+            own.data = value
+            return
+        super().__setattr__(name, value)
+        if name == "_hf_hook":
+            import_module("torch_impl.integrations.offloading").take_over(self, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._registered:
+            raise RuntimeError(_SHARDED)
+        super().__delattr__(name)
+
+    def _check_parameters(self) -> None:
+        if not is_compiling():  # `torch.export` puts fake tensors in their place.
+            super()._check_parameters()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._converting(fn):
@@ -53,5 +84,40 @@ class Loadable(LifecycleMixin, Frozen):
         finish_loading(super()._finish_loading)
 
 
-class Linear(LinearMixin[Tensor], Frozen):
+if TYPE_CHECKING:  # A checker would hold every subclass to the attributes and the forward of `nn.Linear`.
+    _PassesAsLinear = nn.Module
+else:
+
+    class _PassesAsLinear(nn.Linear):
+        def __init__(self) -> None:
+            nn.Module.__init__(self)
+
+
+class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
     __doc__ = LinearMixin.__doc__
+
+    def _presented(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those of an `nn.Linear`. A layer that is built empty lists its scales too, for their loaders."""
+        weight = self._weight
+        if weight.config is None and weight._spec.layer == "linear":
+            return tensors
+        floats: dict[str, Tensor] = {"weight": WeightTensor.of(self, weight, self._registered.get("weight"))}
+        return tensors | floats if is_built_empty(self) else floats
+
+    def _current_weight(self) -> QuantizedWeight[Tensor]:
+        if not is_compiling():
+            parameters = self._parameters
+            for name, tensor in self._registered.items():
+                if parameters.get(name) is not tensor:
+                    self._check_parameters()
+        return self._weight
+
+    def __getattr__(self, name: str) -> Any:
+        if name in NAMES and name not in self._parameters and name in self._weight._tensors:
+            return self._weight._tensors[name]
+        return super().__getattr__(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name in self._weight._tensors and name not in self._parameters:
+            raise RuntimeError(f"a quantized layer's {name} cannot be assigned; load a state dict into it")
+        super().register_parameter(name, param)

@@ -2,17 +2,27 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 
 from torch import Tensor, nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils.parametrize import is_parametrized
+
+from qlayers._framework.protocol import ForeignLinear
+from torch_impl.integrations.unstacked import unstacked
+
+_LINEARS = {
+    "torch.nn.modules.linear.Linear": ForeignLinear(),
+    "transformers.pytorch_utils.Conv1D": ForeignLinear(transposed=True),
+    "transformers.models.falcon.modeling_falcon.FalconLinear": ForeignLinear(),
+}
 
 
 class TorchModels:
     module_type: type = nn.Module
     linear_type: type = nn.Linear
+    linears: Mapping[str, ForeignLinear] = _LINEARS
+    unstacked = staticmethod(unstacked)
 
     def children(self, module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
         return [(name, child) for name, child in module._modules.items() if child is not None]
@@ -24,25 +34,22 @@ class TorchModels:
         return 0 if tensor.is_sparse or nn.parameter.is_lazy(tensor) else tensor.data_ptr()
 
     def obstacle(self, linear: nn.Module) -> str | None:
-        if isinstance(linear, NonDynamicallyQuantizableLinear):
-            return "its parent reads its weight directly"
         if linear._forward_hooks or linear._forward_pre_hooks or is_parametrized(linear):
             return "it has hooks or parametrizations"
         return None
+
+    def child(self, parent: nn.Module, name: str) -> nn.Module | None:
+        return parent._modules[name]
 
     def replace(self, parent: nn.Module, name: str, layer: nn.Module) -> None:
         parent._modules[name] = layer
 
     def finish(self, model: nn.Module) -> None:
-        # The fused paths of these two read float weights directly.
-        for module in model.modules():
-            if isinstance(module, nn.TransformerEncoderLayer):
-                module.activation_relu_or_gelu = 0
-            elif isinstance(module, nn.TransformerEncoder):
-                module.use_nested_tensor = False
         # The model may be a transformers one or a part of one, whose `save_pretrained` must know our layers.
         if _uses_transformers_5():
             import_module("torch_impl.integrations.transformers")
+        if sys.modules.get("diffusers.models.modeling_utils"):
+            import_module("torch_impl.integrations.diffusers")
 
     def reads_only_stacked_experts(self, model: nn.Module) -> bool:
         if not (_uses_transformers_5() and isinstance(model, sys.modules["transformers"].PreTrainedModel)):

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,6 +16,7 @@ from qlayers._layers.moe.tables import TABLES
 from qlayers._ops.steps import Mixture, Router, choose, mix
 from torch_impl.graphs.moe import refusing_backward, traced_mix, traced_route
 from torch_impl.layers import Loadable
+from torch_impl.weight import WeightTensor
 
 
 class FusedMoE(MoEMixin[Tensor], Loadable):
@@ -48,9 +50,22 @@ class FusedMoE(MoEMixin[Tensor], Loadable):
 class FusedExperts(FusedMoE):
     """Stands in for transformers' fused experts, and is called as they are."""
 
+    def _presented(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Its parameters are counted and cast as the float module's are, so its scales are left empty."""
+        for stem, weight in self._weights().items():
+            for name in weight._specs().keys() - {"weight", "bias"}:
+                tensors[stem + name] = self._stand_in(stem + name, "uint8")
+            tensors[f"{stem}weight"] = WeightTensor.of(self, weight, self._registered.get(f"{stem}weight"))
+        return tensors
+
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+        self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
+        """Llama 4 makes no choices: it gives every token to each expert in turn, already weighted."""
+        if top_k_index is None:
+            rows, device = len(hidden_states), hidden_states.device
+            top_k_index = torch.arange(rows, device=device)[:, None] // max(rows // self.num_experts, 1)
+            top_k_weights = torch.ones(rows, 1, device=device)
         return super().forward(hidden_states, topk_ids=top_k_index, topk_weights=top_k_weights)
 
 

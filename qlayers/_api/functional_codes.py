@@ -6,6 +6,7 @@ from numbers import Real
 
 from qlayers._engines.engine import Engine
 from qlayers._engines.selection import make_engine
+from qlayers._framework.host import with_memory
 from qlayers._framework.protocol import Device, Framework, Tensor, check_tensor, filled, float_dtype
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE, Format, QuantTensors, ceil_div, round_up
@@ -64,7 +65,7 @@ def quantize_weight(framework: Framework, weight: Tensor, format: Format) -> tup
     check_matrix(weight, "weight")
     n, k = weight.shape[::-1] if framework.transposed else weight.shape
     engine = make_engine(framework, framework.device(weight), Matrix(format, n, k), None)
-    return tuple(engine.quantize(weight, transposed=framework.transposed).present())
+    return tuple(engine.quantize(with_memory(weight), transposed=framework.transposed).present())
 
 
 def dequantize(

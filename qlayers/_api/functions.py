@@ -1,7 +1,7 @@
 """The public functions, written once and bound to a framework by each entry point."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -11,7 +11,7 @@ from qlayers._framework.modes import follow_autocast
 from qlayers._framework.protocol import DTypeT, Lazy, TensorT
 from qlayers._layers.linear import LinearMixin, check_out_dtype
 from qlayers._layers.moe.layer import MoEMixin
-from qlayers._models.quantize import quantize_model
+from qlayers._models.quantize import Choices, quantize_model
 from qlayers._models.warmup import warmup
 from qlayers._weight.exchange import export_weight, import_weight
 from qlayers._weight.weight import QuantizedWeight, check_weight, quantize
@@ -21,10 +21,14 @@ ModelT = TypeVar("ModelT")
 
 class Functions(Generic[TensorT, DTypeT]):
     def __init__(
-        self, layer_type: type[LinearMixin], lazy: Lazy, experts_type: type[MoEMixin] | None = None
+        self,
+        layer_type: type[LinearMixin],
+        lazy: Lazy,
+        load_pretrained: Callable[[Any], Any],
+        experts_type: type[MoEMixin] | None = None,
     ) -> None:
         """`experts_type` takes the place of transformers' fused experts, in the framework that has them."""
-        self._experts_type = experts_type
+        self._experts_type, self._load_pretrained = experts_type, load_pretrained
         self._layer_type, self._framework, self._lazy = layer_type, layer_type._framework, lazy
 
     def quantize(
@@ -78,6 +82,61 @@ class Functions(Generic[TensorT, DTypeT]):
         check_out_dtype(framework, x, out_dtype)
         return weight._linear(x, bias)
 
+    def from_pretrained(
+        self,
+        name: str | os.PathLike[str],
+        config: ConfigLike | None = None,
+        *,
+        skip: str | Iterable[str] | None = (),
+        overrides: Mapping[str, ConfigLike | None] | None = None,
+        method: str | None = None,
+        model_class: type | None = None,
+        revision: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Loads a published model onto quantized layers, ready to run, and never holds it in floats.
+
+        A quantized checkpoint keeps its codes and scales. A float one is quantized as it loads.
+        The model's class comes from transformers or diffusers in torch, and from PaddleFormers in Paddle.
+
+        Args:
+            name: A checkpoint's folder, or its name on the Hub.
+            config: For a float checkpoint: a scheme's name, a dict or a `QuantConfig`.
+                Default: the weights stay as they are stored.
+            skip: Patterns of layers that stay float, as in `quantize_model`. Default: none.
+            overrides: Other configs, by pattern. The model's head stays float unless one matches it.
+            method: Forces a method for the layers that are quantized. Default: the best for the device.
+            model_class: Such as `AutoModel`. Default: the class that saved the model.
+            revision: The branch, tag or commit of a Hub name. Default: its main branch.
+            **options: For the library, such as `dtype`, `device_map`, `subfolder` and `token`.
+                The dtype is by default the one that the model was saved in.
+
+        Example:
+            >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+            >>> model = ql.from_pretrained(name, "wint4", dtype="float32")  # doctest: +SKIP
+        """
+        from qlayers._api.pretrained import find_pretrained
+        from qlayers._checkpoints.load.model import load_checkpoint
+
+        choices = Choices.of(config, skip, overrides, method)
+
+        def load(model: Any, folder: os.PathLike[str], device: Any) -> None:
+            load_checkpoint(
+                self._layer_type,
+                self._lazy,
+                model,
+                folder,
+                device,
+                None,
+                None,
+                self._experts_type,
+                choices=choices,
+            )
+
+        return self._load_pretrained(
+            find_pretrained(name, choices, model_class, options | {"revision": revision}, load)
+        )
+
     def quantize_model(
         self,
         model: ModelT,
@@ -107,9 +166,8 @@ class Functions(Generic[TensorT, DTypeT]):
             >>> model[0].quant_config.name, model[2].quant_config.name
             ('wint4', 'wint8')
         """
-        quantize_model(
-            self._layer_type, model, config, skip or (), overrides or {}, progress, method, self._experts_type
-        )
+        choices = Choices.of(config, skip, overrides, method)
+        quantize_model(self._layer_type, model, choices, progress, self._experts_type)
         return model
 
     def warmup(self, model: ModelT, max_tokens: int = 8192, *, progress: bool | None = None) -> ModelT:

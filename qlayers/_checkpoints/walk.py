@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from qlayers._framework.protocol import Models, Module, Tensor
+from qlayers._layers.foreign import is_float_linear
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._layers.moe.tables import SAVED_TABLES
@@ -12,7 +13,7 @@ from qlayers._weight.holder import omitting_weights
 
 def check_model(layer_type: type[LinearMixin], model: Module, done: str) -> None:
     check_module(layer_type, model)
-    if isinstance(model, (layer_type._models.linear_type, layer_type)):
+    if is_linear(layer_type, model):
         raise TypeError(
             f"a lone linear cannot be {done}; put it in a model, under its name in the checkpoint"
         )
@@ -39,6 +40,10 @@ def walk(models: Models, parent: Module, prefix: str = "") -> Iterator[tuple[Pla
     for name, child in models.children(parent):
         yield Place(prefix + name, parent, name), child
         yield from walk(models, child, f"{prefix}{name}.")
+
+
+def is_linear(layer_type: type[LinearMixin], module: Module) -> bool:
+    return isinstance(module, layer_type) or is_float_linear(layer_type._models, module)
 
 
 def is_quantized(module: Module) -> bool:

@@ -32,4 +32,9 @@ def loaded_tensor(framework: Framework, given: Tensor | np.ndarray, label: str) 
         )
     if not isinstance(given, framework.tensor_type):
         check_tensor(framework, given, label, [])
-    return given
+    return with_memory(given)
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """For kernels to read. A quantized layer's own `weight` has no floats until it is decoded."""
+    return tensor._decode() if hasattr(tensor, "_decode") else tensor

@@ -1,6 +1,6 @@
 """All that qlayers asks of a framework, and the checks that rest on it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from qlayers._framework.fused import FusedKernel
@@ -126,11 +126,19 @@ class Framework(Hashable, Protocol):
         """`forward(x, bias)`, recorded so that gradients reach x and bias."""
 
 
+class ForeignLinear(NamedTuple):
+    """A class whose forward is only `x @ W^T + bias`, over its attributes `weight` and `bias`."""
+
+    transposed: bool = False  # Its weight is the other way round from that of the framework's own.
+    ranks: str | None = None  # the attribute that counts the ranks over which it is split
+
+
 class Models(Protocol):
     """How a framework's models are walked and changed."""
 
     module_type: type
     linear_type: type[Module]
+    linears: Mapping[str, ForeignLinear]  # by qualified name, so that no library need be imported
 
     def children(self, module: Module) -> Iterable[tuple[str, Module]]:
         """Every name, even where two hold the same module."""
@@ -142,6 +150,11 @@ class Models(Protocol):
 
     def obstacle(self, linear: Module) -> str | None:
         """Why replacing this float linear would change what the model does, if it would."""
+
+    def child(self, parent: Module, name: str) -> Module: ...
+
+    def unstacked(self, experts: Module) -> Module | None:
+        """A twin of a module of stacked matrices, with a float linear over each. None for an unknown kind."""
 
     def replace(self, parent: Module, name: str, layer: Module) -> None: ...
 

@@ -8,15 +8,21 @@ from qlayers._framework.modes import follow_autocast
 from qlayers._framework.protocol import (
     Device,
     Framework,
-    Models,
     Module,
     Tensor,
     TensorT,
     check_shape,
     check_tensor,
 )
+from qlayers._layers.foreign import (
+    float_matrix,
+    has_own_forward,
+    is_float_linear,
+    qualified_name,
+    replacement_obstacle,
+)
 from qlayers._weight.holder import WeightHolder
-from qlayers._weight.weight import QuantizedWeight, bias_in, check_weight, quantize
+from qlayers._weight.weight import QuantizedWeight, bias_in, blank_weight, check_weight, quantize
 
 Input: TypeAlias = TensorT | tuple[TensorT, ...]  # floats, or `(codes, scales)`
 
@@ -57,7 +63,9 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
             method: Forces a method, such as "triton". Default: the best one for the device.
         """
         check_float_linear(cls, linear)
-        weight = quantize(cls._framework, linear.weight, config, f"the weight of {linear}", method)
+        weight = quantize(
+            cls._framework, float_matrix(cls._models, linear), config, f"the weight of {linear}", method
+        )
         layer = cls(weight, linear.bias)
         layer.training = linear.training
         return layer
@@ -131,22 +139,21 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
 
     def _convert_weights(self, device: Device, dtype: str) -> None:
         """A cast changes the dtype of inputs and outputs: codes and scales keep theirs."""
-        self._weight._move(device)
+        weight = self._weight
+        if "meta" in (device.platform, weight._device.platform):  # No values come along.
+            self._weight = blank_weight(weight._spec, device, weight._scale_dtype, weight._act_order)
+        else:
+            weight._move(device)
 
 
 def check_float_linear(layer_type: type[LinearMixin], linear: Module) -> None:
-    if not isinstance(linear, layer_type._models.linear_type):
-        given = f"{type(linear).__module__}.{type(linear).__name__}"
-        raise TypeError(f"expected a {layer_type._framework.name}.nn.Linear, got {given}")
-    if has_own_forward(layer_type._models, linear):
-        raise TypeError(
-            f"{type(linear).__name__} has a forward of its own, which a quantized layer would drop"
-        )
-
-
-def has_own_forward(models: Models, linear: Module) -> bool:
-    plain: Any = models.linear_type
-    return type(linear).forward is not plain.forward or "forward" in vars(linear)
+    models, kind = layer_type._models, type(linear)
+    if not is_float_linear(models, linear):
+        raise TypeError(f"expected a {layer_type._framework.name}.nn.Linear, got {qualified_name(kind)}")
+    if has_own_forward(models, linear):
+        raise TypeError(f"{kind.__name__} has a forward of its own, which a quantized layer would drop")
+    if obstacle := replacement_obstacle(models, linear):
+        raise TypeError(f"this {kind.__name__} cannot be quantized: {obstacle}")
 
 
 def check_bias(framework: Framework, bias: Tensor, name: str, dtype: str, device: Device, n: int) -> None:

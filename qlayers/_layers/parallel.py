@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from qlayers._config.config import ConfigLike
 from qlayers._framework.protocol import Module, Tensor, TensorT
+from qlayers._layers.foreign import float_matrix
 from qlayers._layers.linear import Input, check_float_linear
 from qlayers._layers.loading import LoadingMixin
 from qlayers._layers.options import LinearOptions, ParallelOptions
@@ -70,13 +71,13 @@ class ParallelMixin(LoadingMixin[TensorT]):
         if issubclass(cls, MergedColumnMixin | QKVMixin):
             raise TypeError(f"{cls.__name__} has several parts: build it, and load each one")
         check_float_linear(cls, linear)
-        framework, weight = cls._framework, linear.weight
+        framework, weight = cls._framework, float_matrix(cls._models, linear)
         n, k = weight.shape[::-1] if framework.transposed else weight.shape
         options = {"params_dtype": weight.dtype, "device": framework.device(weight), **options}
         return cls(k, n, bias=linear.bias is not None, quant_config=config, **options)  # type: ignore[misc]
 
     def _load_linear(self, linear: Module) -> None:
-        self._load("weight", linear.weight)
+        self._load("weight", float_matrix(self._models, linear))
         if linear.bias is not None:
             self._load("bias", linear.bias)
         self._finish_loading()

@@ -1,6 +1,7 @@
-"""transformers' modules of fused experts, and the `FusedMoE`s that take their place."""
+"""transformers' modules of fused experts, and what takes their place: a `FusedMoE`, or a `Linear` each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from math import inf
 from typing import Any, NamedTuple, get_args
@@ -12,7 +13,9 @@ from qlayers._engines.fallback.experts import join
 from qlayers._framework.arrays import workspace
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Models, Module, Tensor
+from qlayers._layers.linear import LinearMixin
 from qlayers._layers.moe.layer import MoEMixin
+from qlayers._weight.weight import spec_for
 from shared_kernels.epilogue import Gate, GateFunction
 from shared_kernels.formats import FLOAT_DTYPES, ceil_div
 
@@ -30,6 +33,7 @@ class Layout(NamedTuple):
     interleaved: bool  # gate and up rows alternate
     has_bias: bool
     gate: Gate
+    dense: bool = False  # It is given every token once for each expert, and no choices.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,9 +52,10 @@ class Layout(NamedTuple):
 
     def options(self, module: Module) -> dict[str, Any]:
         """For a layer that stands in for the module."""
+        top_k = None if self.dense else getattr(module.config, "num_experts_per_tok", None)
         return {
             "num_experts": self.num_experts,
-            "top_k": min(getattr(module.config, "num_experts_per_tok", None) or 1, self.num_experts),
+            "top_k": min(top_k or 1, self.num_experts),
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
             "params_dtype": module.gate_up_proj.dtype,
@@ -65,20 +70,26 @@ def holds_fused_experts(models: Models, module: Module) -> bool:
     """Of any kind, known or not."""
     if isinstance(module, MoEMixin) or "expert" not in type(module).__name__.lower():
         return False
-    return any(tensor.ndim == 3 for tensor in models.own_tensors(module))
+    stacked = any(tensor.ndim == 3 for tensor in models.own_tensors(module))
+    return stacked or {"w1", "v1", "w2"} <= module._parameters.keys()  # DBRX's are flat.
+
+
+def follows_interface(module: Module) -> bool:
+    """transformers' decorator vouches that its own generic forward does the same as the class's."""
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
 
 
 def layout_of(framework: Framework, models: Models, module: Module) -> Layout | str:
     """Or why no `FusedMoE` can stand in for the module."""
-    # transformers' decorator vouches that its own generic forward does the same as the class's.
-    home = getattr(type(module).forward, "__globals__", {}).get("__name__")
-    if home != "transformers.integrations.moe" or "forward" in vars(module):
+    dense = type(module).__name__ == "Llama4TextExperts"
+    if not (dense or follows_interface(module)) or "forward" in vars(module):
         return f"{type(module).__name__} is not a kind of experts that is known"
     if not getattr(module, "has_gate", True):
         return "its experts have no gate"
     if obstacle := models.obstacle(module):
         return obstacle
-    names = WEIGHTS + BIASES * module.has_bias
+    has_bias, transposed = (False, True) if dense else (module.has_bias, module.is_transposed)
+    names = WEIGHTS + BIASES * has_bias
     extra = getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False)
     if extra or module.state_dict().keys() != set(names):
         return f"it holds or does more than {', '.join(names)}"
@@ -86,13 +97,14 @@ def layout_of(framework: Framework, models: Models, module: Module) -> Layout | 
     kinds = {(framework.dtype(tensor), framework.device(tensor)) for tensor in tensors}
     if len(kinds) > 1 or kinds.pop()[0] not in FLOAT_DTYPES or any(hasattr(t, "placements") for t in tensors):
         return f"its tensors are not all whole, on one device and in one of {', '.join(FLOAT_DTYPES)}"
-    order = -1 if module.is_transposed else 1
+    order = -1 if transposed else 1
     count, (hidden, intermediate) = len(module.down_proj), module.down_proj.shape[1:][::order]
     if tuple(module.gate_up_proj.shape) != (count, *(2 * intermediate, hidden)[::order]):
         return "its inputs and outputs differ in size"
-    if (found := _find_gate(framework, module, intermediate)) is None:
+    apply_gate = partial(_llama4_gate, module) if dense else module._apply_gate
+    if (found := _find_gate(framework, module, apply_gate, intermediate)) is None:
         return "its gate is none of those that FusedMoE has"
-    return Layout(count, hidden, intermediate, module.is_transposed, found[0], module.has_bias, found[1])
+    return Layout(count, hidden, intermediate, transposed, found[0], has_bias, found[1], dense)
 
 
 class Conversion(NamedTuple):
@@ -103,6 +115,10 @@ class Conversion(NamedTuple):
     config: QuantConfig
     method: str | None
     path: str
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.names
 
     def check(self, module: Module) -> None:
         """Raises whatever `apply` would, but for a lack of memory."""
@@ -131,11 +147,50 @@ class Conversion(NamedTuple):
         return self.layer_type(**options, quant_config=self.config, device=device)
 
 
-def _find_gate(framework: Framework, module: Module, width: int) -> tuple[bool, Gate] | None:
+def stacked_names(models: Models, module: Module) -> tuple[str, ...]:
+    """Those of its tensors that `Unstacking` would quantize. None if it cannot."""
+    twin = None if models.obstacle(module) or "forward" in vars(module) else models.unstacked(module)
+    return tuple(name for name in module._parameters if twin is not None and name not in twin._parameters)
+
+
+class Unstacking(NamedTuple):
+    """As `Conversion`, for experts that no `FusedMoE` can stand in for. Each matrix becomes a `Linear`."""
+
+    layer_type: type[LinearMixin]
+    names: tuple[str, ...]
+    config: QuantConfig
+    method: str | None
+    path: str
+
+    def check(self, module: Module) -> None:
+        for expert, name in self._places(self.layer_type._models.unstacked(module)):
+            matrix, label = getattr(expert, name).weight, f"{self.path}.{name}"
+            spec_for(self.layer_type._framework, matrix, self.config, label, self.method)
+
+    def apply(self, module: Module) -> Module:
+        models = self.layer_type._models
+        for expert, name in self._places(twin := models.unstacked(module)):
+            layer = self.layer_type.from_float(getattr(expert, name), self.config, method=self.method)
+            models.replace(expert, name, layer)
+        return twin
+
+    def _places(self, twin: Module) -> Iterator[tuple[Module, str]]:
+        experts = [child for index, child in self.layer_type._models.children(twin) if index.isdigit()]
+        return product(experts, self.names)
+
+
+def _llama4_gate(module: Module, sums: Tensor) -> Tensor:
+    gate, up = sums.chunk(2, -1)
+    return module.act_fn(gate) * up
+
+
+def _find_gate(
+    framework: Framework, module: Module, apply_gate: Callable[[Tensor], Tensor], width: int
+) -> tuple[bool, Gate] | None:
     """By trying it: models spell their gates in many ways. Also says whether its inputs are interleaved."""
     rng, shape = np.random.default_rng(0), (ceil_div(_PROBES, width), 2 * width)
     values = (rng.standard_normal(shape) * 10 ** rng.uniform(-1, 4, shape)).astype(np.float32)
-    found = to_array(framework, module._apply_gate(to_tensor(framework, values, Device("cpu"))))
+    found = to_array(framework, apply_gate(to_tensor(framework, values, Device("cpu"))))
     limits = [getattr(module, name, None) for name in ("limit", "swiglu_limit")]
     limits = [float(limit) for limit in limits if isinstance(limit, int | float) and limit > 0]
     for interleaved, function, limit in product((False, True), get_args(GateFunction), [*limits, inf]):

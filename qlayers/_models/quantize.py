@@ -1,26 +1,63 @@
 """Swaps a model's float linears and fused experts for quantized ones."""
 
-import dis
-import inspect
 import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache, partial
-from typing import NamedTuple
+from functools import partial
+from math import prod
+from typing import NamedTuple, Self
 
 from tqdm.auto import tqdm
 
 from qlayers._config.config import ConfigLike, QuantConfig, get_config
-from qlayers._framework.protocol import Models, Module
-from qlayers._layers.linear import LinearMixin, check_bias, has_own_forward
+from qlayers._framework.protocol import Models, Module, Tensor
+from qlayers._layers.foreign import (
+    described,
+    float_matrix,
+    has_own_forward,
+    is_float_linear,
+    keeping_forward,
+    replacement_obstacle,
+)
+from qlayers._layers.linear import LinearMixin, check_bias
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models import experts as foreign
+from qlayers._weight.holder import WeightHolder
 from qlayers._weight.spec import WeightSpec
 from qlayers._weight.weight import QuantizedWeight, quantize_by, spec_for
 
 Rules = Sequence[tuple[str, ConfigLike | None]]  # patterns, of which the first that matches counts
+_LARGE_SHARE = 0.05
+
+
+class Choices(NamedTuple):
+    """What a user asked to have quantized, and how."""
+
+    config: QuantConfig | None
+    skip: list[str]
+    overrides: dict[str, QuantConfig | None]
+    method: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        config: ConfigLike | None,
+        skip: str | Iterable[str] | None,
+        overrides: Mapping[str, ConfigLike | None] | None,
+        method: str | None,
+    ) -> Self:
+        settled = {pattern: get_config(other) for pattern, other in (overrides or {}).items()}
+        return cls(get_config(config), [skip] if isinstance(skip, str) else list(skip or ()), settled, method)
+
+    @property
+    def rules(self) -> Rules:
+        return [*((pattern, None) for pattern in self.skip), *self.overrides.items()]
+
+    @property
+    def quantizes(self) -> bool:
+        return any((self.config, *self.overrides.values()))
 
 
 class Place(NamedTuple):
@@ -31,33 +68,27 @@ class Place(NamedTuple):
     name: str
 
     def module(self, models: Models) -> Module:
-        return dict(models.children(self.parent))[self.name]
+        return models.child(self.parent, self.name)
 
 
 def quantize_model(
     layer_type: type[LinearMixin],
     model: Module,
-    config: ConfigLike | None,
-    skip: str | Iterable[str],
-    overrides: Mapping[str, ConfigLike | None],
+    choices: Choices,
     progress: bool | None,
-    method: str | None,
     experts_type: type[MoEMixin] | None = None,
 ) -> None:
     models = layer_type._models
     check_module(layer_type, model)
-    if isinstance(model, models.linear_type):
+    if is_float_linear(models, model):
         raise TypeError("a lone linear cannot be replaced in place; use Linear.from_float")
-    rules = [
-        *((pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)),
-        *overrides.items(),
-    ]
-    users, default = count_users(models, model), get_config(config)
+    users, default, rules, method = count_users(models, model), choices.config, choices.rules, choices.method
     mixtures = plan_experts(layer_type, experts_type, model, users, default, rules, method)
     for places, conversion in mixtures:
         conversion.check(places[0].module(models))
     experts = [partial(_swap_experts, models, *mixture) for mixture in mixtures]
     work = plan(models, model, users, default, rules, bool(experts))
+    report_floats(models, model, default, rules)
 
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
     swaps = [
@@ -76,9 +107,14 @@ def check_module(layer_type: type[LinearMixin], model: Module) -> None:
         raise TypeError(f"expected a {layer_type._framework.name} model, got {given}")
 
 
+def identity(models: Models, tensor: Tensor) -> int:
+    """Equal for tensors that are tied, even if they have no memory."""
+    return models.address(tensor) or id(tensor)
+
+
 def count_users(models: Models, model: Module) -> Counter[int]:
-    """By address, how many of the model's modules hold each tensor."""
-    return Counter(models.address(t) for m in modules_of(models, model) for t in models.own_tensors(m))
+    """By identity, how many of the model's modules hold each tensor."""
+    return Counter(identity(models, t) for m in modules_of(models, model) for t in models.own_tensors(m))
 
 
 def plan(
@@ -92,8 +128,8 @@ def plan(
     """The weights to quantize, each with every place that uses it."""
     configs = [(pattern, get_config(config)) for pattern, config in rules]
     sharing: dict[int, list[tuple[Place, Module]]] = defaultdict(list)
-    for place, linear in _find(models, model, lambda module: isinstance(module, models.linear_type)):
-        sharing[models.address(linear.weight) or id(linear)].append((place, linear))
+    for place, linear in _find(models, model, partial(is_float_linear, models)):
+        sharing[identity(models, linear.weight)].append((place, linear))
     paths = [place.path for group in sharing.values() for place, _ in group]
     paths += [place.path for place, _ in _find(models, model, partial(foreign.holds_fused_experts, models))]
     for pattern, _ in configs:
@@ -103,13 +139,12 @@ def plan(
     work = []
     for address, group in sharing.items():
         places, linears = [place for place, _ in group], {id(linear): linear for _, linear in group}
-        if address and users[address] > len(linears):
+        if users[address] > len(linears):
             continue  # tied to something that stays float
-        if (chosen := _config_for(places, default, configs)) is None:
+        if (chosen := _config_for(places, None if _is_router(*group[0]) else default, configs)) is None:
             continue
-        if obstacle := swap_obstacle(models, group, [pattern for pattern, config in configs if config]):
-            advice = "" if swap_obstacle(models, group, ["*"]) else "; name it in `overrides` to insist"
-            _warn(f"{places[0].path} stays float because {obstacle}{advice}")
+        if obstacle := swap_obstacle(models, group):
+            _warn(f"{places[0].path} stays float because {obstacle}")
         else:
             work.append((places, chosen))
     if default and not work and not has_other_work:
@@ -125,25 +160,30 @@ def plan_experts(
     default: QuantConfig | None,
     rules: Rules,
     method: str | None,
-) -> list[tuple[list[Place], foreign.Conversion]]:
+) -> list[tuple[list[Place], foreign.Conversion | foreign.Unstacking]]:
     """The fused experts to quantize, each with every place that uses them."""
-    models, sharing, work = layer_type._models, defaultdict(list), []
+    models, sharing = layer_type._models, defaultdict(list)
+    work: list[tuple[list[Place], foreign.Conversion | foreign.Unstacking]] = []
     for place, module in _find(models, model, partial(foreign.holds_fused_experts, models)):
         sharing[module].append(place)
     for module, places in sharing.items():
         if (config := _config_for(places, default, rules)) is None:
             continue
-        layout = foreign.layout_of(layer_type._framework, models, module)
-        if any(users[address] > 1 for address in map(models.address, models.own_tensors(module)) if address):
-            layout = "its tensors are tied to another module's"
-        if isinstance(layout, str) or experts_type is None:
-            _warn(f"{places[0].path} stays float because {layout}")
-            continue
-        work.append((places, foreign.Conversion(experts_type, layout, config, method, places[0].path)))
+        layout, path = foreign.layout_of(layer_type._framework, models, module), places[0].path
+        if any(users[identity(models, tensor)] > 1 for tensor in models.own_tensors(module)):
+            _warn(f"{path} stays float because its tensors are tied to another module's")
+        elif experts_type and not isinstance(layout, str):
+            work.append((places, foreign.Conversion(experts_type, layout, config, method, path)))
+        elif names := foreign.stacked_names(models, module):
+            work.append((places, foreign.Unstacking(layer_type, names, config, method, path)))
+        else:
+            _warn(f"{path} stays float because {layout}")
     return work
 
 
-def _swap_experts(models: Models, places: list[Place], conversion: foreign.Conversion) -> None:
+def _swap_experts(
+    models: Models, places: list[Place], conversion: foreign.Conversion | foreign.Unstacking
+) -> None:
     layer = conversion.apply(places[0].module(models))
     for place in places:
         models.replace(place.parent, place.name, layer)
@@ -162,49 +202,53 @@ def _config_for(places: list[Place], default: QuantConfig | None, rules: Rules) 
     return wanted.pop()
 
 
-def swap_obstacle(models: Models, group: list[tuple[Place, Module]], insisted: list[str]) -> str | None:
+def swap_obstacle(models: Models, group: list[tuple[Place, Module]]) -> str | None:
     """Why swapping these linears, which share a weight, would change what the model does."""
     weights = {id(linear.weight): linear.weight for _, linear in group}.values()
-    if len(weights) > 1 and not all(
-        w.is_contiguous() and w.shape == group[0][1].weight.shape for w in weights
+    if len({described(models, linear) for _, linear in group}) > 1 or (
+        len(weights) > 1
+        and not all(w.is_contiguous() and w.shape == group[0][1].weight.shape for w in weights)
     ):
         return "another linear holds a different view of its weight"
-    for place, linear in group:
-        if has_own_forward(models, linear):
-            return "it has a forward of its own"
-        if obstacle := models.obstacle(linear):
+    for _, linear in group:
+        if obstacle := models.obstacle(linear) or replacement_obstacle(models, linear):
             return obstacle
-        if list(models.children(linear)) or len(list(models.own_tensors(linear))) > 1 + (
-            linear.bias is not None
-        ):
+        tensors = list(models.own_tensors(linear))
+        if list(models.children(linear)) or len(tensors) > 1 + (linear.bias is not None):
             return "it holds more than a weight and a bias"
-        parent: type = type(place.parent)
-        if place.name in _weights_read_by(parent) and not any(_matches(p, place.path) for p in insisted):
-            return f"{parent.__name__} reads its weight directly"
     return None
 
 
-@cache
-def _weights_read_by(parent_type: type) -> frozenset[str]:
-    """The children whose `.weight` a module's code uses once it is built, as some routers and T5 do."""
-    names: set[str] = set()
-    for owner in parent_type.__mro__:
-        if owner.__module__.startswith(("torch.nn.", "paddle.nn.")):
-            continue  # `Models` knows these
-        for name, function in vars(owner).items():
-            if inspect.isfunction(function) and not re.search("init|reset|tie|load|embeddings", name):
-                words = [word.argval for word in dis.get_instructions(inspect.unwrap(function))]
-                triples = zip(words, words[1:], words[2:], strict=False)
-                names |= {a for a, b, c in triples if b == "weight" and isinstance(a, str) and c != "device"}
-    return frozenset(names)
+def _is_router(place: Place, linear: Module) -> bool:
+    """A router is small, and a rounding there sends a token to another expert."""
+    return any(type(module).__name__.endswith("Router") for module in (linear, place.parent))
+
+
+def report_floats(models: Models, model: Module, default: QuantConfig | None, rules: Rules) -> None:
+    """Names the kinds of matrix that are a large part of the model, and that no layer of ours takes."""
+    sizes: Counter[str] = Counter()
+    total = sum(prod(parameter.shape) for parameter in model.parameters())
+    for place, module in _find(models, model, lambda module: True):
+        is_known = is_float_linear(models, module) or foreign.holds_fused_experts(models, module)
+        if is_known or isinstance(module, WeightHolder) or "embed" in type(module).__name__.lower():
+            continue
+        for name, tensor in module._parameters.items():
+            if tensor is not None and tensor.ndim > 1 and _config_for([place], default, rules):
+                sizes[f"{type(module).__name__}.{name}"] += prod(tensor.shape)
+    for kind, size in sizes.items():
+        if size >= _LARGE_SHARE * total:
+            _warn(
+                f"{kind}, {size / total:.0%} of the model, stays float because it is no linear layer's weight"
+            )
 
 
 def _check(
     layer_type: type[LinearMixin], places: list[Place], config: QuantConfig, method: str | None
 ) -> WeightSpec:
     framework, linears = layer_type._framework, [place.module(layer_type._models) for place in places]
-    spec = spec_for(framework, linears[0].weight, config, f"the weight of {places[0].path}", method)
-    expected = spec.dtype, framework.device(linears[0].weight), spec.n
+    matrix = float_matrix(layer_type._models, linears[0])
+    spec = spec_for(framework, matrix, config, f"the weight of {places[0].path}", method)
+    expected = spec.dtype, framework.device(matrix), spec.n
     for place, linear in zip(places, linears, strict=True):
         if linear.bias is not None:
             check_bias(framework, linear.bias, f"the bias of {place.path}", *expected)
@@ -213,7 +257,7 @@ def _check(
 
 def _swap(layer_type: type[LinearMixin], places: list[Place], spec: WeightSpec, users: Counter[int]) -> None:
     linears = [place.module(layer_type._models) for place in places]
-    weight = quantize_by(spec, linears[0].weight)
+    weight = quantize_by(spec, float_matrix(layer_type._models, linears[0]))
     replace_linears(layer_type, zip(places, linears, strict=True), weight, users)
 
 
@@ -229,7 +273,10 @@ def replace_linears(
     for place, linear in sharers:
         if id(linear) not in layers:
             layer = layers[id(linear)] = layer_type(weight, linear.bias)
-            layer.training = linear.training
+            # What libraries have noted on the module, such as that it is initialized, still holds.
+            vars(layer).update(vars(linear) | vars(layer), training=linear.training)
+            if has_own_forward(models, linear):
+                layer.__class__ = keeping_forward(type(linear), type(layer))  # type: ignore[arg-type]
             if linear.bias is not None and users[models.address(linear.bias)] > 1:
                 layer._parameters["bias"] = linear.bias
         models.replace(place.parent, place.name, layers[id(linear)])
@@ -238,10 +285,11 @@ def replace_linears(
 def _find(
     models: Models, parent: Module, is_wanted: Callable[[Module], bool], prefix: str = ""
 ) -> Iterator[tuple[Place, Module]]:
+    """It passes over peft's adapters, which are there to be trained."""
     for name, child in models.children(parent):
-        if is_wanted(child):
-            yield Place(prefix + name, parent, name), child
-        else:
+        if name not in getattr(type(parent), "adapter_layer_names", ()):
+            if is_wanted(child):
+                yield Place(prefix + name, parent, name), child
             yield from _find(models, child, is_wanted, f"{prefix}{name}.")
 
 

@@ -58,8 +58,12 @@ class WeightHolder:
             stem + name: t for stem, weight in self._weights().items() for name, t in weight._tensors.items()
         }
 
+    def _presented(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The parameters that the framework is shown for these."""
+        return tensors
+
     def _register_weight(self) -> None:
-        tensors = self._weight_parameters()
+        tensors = self._presented(self._weight_parameters())
         for name in self._registered.keys() - tensors.keys():
             self._parameters.pop(name, None)
         self._parameters.update(tensors)
@@ -96,13 +100,15 @@ class WeightHolder:
     def _converting(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Follows `.to()`, around the framework's own conversion of all else."""
         probe = convert(self._framework.empty((1,), self._input_dtype, self._device))
-        device, dtype = self._framework.device(probe), self._framework.dtype(probe)
+        self._convert_to(self._framework.device(probe), self._framework.dtype(probe))
+        with self._weights_hidden():
+            yield
+
+    def _convert_to(self, device: Device, dtype: str) -> None:
         if (device, dtype) != (self._device, self._input_dtype):
             self._convert_weights(device, dtype)
             self._input_dtype = dtype
         self._register_weight()
-        with self._weights_hidden():
-            yield
 
     def _stamp(self, stem: str) -> Stamp | None:
         """For the state dict."""

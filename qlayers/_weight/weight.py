@@ -12,7 +12,7 @@ import numpy as np
 from qlayers._config.config import ConfigLike, get_config
 from qlayers._engines.engine import ExpertWeights, Method, QuantizedRows, check_operands
 from qlayers._engines.selection import UNQUANTIZED
-from qlayers._framework.host import to_array, to_tensor
+from qlayers._framework.host import to_array, to_tensor, with_memory
 from qlayers._framework.protocol import (
     Device,
     Framework,
@@ -542,6 +542,7 @@ def spec_for(
 def quantize(
     framework: Framework, weight: Tensor, config: ConfigLike | None, name: str, forced: str | None = None
 ) -> QuantizedWeight[Tensor]:
+    weight = with_memory(weight)
     return quantize_by(spec_for(framework, weight, config, name, forced), weight)
 
 

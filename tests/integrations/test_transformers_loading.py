@@ -75,15 +75,14 @@ def test_an_override_quantizes_a_head_that_is_not_tied(ql, tmp_path, tied):
     assert_same(model, ql.quantize_model(Auto.from_pretrained(folder), "wint8"))
 
 
-def test_linears_whose_parents_read_them_stay_float(ql, tmp_path):
+def test_linears_whose_parents_read_them_are_quantized(ql, tmp_path):
     auto = transformers.AutoModelForSeq2SeqLM
     torch.manual_seed(0)
     config = transformers.T5Config(vocab_size=64, d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4)
     auto.from_config(config).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="wo stays float because .* reads its weight"):
-        model = auto.from_pretrained(tmp_path, quantization_config=ql.QLayersConfig("wint8"))
-    with pytest.warns(UserWarning):
-        expected = ql.quantize_model(auto.from_pretrained(tmp_path), "wint8")
+    model = auto.from_pretrained(tmp_path, quantization_config=ql.QLayersConfig("wint8"))
+    assert isinstance(model.encoder.block[0].layer[1].DenseReluDense.wo, ql.Linear)
+    expected = ql.quantize_model(auto.from_pretrained(tmp_path), "wint8")
     assert_same(model, expected, decoder_input_ids=TOKENS)
 
 

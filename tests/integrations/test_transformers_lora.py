@@ -54,5 +54,3 @@ def test_peft_trains_saves_and_loads(torch_cpu, load, tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(load(), tmp_path / "adapter", config=config())
     assert torch.equal(again(TOKENS).logits, model(TOKENS).logits)
-    with pytest.raises((RuntimeError, ValueError)):
-        again.merge_and_unload()

@@ -87,18 +87,18 @@ def test_weight_that_is_no_matrix(kit, shape):
         kit.ql.quantize(kit.tensor(np.zeros(shape, np.float32)), "wint8")
 
 
-def test_assigning_the_weight_is_refused(kit, rng):
+def test_replacing_the_parameter_is_refused(kit, rng):
     layer = kit.layer(random(rng, (8, 64)), "wint8")
-    layer.weight = kit.float_linear(random(rng, (8, 64))).weight
+    layer._parameters["weight"] = kit.float_linear(random(rng, (8, 64))).weight
     with pytest.raises(RuntimeError, match="cannot be assigned"):
         layer(kit.tensor(random(rng, (1, 64))))
 
 
 def test_assigning_a_scale_is_refused(kit, rng):
     layer = kit.layer(random(rng, (8, 64)), {"name": "tensor_wise_fp8", "input_scale": 0.1})
-    layer.input_scale = kit.float_linear(random(rng, (1, 1)), random(rng, 1)).bias
     for use in (lambda: layer(kit.tensor(random(rng, (1, 64)))), layer.state_dict):
         with pytest.raises(RuntimeError, match="input_scale cannot be assigned"):
+            layer.input_scale = kit.float_linear(random(rng, (1, 1)), random(rng, 1)).bias
             use()
 
 
@@ -119,6 +119,7 @@ def test_swapping_a_tensors_memory_is_noticed(torch_cpu, rng):
     layer.weight_scale.data = 2 * layer.weight_scale.data
     layer.weight.share_memory_()
     assert_layer(torch_cpu, layer, x)
-    layer.weight.data = layer.weight.data[:4].clone()
+    codes = layer._weight._tensors["weight"]
+    codes.data = codes.data[:4].clone()
     with pytest.raises(ValueError, match=r"changed from outside.*\[8, 64\], got \[4, 64\]"):
         layer(torch_cpu.tensor(x))

@@ -2,13 +2,14 @@
 
 import copy
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from qlayers import get_config
 from qlayers._models import quantize
-from tests.checks import assert_layer
+from tests.checks import assert_layer, assert_product
 from tests.kits import random, same_bytes
 
 
@@ -29,7 +30,7 @@ def model(kit, rng):
 
 
 def floats(kit, model):
-    return [name for name, module in model.named_modules() if isinstance(module, kit.nn.Linear)]
+    return [name for name, module in model.named_modules() if type(module) is kit.nn.Linear]
 
 
 def test_swaps_in_place(kit, rng, model):
@@ -84,12 +85,12 @@ def test_tied_weights_stay_tied(kit, rng, model):
     assert model.lm_head.weight is model.embedding.weight and model.layers[4].up_proj.bias is third.bias
     assert second.down_proj is second.up_proj
     for block in (first, copy.deepcopy(first).to("cpu").to(kit.device)):
-        assert block.up_proj.weight is block.down_proj.weight
+        assert block.up_proj.weight.data_ptr() == block.down_proj.weight.data_ptr()
         assert_layer(kit, block.down_proj, random(rng, (2, 64)))
 
 
 def test_each_float_weight_is_freed_as_it_goes(kit, model, monkeypatch):
-    alive, counts = [weakref.ref(m) for m in model.modules() if isinstance(m, kit.nn.Linear)], []
+    alive, counts = [weakref.ref(m) for m in model.modules() if type(m) is kit.nn.Linear], []
     quantize_by = quantize.quantize_by
 
     def counting(*arguments):
@@ -115,17 +116,31 @@ def test_a_linear_that_does_more_stays_float(kit, model):
     assert floats(kit, model) == ["lm_head"]
 
 
-def test_a_weight_that_its_parent_reads_stays_float(kit, rng, model):
-    class Router(kit.Module):
+def test_a_weight_that_its_parent_reads_is_quantized(kit, rng):
+    class Reader(kit.Module):
         def forward(self, x):
-            return x.to(self.gate.weight.device) @ self.classifier.weight
+            return x @ self.proj.weight
 
-    model.router = Router()
-    model.router.gate, model.router.classifier = (kit.float_linear(random(rng, (8, 8))) for _ in range(2))
-    with pytest.warns(UserWarning, match="router.classifier stays float because Router reads its weight"):
-        kit.ql.quantize_model(model, "wint8")
-    assert floats(kit, model) == ["router.classifier"]
+    model, x = Reader(), random(rng, (3, 32))
+    model.proj = kit.float_linear(random(rng, (32, 32)))
+    kit.ql.quantize_model(model, "wint4")
+    assert_product(
+        kit.array(model(kit.tensor(x))), x, np.float64(kit.array(model.proj.dequantized_weight()).T)
+    )
+
+
+def test_routers_stay_float_unless_named(kit, rng, model):
+    model.chooser = type("TopKRouter", (kit.Module,), {})()
+    model.chooser.classifier = kit.float_linear(random(rng, (8, 8)))
+    assert floats(kit, kit.ql.quantize_model(model, "wint8")) == ["chooser.classifier"]
     assert not floats(kit, kit.ql.quantize_model(model, None, overrides={"classifier": "wint8"}))
+
+
+def test_a_large_tensor_that_is_no_linears_is_named(kit):
+    convolution = getattr(kit.nn, "Conv2D" if kit.name == "paddle" else "Conv2d")
+    model = kit.nn.Sequential(convolution(8, 8, 3), kit.nn.Linear(8, 8)).to(kit.device)
+    with pytest.warns(UserWarning, match=r"Conv2.\.weight, 88% of the model, stays float"):
+        kit.ql.quantize_model(model, "wint8")
 
 
 def test_a_transposed_tie_stays_float(torch_cpu):
@@ -136,19 +151,35 @@ def test_a_transposed_tie_stays_float(torch_cpu):
         assert floats(torch_cpu, torch_cpu.ql.quantize_model(model, "wint8")) == ["0", "1"]
 
 
-def test_a_linear_with_its_own_forward_is_not_converted(kit):
-    class Doubled(kit.nn.Linear):
+def test_a_subclass_keeps_its_own_forward(kit, rng):
+    class Scaled(kit.nn.Linear):
         def forward(self, x):
-            return 2 * super().forward(x)
+            return self.factor * super().forward(x)
 
-    with pytest.raises(TypeError, match="Doubled has a forward of its own"):
-        kit.ql.Linear.from_float(Doubled(8, 8), "wint8")
-    with pytest.warns(UserWarning) as caught:
-        kit.ql.quantize_model(kit.nn.Sequential(Doubled(8, 8)), "wint8")
-    assert ["forward of its own" in str(caught[0].message), "no layer was" in str(caught[1].message)] == [
-        True,
-        True,
-    ]
+    model, x = kit.nn.Sequential(Scaled(32, 8)).to(kit.device), kit.tensor(random(rng, (3, 32)))
+    model[0].factor = 2
+    with pytest.raises(TypeError, match="Scaled has a forward of its own"):
+        kit.ql.Linear.from_float(model[0], "wint8")
+    layer = kit.ql.quantize_model(model, "wint8")[0]
+    expected = kit.array(2 * kit.ql.Linear.forward(layer, x))
+    for held in (layer, copy.deepcopy(layer)):
+        assert isinstance(held, Scaled) and held.quant_config.name == "wint8"
+        np.testing.assert_array_equal(kit.array(held(x)), expected)
+
+
+def test_fleets_layers_on_one_rank(paddle_cpu, rng, monkeypatch):
+    from paddle.distributed import fleet
+    from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
+
+    monkeypatch.setattr(fleet.fleet, "_user_defined_strategy", fleet.DistributedStrategy(), raising=False)
+    options = {"mp_group": SimpleNamespace(nranks=1, rank=0), "has_bias": True}
+    model = paddle_cpu.nn.Sequential(
+        ColumnParallelLinear(64, 32, **options), RowParallelLinear(32, 8, **options)
+    )
+    expected = model(x := paddle_cpu.tensor(random(rng, (3, 64))))
+    paddle_cpu.ql.quantize_model(model, "wint8")
+    assert all(type(layer) is paddle_cpu.ql.Linear for layer in model)
+    assert 0 < (model(x) - expected).abs().max() < 0.05
 
 
 def test_progress_bar(kit, model, capsys):
@@ -156,7 +187,7 @@ def test_progress_bar(kit, model, capsys):
     assert "/23" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore:.*out_proj stays float")
+@pytest.mark.filterwarnings("ignore:MultiheadAttention.in_proj_weight")
 def test_torch_encoder_does_not_bypass_its_layers(torch_cpu):
     torch = torch_cpu.lib
     torch.manual_seed(0)

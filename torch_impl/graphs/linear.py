@@ -52,6 +52,15 @@ def _fake_routed(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return rows_like(x, _outputs(rest[-1]), rest[3]), x.new_empty(x.shape[:-1], dtype=torch.int32)
 
 
+def _dequantize(weight: list[Tensor], form: str, dtype: str) -> Tensor:
+    return _weight(weight, form)._dequantize(dtype).contiguous()
+
+
+def _fake_dequantize(weight: list[Tensor], form: str, dtype: str) -> Tensor:
+    spec = read_traced(FRAMEWORK, form).spec
+    return weight[0].new_empty((spec.n, spec.k), dtype=getattr(torch, dtype))
+
+
 def _input_gradient(grad: Tensor, weight: list[Tensor], form: str) -> Tensor:
     """One op, or a compiler would dequantize in the forward pass and keep every float weight."""
     with FRAMEWORK.ops.scope(grad):
@@ -62,6 +71,7 @@ linear = define("linear", _linear, _fake_linear)
 recorded_linear = define("recorded_linear", _linear, _fake_linear)
 routed = define("routed_linear", _routed, _fake_routed)
 recorded_routed = define("recorded_routed_linear", _routed, _fake_routed)
+dequantize = define("dequantize", _dequantize, _fake_dequantize)
 input_gradient = define(
     "input_gradient",
     _input_gradient,
@@ -124,6 +134,19 @@ class TracedWeight:
             return linear(
                 x[0], bias, [t for t in x[1:] if t is not None], dtype, weight._operands, weight._form
             )
+
+
+class Operands:
+    """A weight that a compiler has taken apart. Its tensors may be fake, so only ops use them."""
+
+    def __init__(self, operands: list[Tensor], form: str) -> None:
+        self._operands, self._form, self._spec = operands, form, read_traced(FRAMEWORK, form).spec
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return TracedWeight(self)._linear(x, bias)
+
+    def _dequantize(self, dtype: str) -> Tensor:
+        return dequantize(self._operands, self._form, dtype)
 
 
 def traced_routed_linear(x: Any, lists: tuple[Tensor, Tensor], text: Expert, vae: Expert, dtype: str) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import re
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,11 @@ LISTING_BYTES = 64 << 20  # for files with a line per tensor
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find_folder(source: str | os.PathLike[str], *also: str, revision: str | None = None) -> Path:
-    """`also` has patterns of further files to fetch from the Hub. A folder has no use for `revision`."""
+def find_folder(source: str | os.PathLike[str], *also: str, subfolder: str = "", **hub: Any) -> Path:
+    """`also` has patterns of further files to fetch from the Hub. `hub` has options, such as `revision`."""
     path = Path(source).expanduser()
     if path.is_dir():
-        return path
+        return path / subfolder
     if path.exists():
         raise NotADirectoryError(f"{path} is a file; give the checkpoint's folder")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
@@ -23,8 +24,8 @@ def find_folder(source: str | os.PathLike[str], *also: str, revision: str | None
     from huggingface_hub import snapshot_download  # It is slow to import.
 
     try:
-        patterns = ["*.json", "*.safetensors", *also]
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+        patterns = [posixpath.join(subfolder, pattern) for pattern in ("*.json", "*.safetensors", *also)]
+        return Path(snapshot_download(source, allow_patterns=patterns, **hub), subfolder)
     except OSError as error:
         raise FileNotFoundError(f"there is no folder {source}, and the Hub gave none: {error}") from error
 

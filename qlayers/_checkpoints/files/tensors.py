@@ -15,6 +15,7 @@ from qlayers._checkpoints.files.folder import LISTING_BYTES, read_json
 from shared_kernels.formats import WHOLE, TensorSpec, ceil_div, round_up
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_DIFFUSERS = f"diffusion_pytorch_{SINGLE_FILE}", f"diffusion_pytorch_{INDEX}"  # Variants lie beside them.
 _LEAST_SKIP = 128  # It is cheaper to read fewer bytes of a row than to seek past them.
 _BAND = 1 << 18  # elements that are read at a time where a tensor may be huge
 _DTYPES = {
@@ -201,7 +202,7 @@ def nbytes(specs: Iterable[TensorSpec]) -> int:
 
 def _find_listing(folder: Path) -> Path:
     """The index of a sharded checkpoint, or the one file of a whole one."""
-    for pattern in (SINGLE_FILE, INDEX, "*.safetensors.index.json", "*.safetensors"):
+    for pattern in (SINGLE_FILE, INDEX, *_DIFFUSERS, "*.safetensors.index.json", "*.safetensors"):
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) > 1:
             names = ", ".join(path.name for path in found)

@@ -8,6 +8,7 @@ import numpy as np
 
 from qlayers._checkpoints.checkpoint import Checkpoint
 from qlayers._checkpoints.files.tensors import Region, Tensors
+from qlayers._config.config import QuantConfig
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Device, Framework, Lazy, Tensor
 from qlayers._layers.linear import LinearMixin
@@ -30,6 +31,8 @@ class LoadContext:
     checkpoint: Checkpoint
     device: Device  # for tensors that have no memory yet
     experts_type: type[MoEMixin] | None = None  # for transformers' fused experts
+    chosen: dict[str, QuantConfig] = field(default_factory=dict)  # by path, float linears to quantize
+    method: str | None = None  # for those
     # Each step adds to these two as it is made.
     linears: set[str] = field(default_factory=set)  # paths in the files, under which nothing may be left over
     replaced: set[str] = field(default_factory=set)  # tensors in the model

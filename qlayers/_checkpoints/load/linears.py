@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 
-from qlayers._checkpoints.load.context import LoadContext
+from qlayers._checkpoints.load.context import LoadContext, Step
+from qlayers._checkpoints.load.foreign import QuantizingLoad
 from qlayers._checkpoints.stored import PlainWeight, StoredLinear
 from qlayers._config.config import with_scale_of
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Device, Module
+from qlayers._layers.foreign import float_matrix
 from qlayers._layers.linear import LinearMixin, check_bias
 from qlayers._models.quantize import Place, replace_linears, swap_obstacle
 from qlayers._weight.spec import NAMES, WeightSpec
@@ -16,7 +18,7 @@ from shared_kernels.formats import FLOAT_DTYPES
 TiedLinears = list[tuple[Place, Module]]  # linears with one weight between them
 
 
-def plan_linears(context: LoadContext, linears: TiedLinears) -> list["LinearLoad"]:
+def plan_linears(context: LoadContext, linears: TiedLinears) -> list[Step]:
     """There is none for a weight that stays float."""
     groups = defaultdict(list)
     for place, linear in linears:
@@ -24,13 +26,16 @@ def plan_linears(context: LoadContext, linears: TiedLinears) -> list["LinearLoad
         groups[id(linear._weight) if ours else context.identity(linear.weight)].append((place, linear))
         context.linears.add(place.path)
 
-    swaps = []
+    swaps: list[Step] = []
     for tied in groups.values():
         spec, device = _describe(context, tied[0][1])
         layers = [StoredLinear(context.checkpoint.tensors, place.path, spec.n, spec.k) for place, _ in tied]
         stored = [layer for layer in layers if layer.is_there()]
         if any(layer.marker() for layer in stored):
             swaps.append(LinearLoad(context, tied, stored, spec, device))
+        elif config := context.chosen.get(tied[0][0].path):
+            chosen = spec._replace(config=config, forced=context.method)
+            swaps.append(QuantizingLoad(context, tied, (stored or layers)[0].path, chosen, device))
         elif spec.config:
             problem = "is float, but the model's layer is quantized; load first, then quantize"
             raise (stored or layers)[0].error("weight", problem if stored else "is missing")
@@ -89,7 +94,7 @@ class LinearLoad:
 
     def _check_swappable(self) -> None:
         context, spec, stored = self._context, self._spec, self._stored
-        obstacle = swap_obstacle(context.layer_type._models, self._tied, [])
+        obstacle = swap_obstacle(context.layer_type._models, self._tied)
         if spec.dtype not in FLOAT_DTYPES:
             obstacle = f"its dtype is {spec.dtype}"
         if obstacle:
@@ -103,9 +108,9 @@ class LinearLoad:
 
 
 def _describe(context: LoadContext, linear: Module) -> tuple[WeightSpec, Device]:
-    framework, weight = context.framework, linear.weight
     if isinstance(linear, LinearMixin):
         return linear._weight._spec, context.device_of(linear._weight._tensors["weight"])
+    framework, weight = context.framework, float_matrix(context.layer_type._models, linear)
     n, k = weight.shape[::-1] if framework.transposed else weight.shape
     return WeightSpec(framework, None, n, k, framework.dtype(weight)), context.device_of(weight)
 

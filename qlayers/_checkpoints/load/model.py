@@ -12,15 +12,18 @@ from qlayers._checkpoints.checkpoint import Checkpoint
 from qlayers._checkpoints.fused import FusedNames, PackedModules
 from qlayers._checkpoints.load.context import LoadContext, Step, write_bands
 from qlayers._checkpoints.load.experts import plan_experts
+from qlayers._checkpoints.load.foreign import experts_unstacked
 from qlayers._checkpoints.load.linears import plan_linears
 from qlayers._checkpoints.load.parallel import ParallelLoad
 from qlayers._checkpoints.stored import FLOATS
-from qlayers._checkpoints.walk import check_model, is_quantized, routing_tables, tensors_of, walk
+from qlayers._checkpoints.walk import check_model, is_linear, is_quantized, routing_tables, tensors_of, walk
 from qlayers._framework.protocol import Device, Framework, Lazy, Module, Tensor, some_of
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.loading import LoadingMixin
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.lazy import Placeholders
+from qlayers._models.quantize import Choices, count_users
+from qlayers._models.quantize import plan as plan_quantizing
 
 _KV_SCALES = "k_scale", "v_scale", "kv_scale"
 
@@ -35,14 +38,20 @@ def load_checkpoint(
     paddle_arch: int | None,
     experts_type: type[MoEMixin] | None = None,
     revision: str | None = None,
+    choices: Choices | None = None,
 ) -> None:
+    """`choices` say which of the linears that are stored in floats to quantize."""
     framework, models = layer_type._framework, layer_type._models
     check_model(layer_type, model, "loaded")
     home = _real_device(framework, device)
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source, paddle_arch, revision)
     context = LoadContext(layer_type, lazy, checkpoint, home, experts_type)
+    if choices and choices.quantizes:
+        work = plan_quantizing(models, model, count_users(models, model), choices.config, choices.rules)
+        context.chosen, context.method = {places[0].path: config for places, config in work}, choices.method
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
-    plan = Plan(context, model, packed)
+    with experts_unstacked(context, model):
+        plan = Plan(context, model, packed)
 
     made: Any = plan.placeholders.materialize(home)
     context.users.update(models.address(made.get(id(tensor), tensor)) for tensor in plan.tensors)
@@ -79,7 +88,7 @@ class Plan:
         for place, module in modules:
             if isinstance(module, LoadingMixin):
                 parallel[module].append(place.path)
-            elif isinstance(module, (models.linear_type, layer_type)):
+            elif is_linear(layer_type, module):
                 linears.append((place, module))
         quantized = [module for _, module in linears if is_quantized(module)]
         moes = [module for _, module in modules if isinstance(module, MoEMixin)]

@@ -17,7 +17,7 @@ from qlayers._checkpoints.files.tensors import spec_of
 from qlayers._checkpoints.formats import compressed_tensors, native
 from qlayers._checkpoints.formats.native import Layer
 from qlayers._checkpoints.fused import FusedNames, PackedModules
-from qlayers._checkpoints.walk import check_model, is_quantized, routing_tables, tensors_of, walk
+from qlayers._checkpoints.walk import check_model, is_linear, is_quantized, routing_tables, tensors_of, walk
 from qlayers._config.config import weight_format
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Framework, Lazy, Models, Module, Tensor
@@ -55,7 +55,7 @@ def gather(
     framework, models = layer_type._framework, layer_type._models
     config = _without_quantization(_own_config(framework, model) or read_config(folder))
     modules = {place.path: module for place, module in walk(models, model)}
-    linears = {path: m for path, m in modules.items() if isinstance(m, (models.linear_type, layer_type))}
+    linears = {path: m for path, m in modules.items() if is_linear(layer_type, m)}
     parallel: dict[str, Module] = {
         path: linears.pop(path) for path, m in modules.items() if isinstance(m, LoadingMixin)
     }
@@ -166,11 +166,14 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _own_config(framework: Framework, model: Module) -> dict[str, Any] | None:
-    """That of a transformers model, brought up to date with what was done to the model."""
-    if not hasattr(getattr(model, "config", None), "to_json_string"):
+    """That of a transformers or diffusers model, brought up to date with what was done to the model."""
+    if hasattr(getattr(model, "config", None), "to_json_string"):
+        config = json.loads(model.config.to_json_string())
+        config["architectures"] = config.get("architectures") or [type(model).__name__]
+    elif hasattr(model, "to_json_string"):
+        config = json.loads(model.to_json_string())
+    else:
         return None
-    config = json.loads(model.config.to_json_string())
-    config["architectures"] = config.get("architectures") or [type(model).__name__]
     if hasattr(model, "dtype") and (dtype := framework.dtype_name(model.dtype)) in FLOAT_DTYPES:
         config["dtype"] = dtype
     if hasattr(model, "get_output_embeddings") and is_quantized(model.get_output_embeddings()):

@@ -167,14 +167,25 @@ def test_other_gates_are_recognized(torch_cpu, name, found):
 
 
 def test_unknown_experts_stay_float_with_a_warning(torch_cpu):
-    ql, oss = torch_cpu.ql, random_model("gpt_oss")
-    relu, hooked, own = random_model("mixtral", hidden_act="relu"), copy.deepcopy(oss), copy.deepcopy(oss)
-    experts_of(oss).alpha = 1.5
+    ql, hooked, own = torch_cpu.ql, random_model("gpt_oss"), random_model("gpt_oss")
     experts_of(hooked).register_forward_hook(lambda *_: None)
     experts_of(own).__class__ = type("OwnExperts", (type(experts_of(own)),), {"forward": lambda *_: None})
-    for model, reason in (relu, "its gate"), (oss, "its gate"), (hooked, "it has hooks"), (own, "OwnExperts"):
+    for model, reason in (hooked, "it has hooks"), (own, "OwnExperts"):
         with pytest.warns(UserWarning, match=f"mlp.experts stays float because {reason}"):
             assert not isinstance(experts_of(ql.quantize_model(model, "wint8")), ql.FusedMoE)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_experts_with_another_gate_become_linears(torch_cpu, kind):
+    floats = random_model(kind, hidden_act="relu")
+    experts_of(floats).alpha = 1.5
+    model = torch_cpu.ql.quantize_model(copy.deepcopy(floats), None, overrides={"experts": "wint4"})
+    for name in "gate_up_proj", "down_proj":
+        matrices = [expert.get_submodule(name) for expert in map(experts_of(model).get_submodule, "0123")]
+        stack = torch.stack([layer.dequantized_weight() for layer in matrices])
+        getattr(experts_of(floats), name).data = stack.mT.contiguous() if kind == "gpt_oss" else stack
+    tokens = torch.arange(3, 15)[None]
+    torch.testing.assert_close(model(tokens).logits, floats(tokens).logits, rtol=0, atol=1e-4)
 
 
 def test_a_bad_expert_leaves_the_model_as_it_was(torch_cpu):

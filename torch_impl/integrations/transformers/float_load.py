@@ -12,7 +12,8 @@ from transformers.core_model_loading import ConversionOps
 
 from qlayers._checkpoints.files.folder import read_config
 from qlayers._config.config import QuantConfig, get_config
-from qlayers._models.quantize import count_users, plan, plan_experts, quantize_model, replace_linears
+from qlayers._layers.foreign import described, is_float_linear
+from qlayers._models.quantize import Choices, count_users, plan, plan_experts, quantize_model, replace_linears
 from qlayers._weight.weight import QuantizedWeight, quantize
 from torch_impl.integrations.transformers.placement import stand_in
 from torch_impl.layers import Linear
@@ -73,11 +74,11 @@ class FloatLoad(ConversionOps):
                 _MODELS.replace(place.parent, place.name, made.train(model.training))
             elif all(_was_read(model.get_parameter(name)) for name in self._names(place.path)):
                 waiting |= {_exactly(place.path): config for place in places}
-        quantize_model(Linear, model, None, (), waiting, False, self._method, FusedExperts)
+        quantize_model(Linear, model, Choices.of(None, (), waiting, self._method), False, FusedExperts)
 
     def _names(self, path: str) -> list[str]:
         """Of the float tensors that quantizing this module uses up."""
-        own = self._conversions[path].layout.names if path in self._conversions else ("weight",)
+        own = self._conversions[path].names if path in self._conversions else ("weight",)
         return [f"{path}.{name}" for name in own]
 
     def _take(self, name: str, tensor: Tensor) -> Tensor:
@@ -93,12 +94,14 @@ class FloatLoad(ConversionOps):
     def _quantize(self, name: str, tensor: Tensor) -> None:
         path, _, own = name.rpartition(".")
         if (conversion := self._conversions.get(path)) is None:
-            self._made[path] = quantize(Linear._framework, tensor, self.configs[name], name, self._method)
+            row = described(_MODELS, self._model.get_submodule(path))
+            matrix = tensor.T if row and row.transposed else tensor
+            self._made[path] = quantize(Linear._framework, matrix, self.configs[name], name, self._method)
             return
         self._arrived.setdefault(path, {})[own] = tensor
-        if len(self._arrived[path]) == len(conversion.layout.names):
+        if len(self._arrived[path]) == len(conversion.names):
             floats = copy(self._model.get_submodule(path))
-            floats._parameters = self._arrived.pop(path)
+            floats._parameters = floats._parameters | self._arrived.pop(path)
             conversion.check(floats)
             self._made[path] = conversion.apply(floats)
 
@@ -112,7 +115,7 @@ def _heads(model: Any) -> list[str]:
     """The output embedding, and linears right under the model, as a classifier's."""
     heads = [model.get_output_embeddings(), *model.children()]
     return [
-        path for path, module in model.named_modules() if isinstance(module, nn.Linear) and module in heads
+        path for path, module in model.named_modules() if is_float_linear(_MODELS, module) and module in heads
     ]
 
 

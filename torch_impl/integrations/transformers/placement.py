@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qlayers._layers.foreign import is_float_linear
 from qlayers._models.experts import holds_fused_experts
 from torch_impl.layers import Linear
 
@@ -33,7 +34,7 @@ def swappable(model: nn.Module) -> dict[str, nn.Module]:
     return {
         path: module
         for path, module in model.named_modules()
-        if isinstance(module, nn.Linear) or holds_fused_experts(Linear._models, module)
+        if is_float_linear(Linear._models, module) or holds_fused_experts(Linear._models, module)
     }
 
 

@@ -1,0 +1,69 @@
+"""`from_pretrained`: all of it but building the model, which takes one of the framework's libraries."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qlayers._checkpoints.files.folder import find_folder, read_config
+from qlayers._checkpoints.files.settings import Settings, _declared
+from qlayers._checkpoints.files.tensors import Tensors
+from qlayers._framework.protocol import Module
+from qlayers._models.quantize import Choices
+from shared_kernels.formats import FLOAT_DTYPES
+
+_HUB_OPTIONS = "revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download"
+
+
+@dataclass
+class Pretrained:
+    """A published model, and what was asked of it."""
+
+    name: str
+    hub: dict[str, Any]  # the options that say where its files are
+    folder: Path
+    settings: dict[str, Any]  # its config.json
+    is_quantized: bool
+    choices: Choices  # how its float weights are to be quantized
+    model_class: Any
+    options: dict[str, Any]  # for the library
+    fill: Callable[[Module, Any], object]  # loads the files into a model without memory, on a device
+
+    def pop_dtype(self) -> Any:
+        """The one that was asked for, or else the one that the model was saved in."""
+        asked = [self.options.pop(key, None) for key in ("dtype", "torch_dtype")]
+        stated = [self.settings.get(key) for key in ("dtype", "torch_dtype")]
+        if dtype := next((dtype for dtype in (*asked, *stated) if dtype not in (None, "auto")), None):
+            return dtype
+        sizes: Counter[str] = Counter()
+        for name, entry in Tensors(self.folder).entries.items():
+            sizes[entry.dtype] += 0 if "scale" in name else entry.nbytes
+        return max(reversed(FLOAT_DTYPES), key=sizes.__getitem__)
+
+
+def find_pretrained(
+    name: str | os.PathLike[str],
+    choices: Choices,
+    model_class: Any,
+    options: dict[str, Any],
+    load: Callable[[Module, Path, Any], object],
+) -> Pretrained:
+    hub = {key: value for key in _HUB_OPTIONS if (value := options.pop(key, None)) is not None}
+    folder = find_folder(name, **hub)
+    if not (settings := read_config(folder)):
+        is_pipeline = (folder / "model_index.json").exists()
+        advice = '; name a model of this pipeline, as in subfolder="transformer"' if is_pipeline else ""
+        raise FileNotFoundError(f"{folder} has no config.json{advice}")
+    if "quantization_config" in options:
+        raise TypeError("from_pretrained takes the scheme as its second argument, not as quantization_config")
+    is_quantized = _declared(folder, Settings((str(folder), settings))) is not None
+    if is_quantized and choices.quantizes:
+        raise ValueError(f"{name} is already quantized, and is never quantized again; give no config")
+
+    def fill(model: Module, device: Any) -> None:
+        load(model, folder, device)
+
+    source = os.path.expanduser(name)
+    return Pretrained(source, hub, folder, settings, is_quantized, choices, model_class, options, fill)

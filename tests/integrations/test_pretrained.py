@@ -1,0 +1,50 @@
+"""`ql.from_pretrained` on transformers' models."""
+
+import pytest
+
+from tests.integrations.tiny_transformers import Auto, assert_same, saved, tiny, torch, transformers
+
+
+@pytest.fixture
+def ql(torch_cpu):
+    return torch_cpu.ql
+
+
+@pytest.mark.parametrize("config", ["wint4", "nvfp4"], ids=["compressed-tensors", "qlayers"])
+def test_it_quantizes_and_reads_back(ql, tmp_path, config):
+    floats = tiny()
+    floats.generation_config.update(do_sample=True, temperature=0.3)
+    floats.save_pretrained(tmp_path / "float")
+    model = ql.from_pretrained(tmp_path / "float", config, skip="down_proj")
+    assert_same(model, ql.quantize_model(floats, config, ["down_proj", "lm_head"]))
+    model.save_pretrained(tmp_path / "quantized")
+    again = ql.from_pretrained(tmp_path / "quantized")
+    assert_same(again, model)
+    assert type(again) is type(floats) and not again.training
+    assert again.generation_config.temperature == 0.3
+
+
+def test_the_dtype_is_the_saved_one_unless_given(ql, tmp_path):
+    ql.quantize_model(tiny().bfloat16(), "wint8").save_pretrained(tmp_path)
+    assert ql.from_pretrained(tmp_path).dtype == torch.bfloat16
+    for dtype in ("float16", torch.float16):
+        assert {p.dtype for p in ql.from_pretrained(tmp_path, dtype=dtype).parameters()} == {torch.float16}
+
+
+def test_another_class(ql, tmp_path):
+    model = ql.from_pretrained(saved(tmp_path), "wint8", model_class=transformers.AutoModel)
+    assert type(model) is transformers.LlamaModel and isinstance(model.layers[0].mlp.up_proj, ql.Linear)
+
+
+def test_without_a_config_floats_stay_float(ql, tmp_path):
+    assert_same(ql.from_pretrained(saved(tmp_path)), Auto.from_pretrained(tmp_path))
+
+
+def test_refusals(ql, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        ql.from_pretrained(tmp_path)
+    ql.quantize_model(tiny(), "wint8").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="already quantized"):
+        ql.from_pretrained(tmp_path, "wint4")
+    with pytest.raises(TypeError, match="second argument"):
+        ql.from_pretrained(tmp_path, quantization_config=ql.QLayersConfig("wint4"))

@@ -1,0 +1,64 @@
+"""transformers' part of `ql.from_pretrained`."""
+
+import re
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from qlayers._api.pretrained import Pretrained
+from torch_impl.integrations.transformers.config import QLayersConfig
+
+
+def load(source: Pretrained, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    kind, choices = source.model_class or _class_of(source), source.choices
+    if not source.is_quantized:
+        request = QLayersConfig(
+            choices.config, choices.skip, overrides=choices.overrides, method=choices.method
+        )
+        # transformers needs accelerate for any device map.
+        options = source.options | ({} if device.type == "cpu" else {"device_map": device})
+        options |= {"quantization_config": request} if choices.quantizes else {}
+        return kind.from_pretrained(source.name, dtype=dtype, **source.hub, **options)
+
+    generation = source.options.pop("generation_config", None)
+    model = _without_memory(source, kind, dtype)
+    source.fill(model, device)
+    if generation is None and (source.folder / "generation_config.json").is_file():
+        generation = transformers.GenerationConfig.from_pretrained(source.folder)
+    if generation is not None and model.can_generate():
+        model.generation_config = generation
+    return model
+
+
+def _class_of(source: Pretrained) -> Any:
+    """The one that saved the model. For code that comes with it, the Auto class that leads there."""
+    names = source.settings.get("architectures") or []
+    remote = source.settings.get("auto_map", {}).items()
+    autos = [auto for auto, path in remote if str(path).rpartition(".")[2] in names]
+    for name in autos + names if source.options.get("trust_remote_code") else names + autos:
+        if isinstance(kind := getattr(transformers, name, None), type):
+            return kind
+    raise ValueError(f"{source.folder} names no class that transformers has, but {names}; give a model_class")
+
+
+def _without_memory(source: Pretrained, kind: Any, dtype: torch.dtype) -> Any:
+    trust = {key: source.options.pop(key) for key in ["trust_remote_code"] if key in source.options}
+    config, options = transformers.AutoConfig.from_pretrained(
+        source.name, return_unused_kwargs=True, **source.hub, **trust, **source.options
+    )
+    for part in (config, config.get_text_config()):  # The layers know their schemes from now on.
+        for key in ("quantization_config", "compression_config", "qlayers"):
+            vars(part).pop(key, None)
+    options = {key: value for key, value in options.items() if key in source.options}
+    with torch.device("meta"):
+        if hasattr(kind, "_from_config"):
+            model = kind._from_config(config, dtype=dtype, **options)
+        else:
+            model = kind.from_config(config, dtype=dtype, **trust, **options)
+    for pattern, wider in model._get_dtype_plan(dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(wider)
+    return model
