@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shared_kernels.forking import no_fork
-
 
 def assert_parity(
     a: str | os.PathLike[str],
@@ -39,8 +37,7 @@ def assert_parity(
         Cause: weights. Its weight differs by ...
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
-    with no_fork:
-        from qlayers._parity.comparison import compare, conclusion
+    from qlayers._parity.comparison import compare, conclusion
 
     report = compare(a, b, [skip] if isinstance(skip, str) else list(skip), rename or {}, tolerance)
     if not report["ok"]:

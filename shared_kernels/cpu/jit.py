@@ -29,7 +29,7 @@ from numba.extending import NativeValue, lower_builtin, models, register_model, 
 
 from shared_kernels import checked_files, formats
 from shared_kernels.cpu.simd import BUILDER, F32, I64, Pointer, Value
-from shared_kernels.forking import no_fork
+from shared_kernels.forking import compiling
 from shared_kernels.formats import Element
 
 _njit: Callable[..., Any] = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
@@ -160,7 +160,7 @@ class Kernel:
     def compiled(self, element: Element | None) -> Callable[..., None]:
         if entry_point := self._entry_points.get(element):
             return entry_point
-        with no_fork:
+        with compiling:
             if element not in self._entry_points:
                 self._entry_points[element] = self._compile(element)
         return self._entry_points[element]

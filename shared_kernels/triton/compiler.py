@@ -3,18 +3,17 @@
 import hashlib
 import importlib
 import json
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shared_kernels.forking import compiling
 from shared_kernels.gpu.cache import cached
 
 _STRUCT_LETTERS = {"i32": "i", "i64": "q", "fp32": "f"}
 SCRATCH_POINTERS = (0, 0)  # Triton adds two parameters, for scratch memory that no kernel here needs.
-_compiling = threading.Lock()
 
 
 class Target(NamedTuple):
@@ -90,7 +89,7 @@ class Program:
             options |= {"enable_reflect_ftz": False}
         else:
             gpu = GPUTarget("hip", target.architecture, target.lanes)
-        with _compiling:
+        with compiling:
             return triton.compile(ASTSource(self.function, signature, self.constants, promises), gpu, options)
 
     def binary(self, target: Target) -> Binary:
