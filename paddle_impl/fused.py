@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_impl.memory import views
-from qlayers._engines.fallback.codecs import pack, unpack
-from qlayers._framework.arrays import Array, Workspace
+from qlayers._engines.native.paddle_layout import from_paddle_layout, to_paddle_layout
+from qlayers._framework.arrays import Workspace
 from qlayers._framework.fused import FusedKernel
 from qlayers._framework.protocol import Device, Framework
-from qlayers._packing.paddle_layouts import permutation
 from shared_kernels.backend import Matrix
 
 _ARCH = 80  # It only names the layout, which every GPU from sm_75 shares.
@@ -53,11 +51,10 @@ class _GpuKernel:
         self.scale_spec = (shape, format.scale_dtype)
 
     def pack_codes(self, codes: Tensor) -> Tensor:
-        return self._permuted(codes, *permutation(len(codes), self._k, self._bits, _ARCH))
+        return to_paddle_layout(Workspace(self._framework, codes).array(codes), self._bits, _ARCH).tensor
 
     def unpack_codes(self, codes: Tensor) -> Tensor:
-        shape, order = permutation(len(codes), self._k, self._bits, _ARCH)
-        return self._permuted(codes, tuple(shape[axis] for axis in order), tuple(np.argsort(order).tolist()))
+        return from_paddle_layout(Workspace(self._framework, codes).array(codes), self._bits, _ARCH).tensor
 
     def pack_scales(self, scales: Tensor) -> Tensor:
         return self._framework.reshape(views.contiguous(scales.T), self.scale_spec[0])
@@ -70,12 +67,3 @@ class _GpuKernel:
         weight = framework.reshape(framework.reinterpret(codes, "int8"), (len(codes) * bits // 8, self._k))
         options: list[Any] = [f"int{bits}", _ARCH, self._group]
         return paddle.nn.quant.weight_only_linear(x, weight, None, scales, *options)
-
-    def _permuted(self, codes: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-        """The fields, with the axes of `shape` put in `order`."""
-        source = Workspace(self._framework, codes).array(codes)
-        fields = unpack(self._bits, source.view("uint8"))
-        if self._bits == 8:  # Adding half the range takes a signed code to an unsigned one, and back.
-            fields = (fields + 128) % 256
-        moved = Array(source.space, fields.reshape(*shape).tensor.transpose(order))
-        return pack(self._bits, moved.reshape(*fields.shape)).view(source.dtype).tensor

@@ -4,11 +4,12 @@ import numpy as np
 
 from qlayers._api.functional_codes import check_matrix, result_dtype
 from qlayers._config.config import get_config
+from qlayers._engines.native.paddle_layout import from_paddle_layout
 from qlayers._engines.selection import device_target
-from qlayers._framework.arrays import concat, workspace
+from qlayers._framework.arrays import workspace
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor
-from qlayers._packing.paddle_layouts import check_arch, check_sides, pack_weight_only, permutation
+from qlayers._packing.paddle_layouts import check_arch, check_sides, pack_weight_only
 from qlayers._weight.spec import WeightSpec
 from qlayers._weight.weight import QuantizedWeight, build_weight
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE, ceil_div
@@ -79,17 +80,13 @@ def _unpacked(
     n, k, device = stored.shape[0] * 8 // bits, stored.shape[1], framework.device(stored)
     check_tensor(framework, scales, scale_name, FLOAT_DTYPES, device)
     check_shape(scales, scale_name, [n] if group_size == WHOLE else [ceil_div(k, group_size), n])
-    shape, order = permutation(n, k, bits, _settled(arch, device))
+    check_sides(n, k, bits, arch := _settled(arch, device))
     with workspace(framework, stored) as space:
-        fields = space.array(stored).view("uint8").column()
-        if bits == 4:
-            fields = concat([fields & 15, fields >> 4], 1)
-        axes = fields.reshape(*(shape[axis] for axis in order)).tensor.permute(np.argsort(order).tolist())
-        fields = space.array(axes).to("uint8").reshape(n * k * bits // 8, 8 // bits)
-        plain = fields[:, :1] | fields[:, 1:] << 4 if bits == 4 else (fields ^ 128).view("int8")
+        fields = space.array(stored).view("uint8" if bits == 4 else "int8").reshape(n, k * bits // 8)
+        plain = from_paddle_layout(fields, bits, arch)
         by_row = space.array(scales).reshape(len(scales) if scales.ndim > 1 else 1, n).T
         dtype = framework.dtype(scales)
-        state = {"weight": plain.reshape(n, k * bits // 8).tensor, "weight_scale": by_row.to(dtype).tensor}
+        state = {"weight": plain.tensor, "weight_scale": by_row.to(dtype).tensor}
     return build_weight(
         WeightSpec(framework, get_config(f"wint{bits}", group_size=group_size), n, k, dtype), state
     )
