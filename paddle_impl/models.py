@@ -45,5 +45,5 @@ class PaddleModels:
     def finish(self, model: nn.Layer) -> None:
         """No layer of Paddle's own goes around its linears."""
 
-    def reads_only_stacked_experts(self, model: nn.Layer) -> bool:
-        return False
+    def file_names(self, model: nn.Layer) -> None:
+        return None

@@ -1,6 +1,5 @@
 """Walks and changes torch models."""
 
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module
@@ -8,7 +7,7 @@ from importlib import import_module
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from qlayers._framework.protocol import ForeignLinear
+from qlayers._framework.protocol import FileNames, ForeignLinear
 from torch_impl.integrations.unstacked import unstacked
 
 _LINEARS = {
@@ -51,12 +50,10 @@ class TorchModels:
         if sys.modules.get("diffusers.models.modeling_utils"):
             import_module("torch_impl.integrations.diffusers")
 
-    def reads_only_stacked_experts(self, model: nn.Module) -> bool:
+    def file_names(self, model: nn.Module) -> FileNames | None:
         if not (_uses_transformers_5() and isinstance(model, sys.modules["transformers"].PreTrainedModel)):
-            return False
-        rules = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
-        sources = (source.replace("\\", "") for rule in rules for source in rule.source_patterns)
-        return not any(re.search(r"experts\.\.?\*\..*weight", source) for source in sources)
+            return None
+        return import_module("torch_impl.integrations.transformers.names").TransformersNames(model)
 
 
 def _uses_transformers_5() -> bool:

@@ -308,6 +308,7 @@ class Functions(Generic[TensorT, DTypeT]):
         folder: str | os.PathLike[str],
         *,
         packed_modules_mapping: Mapping[str, Sequence[str]] | None = None,
+        overwrite: bool = False,
     ) -> None:
         """Writes `model.safetensors` and `config.json`, which `load_checkpoint` reads in either framework.
 
@@ -319,6 +320,7 @@ class Functions(Generic[TensorT, DTypeT]):
             folder: A checkpoint already in it stays whole until the new one is. Other files are kept.
             packed_modules_mapping: The names of fused layers' parts, as in `{"w13": ["w1", "w3"]}`.
                 Default: the model's attribute of that name, and the usual names for QKV and gate-up.
+            overwrite: Lets a quantized model replace float weights in `folder`. Default: False.
 
         Example:
             >>> model = ql.quantize_model(nn.Sequential(nn.Linear(256, 64)), "wint4")
@@ -326,4 +328,4 @@ class Functions(Generic[TensorT, DTypeT]):
         """
         from qlayers._checkpoints.save.model import save_checkpoint
 
-        save_checkpoint(self._layer_type, self._lazy, model, folder, packed_modules_mapping)
+        save_checkpoint(self._layer_type, self._lazy, model, folder, packed_modules_mapping, overwrite)

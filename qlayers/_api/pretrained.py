@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qlayers._checkpoints.files.folder import find_folder, read_config
-from qlayers._checkpoints.files.settings import Settings, _declared
+from qlayers._checkpoints.files.settings import declared_settings
 from qlayers._checkpoints.files.tensors import Tensors
 from qlayers._framework.protocol import Module
 from qlayers._models.quantize import Choices
@@ -58,7 +58,7 @@ def find_pretrained(
         raise FileNotFoundError(f"{folder} has no config.json{advice}")
     if "quantization_config" in options:
         raise TypeError("from_pretrained takes the scheme as its second argument, not as quantization_config")
-    is_quantized = _declared(folder, Settings((str(folder), settings))) is not None
+    is_quantized = declared_settings(folder, settings) is not None
     if is_quantized and choices.quantizes:
         raise ValueError(f"{name} is already quantized, and is never quantized again; give no config")
 

@@ -2,30 +2,42 @@
 
 import os
 from collections.abc import Iterator
+from copy import copy
+from typing import NamedTuple
 
-from qlayers._checkpoints.files.folder import find_folder
+import numpy as np
+
+from qlayers._checkpoints.files.folder import brief_errors, find_folder
 from qlayers._checkpoints.files.settings import read_settings
 from qlayers._checkpoints.files.tensors import Tensors
 from qlayers._checkpoints.formats import READERS, Reader
 from qlayers._checkpoints.formats.gpt_oss import GptOssReader
 from qlayers._checkpoints.formats.paddle_weight_only import PaddleReader, describes_paddle
-from qlayers._checkpoints.stored import CODES, PlainWeight, StoredLinear
+from qlayers._checkpoints.stored import CODES, PlainWeight, StoredLinear, dequantize
 
 
 class Checkpoint:
     def __init__(
         self, source: str | os.PathLike[str], paddle_arch: int | None = None, revision: str | None = None
     ) -> None:
-        self.tensors = Tensors(find_folder(source, revision=revision))
-        self._reader: Reader | None = None
-        self.transposed = False  # whether float linears are stored [K, N]
-        if found := read_settings(self.tensors):
-            settings, implied = found
-            if describes_paddle(settings):
-                self._reader, self.transposed = PaddleReader(settings, paddle_arch), True
-            else:
-                method = settings.choice("quant_method", among=READERS, default=implied)
-                self._reader = READERS[method](settings)
+        self.renamed = False  # whether its tensors have been given a model's names
+        self.decoded: list[str] = []  # quantized layers that the model can hold only as floats
+        with brief_errors():
+            self.tensors = Tensors(find_folder(source, revision=revision))
+            self._reader: Reader | None = None
+            self.transposed = False  # whether float linears are stored [K, N]
+            if found := read_settings(self.tensors):
+                settings, implied = found
+                if describes_paddle(settings):
+                    self._reader, self.transposed = PaddleReader(settings, paddle_arch), True
+                else:
+                    key = (
+                        "method"
+                        if settings.has("method") and not settings.has("quant_method")
+                        else "quant_method"
+                    )
+                    method = settings.choice(key, among=READERS, default=implied)
+                    self._reader = READERS[method](settings)
 
     def read(self, layer: StoredLinear) -> PlainWeight:
         if "weight_blocks" in layer:  # These tensors explain themselves.
@@ -33,6 +45,20 @@ class Checkpoint:
         if self._reader is None:
             raise layer.refusal("is quantized, but no quantization_config says how")
         return self._reader.read(layer)
+
+
+class Decoded(NamedTuple):
+    """The values of a quantized matrix, for a module that is no linear layer, such as an embedding."""
+
+    checkpoint: Checkpoint
+    whole: StoredLinear
+
+    def bands(self) -> Iterator[tuple[slice, np.ndarray]]:
+        for place, rows in self.whole.rows.bands(self.whole.k):
+            layer = copy(self.whole)
+            layer.rows = rows
+            values = dequantize(layer, self.checkpoint.read(layer))  # The reader may widen the window.
+            yield place, values[rows.start - layer.rows.start :][: rows.length]
 
 
 def quantized_paths(tensors: Tensors) -> list[str]:

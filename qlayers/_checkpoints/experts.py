@@ -2,23 +2,31 @@
 
 from itertools import product
 
-from qlayers._checkpoints.files.folder import read_config
 from qlayers._checkpoints.files.tensors import Tensors
+from qlayers._checkpoints.stored import FLOATS
 from qlayers._models.experts import WEIGHTS
 
 # The names of an expert's matrices: of w13's parts or of all of it, and of w2.
 GATE_UP = ["gate_proj", "up_proj"], ["w1", "w3"], ["gate_up_proj"], ["up_gate_proj"]
 DOWN = ["down_proj"], ["w2"]
+MATRICES = {name for way in (*GATE_UP, *DOWN) for name in way}
 # What Mixtral's files call the block that transformers calls `mlp`.
 MIXTRAL_BLOCK = "block_sparse_moe"
 # By the ending of a stacked tensor's name, what each expert's share of it is called.
-_STACKED = {"": "weight", "_bias": "bias", "_blocks": "weight_blocks", "_scales": "weight_scale"}
+_STACKED = {
+    **{end: f"weight{end}" for end in ("", "_blocks", "_scale", "_scale_inv", "_scale_2")},
+    **{
+        f"_{own}": own
+        for own in ("bias", "weight_scale", "weight_scale_2", "input_scale", "activation_scale")
+    },
+    "_scales": "weight_scale",
+}
 
 
 def unstack(tensors: Tensors, path: str, like_gpt_oss: bool = False) -> None:
     """Puts views in the place of stacked experts, so that they read as if they were stored one by one.
 
-    Floats are `[E, N, K]` or `[E, K, N]`, and MXFP4 is `[E, N, K / 32, 16]`.
+    Floats and FP8 are `[E, N, K]` or `[E, K, N]`, and MXFP4 is `[E, N, K / 32, 16]`.
     """
     entries, packed = tensors.entries, f"{path}.{WEIGHTS[0]}_blocks" in tensors
     names = [f"{path}.{name}{'_blocks' * packed}" for name in WEIGHTS]
@@ -31,19 +39,26 @@ def unstack(tensors: Tensors, path: str, like_gpt_oss: bool = False) -> None:
             raise tensors.error(name, f"must have a matrix for each expert, got shape {list(shape)}")
     # One of the two matrices may be square, but never both.
     gate_up, (count, inner, hidden, *_) = (entries[name].shape for name in names)
-    transposed = gate_up == (count, hidden, 2 * inner)
+    per_byte = 2 if entries[names[0]].dtype == "uint8" else 1  # NVFP4 packs along K.
+    transposed = gate_up == (count, hidden // per_byte, 2 * inner * per_byte)
     guess = "gpt_oss" if like_gpt_oss and transposed else None
-    interleaved = packed or read_config(tensors.listing.parent).get("model_type", guess) == "gpt_oss"
+    interleaved = packed or tensors.config.get("model_type", guess) == "gpt_oss"
+    split = interleaved or entries[names[0]].dtype in FLOATS  # Blocks of scales may lie across gate and up.
 
     for stack, (ending, own) in product(WEIGHTS, _STACKED.items()):
         if (name := f"{path}.{stack}{ending}") not in tensors:
             continue
-        if entries[name].shape[:1] != (count,):
+        shared = entries[name].shape in ((), (1,))  # One scale may serve all experts.
+        if not shared and (entries[name].shape[0] != count or 0 in entries[name].shape):
             raise tensors.error(name, f"must hold {count} experts, got shape {list(entries[name].shape)}")
-        for expert, view in enumerate(map(entries.pop(name).layer, range(count))):
+        whole = entries.pop(name)
+        for expert in range(count):
+            view = whole._replace(stacked=True) if shared else whole.layer(expert)
             view = view.transpose() if transposed else view
-            if interleaved and stack == WEIGHTS[0] and view.shape and view.shape[0] % 2 == 0:
-                for first, part in enumerate(GATE_UP[0]):
-                    entries[f"{path}.{expert}.{part}.{own}"] = view.every_other_row(first)
+            if stack == WEIGHTS[0] and split and view.shape and view.shape[0] % 2 == 0:
+                rows, half = range(view.shape[0]), view.shape[0] // 2
+                halves = (rows[0::2], rows[1::2]) if interleaved else (rows[:half], rows[half:])
+                for part, own_rows in zip(GATE_UP[0], halves, strict=True):
+                    entries[f"{path}.{expert}.{part}.{own}"] = view.take_rows(own_rows)
             else:
                 entries[f"{path}.{expert}.{stack}.{own}"] = view

@@ -9,6 +9,8 @@ import numpy as np
 from qlayers._checkpoints.files.tensors import Axis, Tensors
 from qlayers._config.config import QuantConfig, activation_format, get_config, weight_format, with_scale_of
 from qlayers._config.schemes import SCHEMES
+from qlayers._packing.fields import from_plain, to_plain
+from qlayers._packing.quantize import dequantize_array
 from qlayers._weight.spec import G_IDX
 from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, QuantTensors
 
@@ -28,6 +30,7 @@ class StoredLinear:
 
     def __init__(self, tensors: Tensors, path: str, n: int | Axis = 0, k: int | Axis = 0) -> None:
         self.tensors, self.path, self.rows, self.columns = tensors, path, _axis(n), _axis(k)
+        self.class_name = "Linear"  # of the model's module, for configs that choose layers by it
         self.g_idx: np.ndarray | None = None  # the group of every column, where they are out of order
 
     @property
@@ -46,6 +49,11 @@ class StoredLinear:
         if "weight" in self and self.dtype("weight") not in FLOATS:
             return "weight"
         return next((name for name in _MARKERS if name in self), None)
+
+    def names(self) -> tuple[str, str]:
+        """Its path in the files and in the model. Where the two differ, a config may have either."""
+        entry = self.tensors.entries[f"{self.path}.{self.marker()}"]
+        return self.path if entry.stacked else entry.name.rpartition(".")[0], self.path
 
     def is_there(self) -> bool:
         return "weight" in self or self.marker() is not None
@@ -74,10 +82,6 @@ class StoredLinear:
         """The sides of a tensor with an entry for each block. Shuffled columns may need any group."""
         columns = self.columns if self.g_idx is None else Axis.whole(self.columns.size)
         return self.rows.per(block[0]), columns.per(block[1])
-
-    def blocks(self, block: Block) -> tuple[int, int]:
-        rows, columns = self.grid(block)
-        return rows.length, columns.length
 
     def check(self, name: str, sizes: tuple[int, ...], *dtypes: str) -> str:
         """Returns the tensor's full name."""
@@ -243,6 +247,19 @@ def nvfp4_weight(
     return PlainWeight(get_config("nvfp4", activations=activations), QuantTensors(codes, scales, outer=outer))
 
 
+def dequantize(layer: StoredLinear, plain: PlainWeight) -> np.ndarray:
+    """The float32 values of a layer that was read whole."""
+    tensors, k = plain.tensors, layer.k
+    assert tensors.scales is not None
+    format = weight_format(plain.config, tensors.scales.dtype.name)
+    if plain.g_idx is None:
+        return dequantize_array(format, tensors, k)
+    # An act-order weight is an ordinary one once its columns are sorted by group.
+    order, bits = plain.g_idx.argsort(kind="stable"), format.element.bits
+    codes = to_plain(from_plain(tensors.codes, bits, k).take(order, 1), bits)
+    return dequantize_array(format, tensors._replace(codes=codes), k).take(order.argsort(), 1)
+
+
 def _meaning(config: QuantConfig) -> tuple[Any, ...]:
     """All that decides a product, once the weight is quantized."""
     return replace(weight_format(config, "float32"), scale_rounding="floor"), activation_format(config)
@@ -250,7 +267,7 @@ def _meaning(config: QuantConfig) -> tuple[Any, ...]:
 
 def _refine(layer: StoredLinear, values: np.ndarray, block: Block, finer: Block) -> np.ndarray:
     """Repeats each block's value for the finer blocks that tile it."""
-    for axis, count in enumerate(layer.blocks(finer)):
+    for axis, count in enumerate(side.length for side in layer.grid(finer)):
         repeats = count if values.shape[axis] == 1 else block[axis] // finer[axis]
         values = values.take(np.arange(count) // repeats, axis)
     return values

@@ -1,6 +1,8 @@
 """Configs: a scheme with its options settled, and the number formats that follow from it."""
 
+import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypedDict, Unpack, overload
 
@@ -59,7 +61,7 @@ class QuantConfig:
             value = getattr(self, option)
             if not any(type(value) is type(choice) and value == choice for choice in choices):
                 raise ValueError(
-                    f"{self.name} takes {option} {' or '.join(map(repr, choices))}, not {value!r}"
+                    f"{self.name} takes {option} {' or '.join(map(repr, choices))}, not {reprlib.repr(value)}"
                 )
         if (scale := self.input_scale) is not None:
             if self.activations not in STATIC_ACTIVATIONS:
@@ -67,7 +69,7 @@ class QuantConfig:
                     f"input_scale needs activations='fp8_per_tensor' or 'nvfp4', not {self.activations!r}"
                 )
             if type(scale) is not float or not _SCALE_RANGE[0] <= scale <= _SCALE_RANGE[1]:
-                raise ValueError(f"input_scale must be a positive, finite number, not {scale!r}")
+                raise ValueError(f"input_scale must be a positive, finite number, not {reprlib.repr(scale)}")
 
     @property
     def _scheme(self) -> Scheme:
@@ -124,15 +126,18 @@ def get_config(config: ConfigLike | None, /, **options: Unpack[ConfigOptions]) -
     settings: dict[str, Any] = {**config, **options}
     known = [field.name for field in fields(QuantConfig)]
     if unknown := [key for key in settings if key not in known]:
-        raise ValueError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+        raise ValueError(f"unknown option {reprlib.repr(unknown[0])}; the options are {', '.join(known)}")
     name = settings.pop("name", None)
     if not isinstance(name, str):
-        raise ValueError(f'a config needs a "name", one of {", ".join(SCHEMES)}; got {dict(config)!r}')
+        raise ValueError(
+            f'a config needs a "name", one of {", ".join(SCHEMES)}; got {reprlib.repr(dict(config))}'
+        )
     base = _defaults(ALIASES.get(name.lower(), name.lower()))
     if isinstance(activations := settings.get("activations"), str):
         settings["activations"] = ACTIVATION_ALIASES.get(activations.lower(), activations.lower())
     if hasattr(scale := settings.get("input_scale"), "__float__") and not isinstance(scale, bool):
-        settings["input_scale"] = float(settings["input_scale"])
+        with suppress(OverflowError):  # It is then refused as it is.
+            settings["input_scale"] = float(settings["input_scale"])
     return replace(base, **settings)
 
 
@@ -184,11 +189,8 @@ def activation_format(config: QuantConfig) -> Format | None:
     # Activations of the weight's own kind follow its element and its rounding.
     if config._scheme.is_mx and (format.scale_dtype, format.element.bits) == (E8M0, element.bits):
         return _rounded(replace(format, element=element), config.scale_rounding)
-    return (
-        _rounded(format, config.scale_rounding)
-        if config.activations == config._scheme.activations
-        else format
-    )
+    is_default = config.activations == config._scheme.activations
+    return _rounded(format, config.scale_rounding) if is_default else format
 
 
 def _rounded(format: Format, rounding: ScaleRounding | None) -> Format:
@@ -198,7 +200,9 @@ def _rounded(format: Format, rounding: ScaleRounding | None) -> Format:
 def _choices(name: str) -> dict[str, tuple[Any, ...]]:
     """What each option of a scheme may be. The first is the default."""
     if name not in SCHEMES:
-        raise ValueError(f"unknown scheme {name!r}; the schemes are {', '.join([*SCHEMES, *_registered])}")
+        raise ValueError(
+            f"unknown scheme {reprlib.repr(name)}; the schemes are {', '.join([*SCHEMES, *_registered])}"
+        )
     scheme = SCHEMES[name]
     return {
         "element": scheme.elements,

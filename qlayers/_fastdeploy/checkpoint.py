@@ -117,13 +117,13 @@ def in_memory(framework: Framework, like: Checkpoint, weights: Iterable[tuple[st
     """A checkpoint in the format of `like`, of tensors that come from elsewhere."""
     checkpoint = copy.copy(like)
     arrays = {name: to_array(framework, tensor) for name, tensor in weights}
-    checkpoint.tensors = _Arrays(like.tensors.listing, arrays)
+    checkpoint.tensors = _Arrays(like.tensors, arrays)
     return checkpoint
 
 
 class _Arrays(Tensors):
-    def __init__(self, listing: Path, arrays: Mapping[str, np.ndarray]) -> None:
-        self.listing, self.used, self._arrays = listing, set(), arrays
+    def __init__(self, like: Tensors, arrays: Mapping[str, np.ndarray]) -> None:
+        self.listing, self.config, self.used, self._arrays = like.listing, like.config, set(), arrays
         self.entries = {
             name: Entry(Path("load_weights"), name, array.shape, array.dtype.name, 0, array.nbytes)
             for name, array in arrays.items()

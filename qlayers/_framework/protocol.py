@@ -1,6 +1,6 @@
 """All that qlayers asks of a framework, and the checks that rest on it."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from qlayers._framework.fused import FusedKernel
@@ -161,8 +161,19 @@ class Models(Protocol):
     def finish(self, model: Module) -> None:
         """Adapts a model whose linears were replaced."""
 
-    def reads_only_stacked_experts(self, model: Module) -> bool:
-        """Whether it is a transformers model whose loader cannot take experts one by one."""
+    def file_names(self, model: Module) -> "FileNames | None":
+        """For a model whose library gives its tensors other names in files."""
+
+
+class FileNames(Protocol):
+    def adopt(self, checkpoint: Any, state: Container[str]) -> None:
+        """Gives a checkpoint's tensors the model's names, of which `state` has those of its floats."""
+
+    def published(self, name: str) -> str:
+        """What the library's own files call one of the model's tensors."""
+
+    def expert_names(self, path: str) -> list[str] | None:
+        """What it calls an expert's gate, up and down, if it can load these experts one by one."""
 
 
 def filled(framework: Framework, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Tensor:

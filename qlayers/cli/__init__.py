@@ -13,6 +13,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 import qlayers
+from qlayers._checkpoints.files.folder import brief
 from qlayers.cli import bench, compare, doctor, inspect, quantize
 from qlayers.cli.text import describe_error, one_line
 
@@ -74,7 +75,7 @@ def _as_a_command() -> Iterator[None]:
 
 
 def _say(message: str) -> None:
-    tqdm.write(f"qlayers: {one_line(message)}", sys.stderr)
+    tqdm.write(f"qlayers: {brief(one_line(message))}", sys.stderr)
 
 
 def _print(text: str) -> None:

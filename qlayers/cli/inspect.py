@@ -11,10 +11,7 @@ from qlayers._checkpoints.checkpoint import Checkpoint, quantized_paths, read_la
 from qlayers._checkpoints.experts import unstack
 from qlayers._checkpoints.files.folder import find_folder
 from qlayers._checkpoints.files.tensors import Tensors
-from qlayers._checkpoints.stored import FLOATS, PlainWeight, StoredLinear
-from qlayers._config.config import weight_format
-from qlayers._packing.fields import from_plain, to_plain
-from qlayers._packing.quantize import dequantize_array
+from qlayers._checkpoints.stored import FLOATS, PlainWeight, StoredLinear, dequantize
 from qlayers.cli.quantize import open_float
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size, table
 
@@ -90,7 +87,7 @@ class _Errors:
         floats = self.reference.read(name).T if transposed else self.reference.read(name)
         if not np.isfinite(floats).all():
             raise self.reference.error(name, "holds NaN or inf")
-        values = _dequantize(stored, plain)
+        values = dequantize(stored, plain)
         if not np.isfinite(values).all():
             raise stored.refusal("stands for weights beyond the range of float32")
         for top in range(0, len(values), _ROWS):
@@ -115,18 +112,6 @@ def _layers(tensors: Tensors, reference: Tensors | None) -> dict[str, list[str]]
         blocks = tensors.entries.get(f"{path}.weight_blocks")
         layers[blocks.name.removesuffix("_blocks") if blocks else path].append(path)
     return {name: layers[name] for name in in_order(layers)}
-
-
-def _dequantize(stored: StoredLinear, plain: PlainWeight) -> np.ndarray:
-    tensors, k = plain.tensors, stored.k
-    assert tensors.scales is not None
-    format = weight_format(plain.config, tensors.scales.dtype.name)
-    if stored.g_idx is None:
-        return dequantize_array(format, tensors, k)
-    # An act-order weight is an ordinary one once its columns are sorted by group.
-    order, bits = stored.g_idx.argsort(kind="stable"), format.element.bits
-    codes = to_plain(from_plain(tensors.codes, bits, k).take(order, 1), bits)
-    return dequantize_array(format, tensors._replace(codes=codes), k).take(order.argsort(), 1)
 
 
 def _cells(item: Report, scheme: str) -> list[str | None]:

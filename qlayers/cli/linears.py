@@ -5,10 +5,12 @@ A tensor is quantized only on evidence that it is one. Whatever is in doubt stay
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from qlayers._checkpoints.experts import unstack
 from qlayers._checkpoints.files.tensors import Tensors
+from qlayers._models.experts import BIASES, WEIGHTS
 from qlayers._models.quantize import _matches
 from shared_kernels.formats import FLOAT_DTYPES
 
@@ -18,16 +20,21 @@ class Reason(NamedTuple):
 
     code: str
     text: str
-    firm: bool = False  # `--include` cannot overrule it, as the result would be wrong
+    firm: bool = False  # `--include` cannot overrule it, as the result would be wrong.
+    is_layer: bool = True  # Other readers may take it for a linear.
+    is_stack: bool = False  # They may take it for a linear for each expert.
 
 
-NOT_A_MATRIX = Reason("not_a_matrix", "not the 2-D weight of a layer", firm=True)
-FUSED_EXPERTS = Reason("fused_experts", "experts fused into one tensor", firm=True)
+NOT_A_MATRIX = Reason("not_a_matrix", "not the 2-D weight of a layer", firm=True, is_layer=False)
+FUSED_EXPERTS = Reason(
+    "fused_experts", "experts stacked in a way that is not known", True, is_layer=False, is_stack=True
+)
 DTYPE = Reason("dtype", "not bfloat16, float16 or float32", firm=True)
-EMBEDDING = Reason("embedding", "an embedding", firm=True)
-TRANSPOSED = Reason("transposed", "stored [K, N], as GPT-2's Conv1D is", firm=True)
+EMBEDDING = Reason("embedding", "an embedding", firm=True, is_layer=False)
+TRANSPOSED = Reason("transposed", "stored [K, N], and not under a name of GPT-2's Conv1D", firm=True)
 TIED = Reason("tied", "a head that may be tied to the embedding", firm=True)
 SKIPPED = Reason("skipped", "matches --skip", firm=True)
+SKIPPED_STACK = SKIPPED._replace(is_layer=False, is_stack=True)
 HEAD = Reason("head", "an output head")
 ROUTER = Reason("router", "a router or gate")
 READ_DIRECTLY = Reason("read_directly", "the model's code goes around the plain linear layer")
@@ -49,7 +56,7 @@ _HEAD = re.compile(r"(.*_)?head|classifier|score|qa_outputs|output_layer|seq_rel
 _WIDENING = "c_attn", "c_fc"  # In every model that has them, they have more outputs than inputs.
 _FROM_HIDDEN = re.compile(r"(q|k|v|qkv|up|gate|up_gate|gate_up)_proj")
 
-# `quantize_model` leaves these alone once it sees the code. They show by a tensor beside them (T5, Mamba),
+# Without qlayers, a model reads these weights as they are stored. They show by a tensor beside them (T5, Mamba),
 _READ_BESIDE = {
     "wo": ("wi.weight", "wi_0.weight"),
     "out_proj": ("in_proj_weight", "D"),
@@ -70,27 +77,42 @@ _READ_IN = {
 }
 
 
-def classify(
-    tensors: Tensors, config: dict[str, Any], skip: Sequence[str], include: Sequence[str]
-) -> dict[str, Reason | None]:
-    """For each tensor of two axes or more, why it stays float. None means that it is to be quantized."""
-    model = _Model(tensors, config)
+def classify(tensors: Tensors, skip: Sequence[str], include: Sequence[str]) -> dict[str, Reason | None]:
+    """For each tensor of two axes or more, why it stays float. None means that it is to be quantized.
+
+    What is to be quantized becomes `[N, K]` in `tensors`: stacked experts are split, and `Conv1D`s turned.
+    """
+    model = _Model(tensors, tensors.config)
     found = {name: model.reason(name) for name, entry in tensors.entries.items() if len(entry.shape) > 1}
     for pattern in include:
-        reasons = {name: found[name] for name in _matching("--include", pattern, found)}
+        reasons = {name: found[name] for name in matching("--include", pattern, found)}
         if not (allowed := [name for name, reason in reasons.items() if not (reason and reason.firm)]):
             name, reason = next(iter(reasons.items()))
             raise ValueError(f"--include {pattern} cannot apply to {name}: {reason and reason.text}")
         found |= dict.fromkeys(allowed)
     for pattern in skip:
-        found |= {name: found[name] or SKIPPED for name in _matching("--skip", pattern, found)}
+        found |= {name: found[name] or SKIPPED for name in matching("--skip", pattern, found)}
+    for path in model.stacks:
+        stack = [
+            name for name in found if name.rpartition(".")[0] == path and name.endswith((*WEIGHTS, *BIASES))
+        ]
+        if any(found[name] == SKIPPED for name in stack):  # The two matrices are quantized together, or not.
+            found |= {name: SKIPPED_STACK for name in stack if name.endswith(WEIGHTS)}
+            continue
+        before = set(tensors.entries)
+        unstack(tensors, path)
+        found = {name: reason for name, reason in found.items() if name not in stack}
+        found |= dict.fromkeys(name for name in tensors.entries.keys() - before if name.endswith(".weight"))
+    for name, reason in found.items():
+        if not reason and model.is_conv1d(name.removesuffix(".weight")):
+            tensors.entries[name] = tensors.entries[name].transpose()
     return found
 
 
-def _matching(flag: str, pattern: str, names: dict[str, Any]) -> list[str]:
+def matching(flag: str, pattern: str, names: Iterable[str]) -> list[str]:
     try:
         matched = [name for name in names if _matches(pattern, name.removesuffix(".weight"))]
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{flag} {pattern} is not a valid regular expression: {error}") from None
     if not matched:
         raise ValueError(f"{flag} {pattern} matches no layer")
@@ -105,6 +127,8 @@ class _Model:
             for name, entry in self._entries.items()
             if name.endswith(".weight") and len(entry.shape) == 2 and 0 not in entry.shape
         }
+        owners = (name.rpartition(".")[0] for name in self._entries if name.endswith(f".{WEIGHTS[0]}"))
+        self.stacks = [path for path in owners if self._is_stack(path)]
         kinds = [None, *(str(section.get("model_type")) for section in sections)]
         self._read_directly = re.compile("|".join(_READ_IN[kind] for kind in kinds if kind in _READ_IN))
         # transformers has long left the key out when it is true.
@@ -118,6 +142,8 @@ class _Model:
 
     def reason(self, name: str) -> Reason | None:
         entry, path = self._entries[name], name.removesuffix(".weight")
+        if name.endswith(WEIGHTS) and name.rpartition(".")[0] in self.stacks:
+            return None
         if path not in self._matrices:
             return FUSED_EXPERTS if len(entry.shape) == 3 and "expert" in name else NOT_A_MATRIX
         last = _last(path)
@@ -127,7 +153,7 @@ class _Model:
             return TIED if self._may_tie and self._has_twin(path) else HEAD
         if _EMBEDDING.fullmatch(last) and not _LINEAR.fullmatch(last):
             return EMBEDDING
-        if self._is_conv1d(path) or self._bias_side(path) == 1:
+        if self._bias_side(path) == 1 and not self.is_conv1d(path):
             return TRANSPOSED
         if _HEAD.fullmatch(last) or path.endswith("predictions.dense"):
             return HEAD
@@ -138,13 +164,26 @@ class _Model:
             return READ_DIRECTLY
         return None if _LINEAR.fullmatch(last) else UNKNOWN
 
+    def _is_stack(self, path: str) -> bool:
+        """Whether it has gated experts, as `[E, N, K]` or as `[E, K, N]`."""
+        gate_up, down = (self._entries.get(f"{path}.{name}") for name in WEIGHTS)
+        if not (
+            gate_up and down and len(down.shape) == 3 and all(down.shape) and gate_up.dtype == down.dtype
+        ):
+            return False
+        count, rows, columns = down.shape
+        return down.dtype in FLOAT_DTYPES and gate_up.shape in (
+            (count, 2 * columns, rows),
+            (count, columns, 2 * rows),
+        )
+
     def _has_twin(self, head: str) -> bool:
         """Whether something that may be an embedding has this head's shape."""
         shape = self._matrices[head].shape
         alike = (path for path, entry in self._matrices.items() if entry.shape == shape and path != head)
         return any(not _LINEAR.fullmatch(_last(path)) for path in alike)
 
-    def _is_conv1d(self, path: str) -> bool:
+    def is_conv1d(self, path: str) -> bool:
         return self._has_conv1d and _last(path) in (*_WIDENING, "c_proj", "q_attn")
 
     def _bias_side(self, path: str) -> int | None:
@@ -160,7 +199,7 @@ class _Model:
         """A square weight cannot show which way round it is, so all the others vote."""
         votes: Counter[bool] = Counter()
         for path in self._matrices:
-            if (side := self._bias_side(path)) is not None and not self._is_conv1d(path):
+            if (side := self._bias_side(path)) is not None and not self.is_conv1d(path):
                 votes[side == 0] += 1
             elif _FROM_HIDDEN.fullmatch(_last(path)) and (side := self._side(path, hidden_size)) is not None:
                 votes[side == 1] += 1

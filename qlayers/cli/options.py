@@ -1,6 +1,9 @@
 """Flags that several commands share."""
 
+import json
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from math import ceil
 
 from qlayers import QuantConfig, get_config
 from qlayers._config.schemes import SCHEMES
@@ -29,3 +32,29 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise ArgumentTypeError(f"expected a positive integer, got {text!r}")
     return int(text)
+
+
+def override(text: str) -> tuple[str, QuantConfig]:
+    if not (match := re.fullmatch(r"(.+?)=(\w+)((?:,\w+=[\w.+-]+)*)", text)):
+        raise ArgumentTypeError(f"expected PATTERN=SCHEME, as in mlp=wint4,group_size=64, got {text!r}")
+    pairs = (option.split("=") for option in match[3].split(",")[1:])
+    try:
+        return match[1], get_config({"name": match[2], **{key: _value(value) for key, value in pairs}})
+    except ValueError as error:  # argparse would drop the message.
+        raise ArgumentTypeError(error) from None
+
+
+def _value(text: str) -> object:
+    try:
+        return json.loads(text.lower().replace("none", "null"))
+    except ValueError:
+        return text
+
+
+def byte_count(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(|[KMGT]i?)B?", text, re.IGNORECASE)) or not float(
+        match[1]
+    ):
+        raise ArgumentTypeError(f"expected a size, as in 5GB or 500MiB, got {text!r}")
+    base, power = 1024 if match[2][1:] else 1000, "KMGT".index(match[2][0].upper()) + 1 if match[2] else 0
+    return ceil(float(match[1]) * base**power)

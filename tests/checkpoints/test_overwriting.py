@@ -94,3 +94,16 @@ def test_an_interrupt_never_leaves_a_mix(kit, model, folder, monkeypatch, step):
     state, warned = loaded(kit, folder)
     assert same_bytes(state, old if step < 3 else kit.state(model)) and not warned
     assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_float_model_is_replaced_only_when_asked(kit, rng, model, tmp_path, shards):
+    (folder := tmp_path / "float").mkdir()
+    write(folder, None, {"proj.weight": random(rng, (8, 64)), "norm.weight": random(rng, 8)}, shards)
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    for spelling in folder, folder / "absent" / "..":
+        with pytest.raises(FileExistsError, match=r"holds a float model.*overwrite=True"):
+            kit.ql.save_checkpoint(model, spelling)
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+    kit.ql.save_checkpoint(model, folder, overwrite=True)
+    assert same_bytes(loaded(kit, folder)[0], kit.state(model))

@@ -13,8 +13,9 @@ CT = "compressed_tensors_"
 
 def assert_refused(kit, model, folder, message, error=ValueError):
     before, layers = kit.state(model), list(model.children())
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as caught:
         kit.ql.load_checkpoint(model, folder)
+    assert len(str(caught.value)) < 2000
     assert same_bytes(kit.state(model), before)
     assert list(model.children()) == layers
 
@@ -26,19 +27,31 @@ def assert_refused(kit, model, folder, message, error=ValueError):
         ("gptq_v1", "bits", 3),
         ("gptq_v1", "group_size", 0),
         ("gptq_v1", "checkpoint_format", "marlin"),
-        ("gptq_v1", "dynamic", {"+:proj": {"bits": 8}}),
+        ("gptq_v1", "group_size", 10**30),
+        ("gptq_v1", "dynamic", {"+:proj": {"adapter": {"rank": 8}}}),
+        ("gptq_v1", "act_bits", 8),
+        ("gptq_v1", "data_type", "mx_fp"),
+        ("gptq_v1", "rotation_config", {"hadamard_type": "hadamard"}),
+        ("awq_gemm", "rotation", "hadamard"),
+        ("awq_gemm", "adapter", {"rank": 8}),
+        ("awq_gemm", "backend", "llm-awq"),
         ("awq_gemm", "version", "gemv"),
         ("awq_gemm", "w_bit", 8),
         ("modelopt_nvfp4", "quant_algo", "W4A8_AWQ"),
-        ("modelopt_nvfp4", "kv_cache_quant_algo", "FP8"),
+        ("modelopt_nvfp4", "has_zero_point", True),
         (CT + "w4a16", "transform_config", {"config_groups": {"u": {"type": "hadamard"}}}),
         (CT + "w4a16", "sparsity_config", {"format": "sparse-24-bitmask"}),
-        (CT + "w4a16", "ignore", ["re:pro"]),
+        (CT + "w4a16", "ignore", ["re:a{99999999999999}"]),
+        (CT + "w4a16", "ignore", ["re:" + "(" * 5000 + ")" * 5000]),
+        (CT + "fp8_dynamic", "config_groups.group_0.input_activations.strategy", None),
+        (CT + "fp8_block", "config_groups.group_0.input_activations.scale_dtype", "torch.uint8"),
+        (CT + "mxfp8", "config_groups.group_0.input_activations.scale_dtype", "torch.float32"),
         (CT + "w4a16", "ignore", ["re:("]),
         (CT + "w4a16", "config_groups.group_0.weights.num_bits", 2),
         (CT + "w8a8", "config_groups.group_0.input_activations.dynamic", False),
         (CT + "w8a8", "config_groups.group_0.input_activations.symmetric", False),
     ],
+    ids=lambda value: str(value)[-20:],
 )
 def test_options(kit, tmp_path, name, option, value):
     options, tensors, expected = sample(name)
@@ -87,13 +100,6 @@ def test_tensors(kit, tmp_path, name, tensor, change, problem):
     assert_refused(kit, model, write(tmp_path, options, tensors), f"model.safetensors: {key} {problem}")
 
 
-@pytest.mark.parametrize("name", ["proj.k_scale", "attn.v_scale", "attn.impl.kv_scale"])
-def test_scales_of_a_kv_cache(kit, tmp_path, name):
-    options, tensors, expected = sample("modelopt_nvfp4")
-    write(tmp_path, options, tensors | {name: np.ones(1, np.float32)})
-    assert_refused(kit, model_for(kit, tensors, expected), tmp_path, f"{name} .*KV cache")
-
-
 def test_groups_of_16(kit, rng, tmp_path):
     write(tmp_path, GPTQ | {"group_size": 16}, gptq(rng, "proj", 8, 64, group=16)[0])
     assert_refused(kit, holder(kit, proj=linear(kit, 8, 64)), tmp_path, "proj.qweight has groups of 16")
@@ -131,7 +137,12 @@ def test_an_index_that_points_outside(kit, model, tmp_path):
         ("{}", 9 << 20, "config.json is too large"),
         ("{", 0, "not valid JSON"),
         ("{}", 0, "no quantization_config"),
+        ('{"quantization_config": {"quant_method": ' + "[" * 600 + "]" * 600 + "}}", 0, "nested"),
+        ('{"a": ' * 100_000, 0, "nested"),
+        (json.dumps({"quantization_config": [0] * 1_000_000}), 0, "must be a JSON object"),
+        (json.dumps({"quantization_config": GPTQ | {"w_bit": "x" * 1_000_000}}), 0, "conflicting values"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_bad_config(kit, model, tmp_path, text, padding, message):
     (tmp_path / "config.json").write_text(text + " " * padding)

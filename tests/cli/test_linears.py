@@ -5,8 +5,10 @@ import copy
 import numpy as np
 import pytest
 
+from tests.checkpoints.files import holder, linear
 from tests.cli.models import float_folder
-from tests.kits import same_bytes
+from tests.integrations.tiny_transformers import Auto, assert_same, hollow, saved, tiny
+from tests.kits import random, same_bytes
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -25,8 +27,8 @@ TENSORS = {
     "mlp.experts.gate_up_proj": ((4, 16, 8), "fused_experts"),
     "mlp.experts.10.gate_proj.weight": ((4, 8), None),
     "moe.experts.0.w2.weight": ((8, 4), None),
-    "h.c_fc.weight": ((8, 32), "transposed"),
-    "h.c_proj.weight": (SQUARE, "transposed"),
+    "h.c_fc.weight": ((8, 32), None),
+    "h.c_proj.weight": (SQUARE, None),
     "t5.wi.weight": ((16, 8), None),
     "t5.wo.weight": ((8, 16), "read_directly"),
     "attention.wo.weight": (SQUARE, None),
@@ -108,10 +110,9 @@ def test_real_architectures_load_here_and_in_transformers(qlayers, torch_cpu, tm
     )  # transformers cannot build a T5 with packed weights
     qlayers("quantize", tmp_path / "float", "--scheme", scheme, "-o", out)
     head = next(path for path, module in floats.named_modules() if module is floats.get_output_embeddings())
-    expected = ql.quantize_model(copy.deepcopy(floats), scheme, head)
-    if name != "GPTNeoXForCausalLM":  # transformers gives its head another name in the files
-        ours = ql.load_checkpoint(type(floats)(floats.config), out)
-        assert same_bytes(torch_cpu.state(ours), torch_cpu.state(expected))
+    expected = ql.quantize_model(copy.deepcopy(floats), scheme, rf"re:{head}|.*\.wo")
+    ours = ql.load_checkpoint(type(floats)(floats.config), out)
+    assert same_bytes(torch_cpu.state(ours), torch_cpu.state(expected))
 
     for path, layer in expected.named_modules():
         if isinstance(layer, ql.Linear):
@@ -124,10 +125,47 @@ def test_real_architectures_load_here_and_in_transformers(qlayers, torch_cpu, tm
         torch.testing.assert_close(theirs(**tokens).logits, floats(**tokens).logits, rtol=0, atol=0)
 
 
-def test_gpt2_is_refused_with_the_reason(qlayers, tmp_path):
-    saved_model("GPT2LMHeadModel", tmp_path / "float", vocab_size=48, n_embd=64, n_layer=1, n_head=2)
-    error = qlayers.error("quantize", tmp_path / "float", "--scheme=wint8", "-o", tmp_path / "out")
-    assert "nothing to quantize" in error and "Conv1D" in error
+def test_conv1d_is_turned(qlayers, torch_cpu, rng, tmp_path):
+    kit, weights = torch_cpu, {"c_fc": random(rng, (128, 64)), "c_proj": random(rng, (64, 64))}
+    source = float_folder(tmp_path / "float", {f"{name}.weight": w.T for name, w in weights.items()})
+    qlayers("quantize", source, "--scheme=wint8", "-o", tmp_path / "out")
+    model = holder(kit, **{name: linear(kit, *weight.shape) for name, weight in weights.items()})
+    expected = holder(kit, **{name: kit.layer(weight, "wint8") for name, weight in weights.items()})
+    assert same_bytes(kit.state(kit.ql.load_checkpoint(model, tmp_path / "out")), kit.state(expected))
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])
+def test_stacked_experts(qlayers, torch_cpu, tmp_path, kind):
+    experts = {
+        "num_local_experts": 4,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    }
+    floats, out = tiny(kind, num_key_value_heads=2, **experts), tmp_path / "out"
+    floats.save_pretrained(tmp_path / "float", save_original_format=False)
+    arguments = (
+        "quantize",
+        tmp_path / "float",
+        "--scheme=tensor_wise_fp8",
+        "--skip=layers.1.mlp.experts.down_proj",
+    )
+    report = qlayers.report(*arguments, "-o", out)
+    assert "model.layers.0.mlp.experts.3.up_proj" in report["quantized"]
+    expected = torch_cpu.ql.quantize_model(floats, "tensor_wise_fp8", ["lm_head", "layers.1.mlp"])
+    assert_same(torch_cpu.ql.load_checkpoint(hollow(out), out), expected)
+    assert_same(Auto.from_pretrained(out), expected)
+
+
+def test_transformers_finds_skipped_layers_under_its_own_names(qlayers, tmp_path):
+    auto = transformers.AutoModelForImageTextToText
+    vision = {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14, **SIZES}
+    source = saved(
+        tmp_path / "float", "llava", auto, text_config={"model_type": "llama", **SIZES}, vision_config=vision
+    )
+    flags = "--skip=vision_tower", "--skip=layers.0.mlp", "--override=o_proj=wint4,group_size=32"
+    qlayers("quantize", source, "--scheme=wint8", *flags, "-o", tmp_path / "out")
+    assert not any(auto.from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
 
 
 def test_smollm2_from_the_hub_answers_in_plain_transformers(qlayers, tmp_path):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from qlayers import get_config
 from qlayers._checkpoints.save import streaming
 from tests.checkpoints.files import SAMPLES, read
 from tests.checks import CONFIGS, DTYPES, assert_layer, run_python
@@ -185,3 +186,54 @@ def test_a_terminal_gets_a_progress_bar(qlayers, source, out, monkeypatch):
     assert not qlayers(*arguments).err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "Quantizing" in qlayers(*arguments).err
+
+
+def test_a_users_files_are_replaced_only_when_asked(qlayers, source, out):
+    out.mkdir()
+    (source / "LICENSE").write_text("theirs")
+    (out / "LICENSE").write_text("mine")
+    arguments = "quantize", source, "--scheme=wint8", "-o", out
+    assert "already has LICENSE; give --overwrite" in qlayers.error(*arguments)
+    assert files_of(out) == {"LICENSE": b"mine"}
+    (out / "LICENSE").write_text("theirs")
+    qlayers(*arguments)
+
+
+def test_the_source_under_another_spelling(qlayers, source):
+    before = files_of(source)
+    assert "holds the source" in qlayers.error(
+        "quantize", source, "--scheme=wint8", "-o", source / "absent/.."
+    )
+    assert files_of(source) == before
+
+
+def test_subfolders_are_copied_or_named(qlayers, source):
+    files = "1_Pooling/config.json", "2_Dense/model.safetensors", "templates/tools/a.jinja"
+    for name in (*files, "onnx/config.json", "onnx/model.onnx", "notes.pdf"):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(name)
+    (source / "modules.json").write_text(json.dumps([{"path": "1_Pooling"}, {"path": "2_Dense"}]))
+    arguments = "quantize", source, "--scheme=wint8", "-o", source / "int8", "--overwrite"
+    for _ in range(2):
+        assert qlayers.report(*arguments)["left_out"] == ["notes.pdf", "onnx/"]
+    assert all((source / "int8" / name).read_text() == name for name in files)
+
+
+def test_shards_and_a_scheme_for_each_pattern(qlayers, source, out, tmp_path):
+    overrides = "--override=up_*=wint4,group_size=64,symmetric=false", "--override=re:(?=up).*=mxfp4"
+    arguments = "quantize", source, "--scheme=wint8", *overrides, "--overwrite", "-o"
+    qlayers(*arguments, tmp_path / "whole")
+    for _ in range(2):
+        qlayers(*arguments, out, "--max-shard-size=10kB")
+    shards = sorted(out.glob("*.safetensors"))
+    assert shards[1:] and shards[0].name == f"model-00001-of-{len(shards):05}.safetensors"
+    merged = {name: tensor for shard in shards for name, tensor in read(shard).items()}
+    whole = read(tmp_path / "whole" / "model.safetensors")
+    assert same_bytes({name: merged.pop(name) for name in whole}, whole) and not merged
+    configs = {layer["name"]: layer["config"] for layer in qlayers.report("inspect", out)["layers"]}
+    assert configs["up_proj"] == get_config("wint4", group_size=64, symmetric=False).to_dict()
+    assert configs["down_proj"]["name"] == "wint8"
+    assert "matches no layer" in qlayers.error(*arguments, out, "--override=absent=wint8")
+    assert "takes group_size" in qlayers.error(
+        *arguments, out, "--override=up_proj=wint8,group_size=3", status=2
+    )

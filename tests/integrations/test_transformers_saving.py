@@ -1,12 +1,15 @@
 """`save_pretrained` writes the formats of `save_checkpoint`, and `from_pretrained` reads them."""
 
 import json
+import os
 import shutil
+import warnings
 
 import pytest
 from safetensors import safe_open
 
 from qlayers import cli
+from tests.checkpoints.test_overwriting import before_each_step
 from tests.checks import run_python
 from tests.integrations.tiny_transformers import (
     SIZES,
@@ -163,3 +166,56 @@ def test_the_command_s_output_under_names_that_transformers_changes(torch_cpu, t
     expected = auto.from_pretrained(source, quantization_config=ql.QLayersConfig("nvfp4"))
     assert quantized_paths(ql, expected)
     assert_same(auto.from_pretrained(output), expected)
+
+
+def test_old_shards_with_other_names(ql, tmp_path):
+    model = ql.quantize_model(tiny(), "nvfp4")
+    model.save_pretrained(tmp_path, max_shard_size=SHARDED)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("-of-0", "-of-00"))
+    for shard in list(tmp_path.glob("*.safetensors")):
+        shard.rename(tmp_path / shard.name.replace("-of-0", "-of-00"))
+    model.model.norm.weight.data += 1
+    model.save_pretrained(tmp_path)
+    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert_same(Auto.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("sizes", [(WHOLE, "200KB"), ("200KB", "200KB"), ("200KB", WHOLE)], ids=str)
+def test_a_process_that_dies_at_any_step(ql, tmp_path, monkeypatch, sizes):
+    def version(folder):
+        """Every float of a version is marked with its number."""
+        with warnings.catch_warnings(action="ignore"):  # The config may still be the old one.
+            loaded = ql.load_checkpoint(hollow(folder), folder)
+        return {
+            p.flatten()[0].item()
+            for name, p in loaded.named_parameters()
+            if "norm" in name or "embed" in name
+        }
+
+    def save(number):
+        for name, parameter in model.named_parameters():
+            if "norm" in name or "embed" in name:
+                parameter.data[0] = number
+        model.save_pretrained(folder, max_shard_size=sizes[number])
+
+    model, folder, moments = ql.quantize_model(tiny(), "wint8"), tmp_path / "model", []
+    save(0)
+    names = sorted(os.listdir(folder))
+    with monkeypatch.context() as patch:
+        before_each_step(patch, lambda: moments.append(shutil.copytree(folder, tmp_path / str(len(moments)))))
+        save(1)
+    versions = [version(moment) for moment in moments]
+    assert versions == [{0}] * versions.count({0}) + [{1}] * versions.count({1})
+    assert (versions[0], versions[-1]) == ({0}, {1})
+    assert (sorted(os.listdir(folder)) == names) == (sizes[0] == sizes[1])
+
+
+def test_shards_of_two_saves_are_told_apart(ql, tmp_path):
+    model = ql.quantize_model(tiny(), "wint8")
+    for name in "ab":
+        model.model.norm.weight.data += 1
+        model.save_pretrained(tmp_path / name, max_shard_size=SHARDED)
+    shutil.copy(next((tmp_path / "b").glob("model-00002-*")), tmp_path / "a")
+    with pytest.raises(ValueError, match="come from different saves"):
+        ql.load_checkpoint(hollow(tmp_path / "a"), tmp_path / "a")

@@ -4,11 +4,15 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 CONFIG_BYTES = 8 << 20
 LISTING_BYTES = 64 << 20  # for files with a line per tensor
+_DEEPEST = 64  # levels of JSON; no real config has ten
+_LONGEST = 1500  # characters of a message
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -43,8 +47,32 @@ def read_json(path: Path, limit: int) -> dict[str, Any]:
 def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
     try:
         content = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ValueError(f"{origin} is not valid JSON: it is nested too deeply") from None
+    except ValueError as error:
         raise ValueError(f"{origin} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{origin} must hold a JSON object, not {type(content).__name__}")
+    level: list[Any] = [content]
+    for _ in range(_DEEPEST):
+        inner = (value for item in level for value in (item.values() if isinstance(item, dict) else item))
+        level = [value for value in inner if isinstance(value, dict | list)]
+    if level:
+        raise ValueError(f"{origin} is nested more than {_DEEPEST} levels deep")
     return content
+
+
+def brief(message: str) -> str:
+    """Messages quote names and values from files, which can be of any length."""
+    half = _LONGEST // 2
+    return message if len(message) <= _LONGEST else f"{message[:half]} ... {message[-half:]}"
+
+
+@contextmanager
+def brief_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if len(str(error)) > _LONGEST:
+            raise (type(error) if isinstance(error, OSError) else ValueError)(brief(str(error))) from None
+        raise

@@ -13,12 +13,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from qlayers._checkpoints.files.folder import CONFIG_BYTES, LISTING_BYTES, parse_json, read_config, read_json
-from qlayers._checkpoints.files.tensors import Tensors
+from qlayers._checkpoints.files.folder import CONFIG_BYTES, LISTING_BYTES, parse_json, read_json
+from qlayers._checkpoints.files.tensors import RECORD, Tensors
 
 FORMAT_VERSION = 1
 _RECORDED = "qlayers", "quantization_config"
 _REQUIRED: Any = object()
+_LARGEST = 1 << 31  # of any size
 _WORDS = {"true": True, "false": False}
 # Files of options, each with the method that it implies where no `quant_method` is given.
 _SIDE_FILES = {
@@ -75,18 +76,26 @@ class Settings:
     def size(self, *spellings: str) -> int:
         """A positive count, or -1 for a whole axis."""
         value = _folded(self.get(*spellings))
-        if type(value) is not int or (value < 1 and value != -1):
-            raise self.unsupported(*spellings, advice="it must be a positive integer or -1")
+        if type(value) is not int or not (0 < value < _LARGEST or value == -1):
+            raise self.unsupported(*spellings, advice="it must be a positive 32-bit integer or -1")
         return value
 
     def block(self, key: str) -> tuple[int, int]:
-        match _folded(self.get(key)):
-            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+        value = self.get(key)
+        match _folded(value.split("x") if isinstance(value, str) else value):
+            case [int(rows), int(columns)] if 0 < rows < _LARGEST and 0 < columns < _LARGEST:
                 return rows, columns
-        raise self.unsupported(key, advice="it must be two positive integers")
+        raise self.unsupported(key, advice="it must be two positive 32-bit integers")
 
     def section(self, key: str) -> "Settings":
         return Settings((f"{self.origin}: {key}", self.get(key)))
+
+    def sections(self, key: str) -> dict[str, "Settings"]:
+        """The objects within an object, if there is one."""
+        names = self.get(key, default={}) or {}
+        if not isinstance(names, Mapping):
+            raise self.unsupported(key, advice="it must be a JSON object")
+        return {name: Settings((f"{self.origin}: {key}: {name}", part or {})) for name, part in names.items()}
 
     def forbid(self, *keys: str) -> None:
         for key in keys:
@@ -99,7 +108,9 @@ class Settings:
         return ValueError(f"{self.origin}: {key} {value:.200} is not supported; {advice}")
 
 
-def _declared(folder: Path, config: Settings) -> tuple[Settings, str | None] | None:
+def declared_settings(folder: Path, content: dict[str, Any]) -> tuple[Settings, str | None] | None:
+    """Those of `config.json`, which has this content, and of the files beside it."""
+    config = Settings((str(folder / "config.json"), content))
     sections, implied = [], None
     holders = [config, config.section("text_config")] if config.has("text_config") else [config]
     found = (holder.get("quantization_config", "compression_config", default=None) for holder in holders)
@@ -130,17 +141,16 @@ def with_record(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]
     digest = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:16]
     config = {**config, "qlayers": {"format_version": FORMAT_VERSION, "config_id": digest}}
     # "pt" tells transformers that float linears are [N, K].
-    return config, {"format": "pt", "qlayers": json.dumps(_record(config))}
+    return config, {"format": "pt", RECORD: json.dumps(_record(config))}
 
 
 def read_settings(tensors: Tensors) -> tuple[Settings, str | None] | None:
     """The options, and the method that their file's name implies. A float checkpoint has none."""
-    folder = tensors.listing.parent
-    path, config = folder / "config.json", read_config(folder)
+    path, config = tensors.listing.with_name("config.json"), tensors.config
     if "qlayers" in config:
         _check_version(Settings((str(path), config)))
-    if (text := tensors.metadata().get("qlayers")) is None:
-        return _declared(folder, Settings((str(path), config)))
+    if (text := tensors.metadata.get(RECORD)) is None:
+        return declared_settings(path.parent, config)
     record = parse_json(text, f"{tensors.listing}: its qlayers metadata")
     recorded = Settings((str(tensors.listing), record))
     _check_version(recorded)

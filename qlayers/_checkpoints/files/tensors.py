@@ -1,21 +1,28 @@
 """The tensors of a folder's safetensors files, read and written one at a time."""
 
+import itertools
 import json
+import os
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, nullcontext
 from math import prod
 from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryFile
 from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the names of the small floats.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from qlayers._checkpoints.files.folder import LISTING_BYTES, read_json
+from qlayers._checkpoints.files.folder import LISTING_BYTES, read_config, read_json
 from shared_kernels.formats import WHOLE, TensorSpec, ceil_div, round_up
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DIFFUSERS = f"diffusion_pytorch_{SINGLE_FILE}", f"diffusion_pytorch_{INDEX}"  # Variants lie beside them.
+RECORD, SAVE_ID = "qlayers", "qlayers_save"  # keys of the metadata in our own files
+_MOST_OPEN = 200  # Processes may open few files. Further shards are opened for each read.
 _LEAST_SKIP = 128  # It is cheaper to read fewer bytes of a row than to seek past them.
 _BAND = 1 << 18  # elements that are read at a time where a tensor may be huge
 _DTYPES = {
@@ -43,7 +50,8 @@ class Entry(NamedTuple):
     nbytes: int
     stacked: bool = False  # The file has it in one tensor with others.
     transposed: bool = False  # The file has this matrix the other way round.
-    rows: slice = slice(0, None, 1)  # The file has others between these rows.
+    rows: range | None = None  # It is these rows of a matrix that has `height` in all.
+    height: int = 0
 
     def layer(self, index: int) -> "Entry":
         """One of the tensors that are stacked along the first axis."""
@@ -53,9 +61,9 @@ class Entry(NamedTuple):
     def transpose(self) -> "Entry":
         return self._replace(shape=self.shape[::-1], transposed=len(self.shape) == 2)
 
-    def every_other_row(self, first: int) -> "Entry":
-        shape = self.shape[0] // 2, *self.shape[1:]
-        return self._replace(shape=shape, nbytes=self.nbytes // 2, rows=slice(first, None, 2))
+    def take_rows(self, rows: range) -> "Entry":
+        size = self.nbytes // self.shape[0] * len(rows)
+        return self._replace(shape=(len(rows), *self.shape[1:]), nbytes=size, rows=rows, height=self.shape[0])
 
 
 class Axis(NamedTuple):
@@ -80,6 +88,12 @@ class Axis(NamedTuple):
         assert self.start * each % count == 0, "the stretch starts inside an entry"
         return Axis._make(ceil_div(place * each, count) for place in self)
 
+    def bands(self, width: int) -> Iterator[tuple[slice, "Axis"]]:
+        """The stretch in pieces, for rows of this width, each with its place in the stretch."""
+        for top in range(0, self.length if width else 0, step := max(_BAND // (width or 1), 1)):
+            band = Axis(self.size, self.start + top, min(self.start + top + step, self.stop))
+            yield slice(top, top + band.length), band
+
     def widened(self, multiple: int) -> "Axis":
         return Axis(
             self.size, self.start - self.start % multiple, min(round_up(self.stop, multiple), self.size)
@@ -89,24 +103,57 @@ class Axis(NamedTuple):
 _ONE = Axis.whole(1)
 
 
+class _OpenFile:
+    """A file as it was when it was opened, even if another takes its name while a model loads."""
+
+    def __init__(self, path: Path, stream: Any, keep_open: bool = True) -> None:
+        self._path, self._stream, self._stamp = path, stream, self._stamp_of(stream)
+        close = weakref.finalize(self, stream.close)
+        if not keep_open:
+            close()
+
+    def read(self, runs: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Fills each array of bytes from its offset."""
+        with (
+            self._path.open("rb", buffering=0) if self._stream.closed else nullcontext(self._stream) as stream
+        ):
+            whole = True
+            for offset, run in runs:
+                stream.seek(offset)
+                while run.size and (count := stream.readinto(run.data)):
+                    run = run[count:]
+                whole &= not run.size
+            if not whole or self._stamp_of(stream) != self._stamp:
+                raise ValueError(f"{self._path} was changed or cut short while it was read")
+
+    @staticmethod
+    def _stamp_of(stream: Any) -> tuple[int, int, int]:
+        status = os.fstat(stream.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Tensors:
-    """Making one checks that every file is there and whole."""
+    """Making one checks that every file is there and whole, and that all come from one save."""
 
     def __init__(self, folder: Path) -> None:
-        self.listing = _find_listing(folder)
-        sharded = self.listing.suffix == ".json"
-        self.entries = _read_shards(self.listing) if sharded else _read_header(self.listing)
+        self.config, self.listing = read_config(folder), _find_listing(folder)
+        self.metadata: dict[str, str] = {}  # of the first file
         self.used: set[str] = set()  # those that have passed `check`, so that none is dropped unnoticed
+        self._files: dict[Path, _OpenFile] = {}
+        self.entries = self._open_shards() if self.listing.suffix == ".json" else self._open(self.listing)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def metadata(self) -> dict[str, str]:
-        """That of a checkpoint in one file."""
-        if self.listing.suffix == ".json":
-            return {}
-        with safe_open(self.listing, "numpy") as file:
-            return file.metadata() or {}
+    def spill(self, arrays: Iterable[tuple[str, np.ndarray]]) -> dict[str, Entry]:
+        """Entries for tensors that were made from stored ones. A temporary file keeps them out of memory."""
+        stream, file, entries = TemporaryFile(), self.listing / "converted", {}  # noqa: SIM115
+        for name, array in arrays:
+            entries[name] = Entry(file, name, array.shape, array.dtype.name, stream.tell(), array.nbytes)
+            stream.write(octets(array))
+        stream.flush()
+        self._files[file] = _OpenFile(file, stream)
+        return entries
 
     def error(self, name: str, problem: str) -> ValueError:
         file, name = self.entries[name][:2] if name in self else (self.listing, name)
@@ -133,9 +180,12 @@ class Tensors:
         """A window of the tensor, seen as a matrix with these sides. The rest of the file is not read."""
         entry = self.entries[name]
         assert rows.size * columns.size == prod(entry.shape)
-        rows = Axis._make(place * entry.rows.step for place in rows)
+        step = 1
+        if entry.rows:
+            wanted, step = entry.rows[rows.start : rows.stop], entry.rows.step
+            rows = Axis(entry.height, wanted.start, wanted[-1] + 1)
         window = self._read(name, columns, rows).T if entry.transposed else self._read(name, rows, columns)
-        return window[entry.rows]
+        return window[::step]
 
     def _read(self, name: str, rows: Axis, columns: Axis) -> np.ndarray:
         # safetensors checks the files, but cannot hand FP8 to NumPy.
@@ -145,13 +195,50 @@ class Tensors:
         start += rows.start * pitch
         whole_rows = (columns.size - columns.length) * size < _LEAST_SKIP
         part = np.empty((rows.length, pitch if whole_rows else columns.length * size), np.uint8)
-        with file.open("rb") if whole_rows else file.open("rb", buffering=0) as stream:
-            for index, run in enumerate([part.reshape(-1)] if whole_rows else part):
-                stream.seek(start + index * pitch + (0 if whole_rows else columns.start * size))
-                if stream.readinto(run.data) != len(run):
-                    raise self.error(name, "was cut short while it was read")
+        offsets = itertools.count(start + (0 if whole_rows else columns.start * size), pitch)
+        self._files[file].read(zip(offsets, [part.reshape(-1)] if whole_rows else part, strict=False))
         values = part.view(dtype)
         return np.ascontiguousarray(values[:, columns.start : columns.stop]) if whole_rows else values
+
+    def _open_shards(self) -> dict[str, Entry]:
+        index = self.listing
+        weight_map = read_json(index, LISTING_BYTES).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise ValueError(f'{index} has no "weight_map"')
+        shards = defaultdict(list)
+        for name, shard in weight_map.items():
+            shards[str(shard)].append(name)
+
+        entries: dict[str, Entry] = {}
+        for shard, names in shards.items():
+            # Paths are judged by their text, as the Hub's cache is all links. Windows knows both slashes.
+            if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
+                raise ValueError(f"{index} puts {names[0]} in {shard}, which is outside its folder")
+            if not (file := index.parent / shard).is_file():
+                raise FileNotFoundError(f"{file} is missing; {index.name} says that it holds {names[0]}")
+            held = self._open(file)
+            if absent := [name for name in names if name not in held]:
+                raise ValueError(f"{file}: {absent[0]} is missing, though {index.name} puts it there")
+            entries.update(
+                {name: entry for name, entry in held.items() if weight_map.get(name, shard) == shard}
+            )
+        return entries
+
+    def _open(self, file: Path) -> dict[str, Entry]:
+        with ExitStack() as unless_whole:
+            stream = unless_whole.enter_context(file.open("rb", buffering=0))
+            try:
+                with safe_open(file, "numpy"):
+                    entries, metadata = _read_header(file, stream)
+            except SafetensorError as error:
+                cause = _first_cut(file, stream) or error
+                raise ValueError(f"{file} is not a whole safetensors file: {cause}") from None
+            if self._files and any(metadata.get(key) != self.metadata.get(key) for key in (RECORD, SAVE_ID)):
+                raise ValueError(f"{file} and {next(iter(self._files)).name} come from different saves")
+            unless_whole.pop_all()
+        self.metadata = self.metadata or metadata
+        self._files[file] = _OpenFile(file, stream, keep_open=len(self._files) < _MOST_OPEN)
+        return entries
 
 
 class Region(NamedTuple):
@@ -167,11 +254,8 @@ class Region(NamedTuple):
 
     def bands(self) -> Iterator[tuple[slice, np.ndarray]]:
         """A few rows at a time, with their place in the window, since an embedding can dwarf any linear."""
-        tensors, name, rows, columns = self
-        if columns.length:
-            for top in range(0, rows.length, step := max(_BAND // columns.length, 1)):
-                band = Axis(rows.size, rows.start + top, min(rows.start + top + step, rows.stop))
-                yield slice(top, top + band.length), tensors.read_part(name, band, columns)
+        for place, band in self.rows.bands(self.columns.length):
+            yield place, self.tensors.read_part(self.name, band, self.columns)
 
 
 def write_header(
@@ -196,6 +280,10 @@ def spec_of(name: str, tensor: Entry | np.ndarray) -> TensorSpec:
     return TensorSpec(tensor.shape, str(tensor.dtype))
 
 
+def octets(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def nbytes(specs: Iterable[TensorSpec]) -> int:
     return sum(prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs)
 
@@ -212,54 +300,25 @@ def _find_listing(folder: Path) -> Path:
     raise FileNotFoundError(f"{folder} has no safetensors file; pickles (.bin, .pdparams) are never loaded")
 
 
-def _read_shards(index: Path) -> dict[str, Entry]:
-    weight_map = read_json(index, LISTING_BYTES).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ValueError(f'{index} has no "weight_map"')
-    shards = defaultdict(list)
-    for name, shard in weight_map.items():
-        shards[str(shard)].append(name)
-
-    entries: dict[str, Entry] = {}
-    for shard, names in shards.items():
-        # Paths are judged by their text, as the Hub's cache is all links. Windows knows both slashes.
-        if PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
-            raise ValueError(f"{index} puts {names[0]} in {shard}, which is outside its folder")
-        if not (file := index.parent / shard).is_file():
-            raise FileNotFoundError(f"{file} is missing; {index.name} says that it holds {names[0]}")
-        held = _read_header(file)
-        if absent := [name for name in names if name not in held]:
-            raise ValueError(f"{file}: {absent[0]} is missing, though {index.name} puts it there")
-        entries.update({name: entry for name, entry in held.items() if weight_map.get(name, shard) == shard})
-    return entries
-
-
-def _read_header(file: Path) -> dict[str, Entry]:
-    try:
-        with safe_open(file, "numpy"):
-            return _entries(file)
-    except SafetensorError as error:
-        raise ValueError(f"{file} is not a whole safetensors file: {_first_cut(file) or error}") from None
-
-
-def _entries(file: Path) -> dict[str, Entry]:
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(min(length, LISTING_BYTES)))
-    entries = {}
+def _read_header(file: Path, stream: Any) -> tuple[dict[str, Entry], dict[str, str]]:
+    stream.seek(0)
+    length = int.from_bytes(stream.read(8), "little")
+    header = json.loads(stream.read(min(length, LISTING_BYTES)))
+    entries, metadata = {}, header.pop("__metadata__", None) or {}
     for name, fields in header.items():
-        if name != "__metadata__":
-            (start, end), dtype = fields["data_offsets"], _DTYPES.get(fields["dtype"], fields["dtype"])
-            entries[name] = Entry(file, name, tuple(fields["shape"]), dtype, 8 + length + start, end - start)
-    return entries
+        (start, end), dtype = fields["data_offsets"], _DTYPES.get(fields["dtype"], fields["dtype"])
+        entries[name] = Entry(file, name, tuple(fields["shape"]), dtype, 8 + length + start, end - start)
+    return entries, metadata
 
 
-def _first_cut(file: Path) -> str | None:
+def _first_cut(file: Path, stream: Any) -> str | None:
     """Names the tensor that a truncated file ends in, if its header is still there to tell."""
     size = file.stat().st_size
     try:
         _, name = min(
-            (entry.start, name) for name, entry in _entries(file).items() if entry.start + entry.nbytes > size
+            (entry.start, name)
+            for name, entry in _read_header(file, stream)[0].items()
+            if entry.start + entry.nbytes > size
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from qlayers._checkpoints.files.settings import Settings
 from qlayers._checkpoints.formats.ascend import AscendReader
+from qlayers._checkpoints.formats.auto_round import auto_round_reader
 from qlayers._checkpoints.formats.awq import AwqReader
 from qlayers._checkpoints.formats.compressed_tensors import CompressedTensorsReader
 from qlayers._checkpoints.formats.fp8 import Fp8Reader
@@ -27,6 +28,9 @@ class Reader(Protocol):
 # By the config's `quant_method`. Paddle's configs have none, and `describes_paddle` knows them.
 READERS: dict[str, Callable[[Settings], Reader]] = {
     "ascend": AscendReader,
+    "auto-round": auto_round_reader,
+    "auto_round": auto_round_reader,
+    "intel/auto-round": auto_round_reader,
     "awq": AwqReader,
     "compressed-tensors": CompressedTensorsReader,
     "compressed_tensors": CompressedTensorsReader,
@@ -34,6 +38,8 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,
     "modelopt": ModelOptReader,
     "modelopt_fp4": ModelOptReader,
+    "modelopt_mixed": ModelOptReader,
+    "modelopt_mxfp8": ModelOptReader,
     "mxfp4": GptOssReader,
     "qlayers": NativeReader,
 }

@@ -4,6 +4,7 @@ import numpy as np
 
 from qlayers._checkpoints.files.settings import Settings
 from qlayers._checkpoints.files.tensors import Axis
+from qlayers._checkpoints.formats.gptq import GroupOptions
 from qlayers._checkpoints.stored import PlainWeight, StoredLinear, integer_weight
 from qlayers._packing.fields import pack, signed, unpack
 
@@ -14,17 +15,19 @@ class AwqReader:
     def __init__(self, settings: Settings) -> None:
         settings.choice("bits", "w_bit", among=(4,))
         settings.choice("version", "format", "checkpoint_format", among=("gemm",), default="gemm")
-        settings.choice("zero_point", among=(True,), default=True)
-        self.block = 1, settings.size("group_size", "q_group_size")
+        if str(settings.get("backend", default="")).lower() in ("llm-awq", "llm_awq"):
+            raise settings.unsupported("backend", advice="it has a layout of its own")
+        self.groups, self.has_zeros = GroupOptions(settings), settings.flag("zero_point", True)
 
     def read(self, layer: StoredLinear) -> PlainWeight:
-        layer.widen(self.block)
-        groups = layer.grid(self.block)[1]
+        layer.widen(block := (1, self.groups.group_size(layer)))
+        groups = layer.grid(block)[1]
         codes = pack(_fields(layer, "qweight", layer.columns), 4)
-        zeros = signed(_fields(layer, "qzeros", groups), 4)
-        return integer_weight(
-            layer, 4, self.block, codes, layer.scales("scales", (groups, layer.rows)).T, zeros
-        )
+        # Most writers of symmetric weights say that there are no zero points, and store them anyway.
+        zeros = signed(_fields(layer, "qzeros", groups), 4) if self.has_zeros or "qzeros" in layer else None
+        if not self.has_zeros and zeros is not None and not zeros.any():
+            zeros = None
+        return integer_weight(layer, 4, block, codes, layer.scales("scales", (groups, layer.rows)).T, zeros)
 
 
 def _fields(layer: StoredLinear, name: str, rows: Axis) -> np.ndarray:

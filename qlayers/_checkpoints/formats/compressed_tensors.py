@@ -1,7 +1,9 @@
 """compressed-tensors: groups of layers, each with a scheme for its weights and its inputs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ _FORMATS = (
     *(f"{kind}-pack-quantized" for kind in ("nvfp4", "mxfp4", "mxfp6")),
 )
 _PER_TENSOR, _PER_ROW, _MX, _NVFP4 = (WHOLE, WHOLE), (1, WHOLE), (1, 32), (1, 16)
+_WRAPPERS = "model", "language_model", "vision_model"
 # By type, bits, block and whether the scale is dynamic.
 _ACTIVATIONS: dict[tuple[str, int, Block, bool | str], str] = {
     ("float", 8, _PER_TENSOR, False): "fp8_per_tensor",
@@ -46,17 +49,27 @@ _ACTIVATIONS: dict[tuple[str, int, Block, bool | str], str] = {
 
 class CompressedTensorsReader:
     def __init__(self, settings: Settings) -> None:
-        settings.forbid("transform_config", "sparsity_config", "moe_sparsity_config", "kv_cache_scheme")
+        settings.forbid("transform_config")
+        for key in filter(settings.has, ("sparsity_config", "moe_sparsity_config")):
+            settings.section(key).choice("format", among=("dense",))  # That is only a note on zeros.
         settings.choice("format", among=_FORMATS, default=_FORMATS[0])
-        groups = settings.section("config_groups")
-        self.schemes = [_Scheme(groups.section(name)) for name in settings.get("config_groups")]
-        self.ignored = _Targets(settings, "ignore")
+        self.schemes = [_Scheme(group) for group in settings.sections("config_groups").values()]
+        _Targets(settings, "ignore")  # The tensors show which layers are float, so this is only checked.
 
     def read(self, layer: StoredLinear) -> PlainWeight:
-        scheme = max(self.schemes, key=lambda scheme: scheme.targets.closeness(layer.path), default=None)
-        if not scheme or not scheme.targets.closeness(layer.path) or self.ignored.closeness(layer.path):
-            raise layer.refusal("is quantized, but `targets` and `ignore` say it is not")
-        return scheme.read(layer)
+        """By the group that names the layer most closely. If none does, by the only one that fits."""
+        closeness = [scheme.targets.closeness(layer) for scheme in self.schemes]
+        if not closeness:
+            raise layer.refusal("is quantized, but config_groups is empty")
+        if max(closeness) or not closeness[1:]:
+            return self.schemes[closeness.index(max(closeness))].read(layer)
+        fitting = {}
+        for scheme in self.schemes:
+            with suppress(ValueError):
+                fitting[scheme.read(copy(layer)).config] = scheme
+        if len(fitting) != 1:
+            raise layer.refusal(f"is in no group's `targets`, and its tensors fit {len(fitting)} schemes")
+        return fitting.popitem()[1].read(layer)
 
 
 class _Targets:
@@ -64,16 +77,16 @@ class _Targets:
         self.names = set(targets := settings.strings(key, []))
         try:
             self.patterns = [re.compile(target[3:]) for target in targets if target.startswith("re:")]
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise settings.unsupported(key, advice=f"a pattern is invalid: {error}") from None
 
-    def closeness(self, path: str) -> int:
+    def closeness(self, layer: StoredLinear) -> int:
         """A layer's name outranks a pattern, and that its class. 0 is no match."""
-        if path in self.names:
+        if self.names.intersection(paths := layer.names()):
             return 3
-        if any(pattern.match(path) for pattern in self.patterns):
+        if any(pattern.match(path) for pattern in self.patterns for path in paths):
             return 2
-        return int("Linear" in self.names)
+        return int(layer.class_name in self.names)
 
 
 class _Scheme:
@@ -99,6 +112,10 @@ class _Scheme:
         kind = inputs.choice("type", among=("int", "float"), default="int")
         bits = inputs.choice("num_bits", among=(4, 6, 8))
         dynamic = inputs.choice("dynamic", among=(True, False, "local"), default=False)
+        if dynamic and not (inputs.has("strategy") or inputs.has("group_size")):
+            raise ValueError(
+                f"{inputs.origin}: strategy is missing, and no tensor shows that of dynamic scales"
+            )
         self.activations = _ACTIVATIONS.get((kind, bits, _block(inputs), dynamic))
         self.static = dynamic is not True
         if self.activations is None:
@@ -106,6 +123,11 @@ class _Scheme:
             raise group.unsupported("input_activations", advice=advice)
         if _block(inputs) == _MX and (self.integer, self.bits, self.block) != (False, bits, _MX):
             raise group.unsupported("input_activations", advice="MX inputs need weights of the same type")
+        # The dtype decides how a dynamic scale is rounded.
+        dtypes = {_MX: ("uint8", E8M0), _NVFP4: (E4M3.name,)}.get(_block(inputs), FLOAT_DTYPES)
+        inputs.choice(
+            "scale_dtype", among=(None, *dtypes, *(f"torch.{name}" for name in dtypes)), default=None
+        )
 
     def read(self, layer: StoredLinear) -> PlainWeight:
         layer.widen(self.block)
@@ -181,6 +203,26 @@ def _check_no_offset(layer: StoredLinear, name: str, shape: Shape) -> None:
     """Older writers saved zero points for symmetric schemes too."""
     if name in layer and layer.take(name, shape, "int8", E4M3.name, *FLOAT_DTYPES).astype(np.float32).any():
         raise layer.error(name, "is not zero, though the scheme is symmetric")
+
+
+def all_under(path: str) -> str:
+    """For `ignore`: a module of float experts, and the linears that other readers take it to hold."""
+    return rf"re:{re.escape(path)}(\..*)?$"
+
+
+def under_any_wrapper(options: dict[str, Any]) -> None:
+    """Adds a pattern for each named layer, as each reader nests a multimodal model's parts its own way."""
+    wrappers = rf"(({'|'.join(_WRAPPERS)})\.)*"
+    for names in (options["ignore"], *(group["targets"] for group in options["config_groups"].values())):
+        for path in [name for name in names if "." in name and not name.startswith("re:")]:
+            steps = r"\.".join(re.escape(step) for step in path.split(".") if step not in _WRAPPERS)
+            names.append("re:" + wrappers + steps.replace(r"\.", r"\." + wrappers, 1) + "$")
+
+
+def misleads_transformers(configs: Iterable[QuantConfig]) -> bool:
+    """Whether it misreads the experts of a model with these configs. It takes one plain integer scheme."""
+    config, *others = set(configs)
+    return bool(others) or not (config._scheme.is_affine and config.symmetric and not config.activations)
 
 
 def expresses(layer: Layer) -> bool:

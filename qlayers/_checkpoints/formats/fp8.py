@@ -1,40 +1,83 @@
-"""The `fp8` method: blocks as DeepSeek and Qwen3 have them, or one scale for a tensor."""
+"""The `fp8` method of DeepSeek, Qwen3, Mistral and GPTQModel: a scale for a block, a row or a tensor."""
+
+from math import prod
 
 import numpy as np
 
 from qlayers._checkpoints.files.settings import Settings
-from qlayers._checkpoints.stored import PlainWeight, StoredLinear, fp8_weight
+from qlayers._checkpoints.stored import Block, PlainWeight, StoredLinear, fp8_weight
 from qlayers._config.config import get_config
 from shared_kernels.formats import E8M0, FLOAT_DTYPES, WHOLE
+
+_E4M3 = "e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"
+_INPUTS = {(WHOLE, WHOLE): "fp8_per_tensor", (1, WHOLE): "fp8_per_token"}  # by the weight's block
 
 
 class Fp8Reader:
     def __init__(self, settings: Settings) -> None:
-        settings.choice("fmt", among=("e4m3",), default="e4m3")
-        settings.forbid("kv_cache_scheme")
-        blocked = settings.has("weight_block_size")
-        self.block = settings.block("weight_block_size") if blocked else None
-        schemes = ("dynamic",) if blocked else ("dynamic", "static")
-        self.static = settings.choice("activation_scheme", among=schemes, default="dynamic") == "static"
-        scale_formats = ("float", "ue8m0") if blocked else ("float",)
-        self.powers_of_two = settings.choice("scale_fmt", among=scale_formats, default="float") == "ue8m0"
+        overrides = list(settings.sections("dynamic").values())
+        for section in (settings, *overrides):
+            section.forbid("adapter", "rotation")
+            for key in ("fmt", "format", "checkpoint_format"):
+                section.choice(key, among=(*_E4M3, "fp8"), default="e4m3")
+        for section in overrides:
+            section.choice("weight_scale_semantics", among=("inverse",), default="inverse")
+        self.blocks = [
+            s.block("weight_block_size") for s in (settings, *overrides) if s.has("weight_block_size")
+        ]
+        self.inputs = settings.choice("activation_scheme", among=("dynamic", "static", None), default=None)
+        self.powers_of_two = (
+            settings.choice("scale_fmt", among=("float", "ue8m0"), default="float") == "ue8m0"
+        )
+        # GPTQModel's scales divide. Everyone else's multiply, even under the name `weight_scale_inv`.
+        semantics = settings.choice("weight_scale_semantics", among=("inverse", None), default=None)
+        self.divides = bool(semantics) or settings.has("weight_scale_method")
 
     def read(self, layer: StoredLinear) -> PlainWeight:
-        layer.widen(self.block or (1, 1))
-        if self.block is None:
-            plain = fp8_weight(layer, (WHOLE, WHOLE), "fp8_per_tensor")
-            return plain.with_input_scale(layer.scalar("input_scale")) if self.static else plain
-        # These multiply, despite their name.
-        scales = layer.scales("weight_scale_inv", layer.grid(self.block), (*FLOAT_DTYPES, E8M0))
-        plain = fp8_weight(layer, self.block, "fp8_per_group", scales)
-        return _with_e8m0_scales(layer, plain) if self.powers_of_two else plain
+        name = (
+            "weight_scale"
+            if "weight_scale" in layer or not (self.blocks or "weight_scale_inv" in layer)
+            else "weight_scale_inv"
+        )
+        layer.widen(block := self._block(layer, name))
+        scales = layer.scales(name, layer.grid(block), (*FLOAT_DTYPES, E8M0))
+        if self.divides:
+            scales = _reciprocal(layer, name, scales)
+        input_scale = "activation_scale" if "activation_scale" in layer else "input_scale"
+        if self.inputs == "static" or (self.inputs is None and input_scale in layer):
+            return fp8_weight(layer, block, "fp8_per_tensor", scales).with_input_scale(
+                layer.scalar(input_scale)
+            )
+        plain = fp8_weight(layer, block, _INPUTS.get(block, "fp8_per_group"), scales)
+        if self.powers_of_two and block in _INPUTS:
+            raise layer.error(name, 'has no blocks, which a scale_fmt of "ue8m0" needs')
+        return _with_e8m0_scales(layer, name, plain) if self.powers_of_two else plain
+
+    def _block(self, layer: StoredLinear, name: str) -> Block:
+        """The first that fits the scales' shape: of those that the config names, and then the usual ones."""
+        blocks, shape = [*self.blocks, *_INPUTS, (128, 128)], layer.shape(name) or ()
+        sides = {block: [side.size for side in layer.grid(block)] for block in blocks}
+        fits = (
+            b
+            for b in blocks
+            if list(shape) == sides[b] or (len(shape) < 2 and prod(shape) == prod(sides[b]) == max(sides[b]))
+        )
+        return next(fits, blocks[0])
 
 
-def _with_e8m0_scales(layer: StoredLinear, plain: PlainWeight) -> PlainWeight:
+def _reciprocal(layer: StoredLinear, name: str, scales: np.ndarray) -> np.ndarray:
+    """Of scales that divide, as ours multiply."""
+    scales = scales.astype(np.float32)
+    if not ((scales >= 2.0**-126) & (scales <= 2.0**126)).all():
+        raise layer.error(name, "divides, so it must hold positive, normal numbers")
+    return 1 / scales
+
+
+def _with_e8m0_scales(layer: StoredLinear, name: str, plain: PlainWeight) -> PlainWeight:
     """Activations then get powers of two for scales as well, as the model expects."""
     scales = plain.tensors.scales
     assert scales is not None
     if (scales.astype(E8M0).astype(np.float32) != scales).any():
-        raise layer.error("weight_scale_inv", 'must hold powers of two, as scale_fmt is "ue8m0"')
+        raise layer.error(name, 'must hold powers of two, as scale_fmt is "ue8m0"')
     tensors = plain.tensors._replace(scales=scales.astype(E8M0).view(np.uint8))
     return PlainWeight(get_config(plain.config, scale_rounding="up"), tensors)

@@ -66,10 +66,13 @@ class NativeReader:
             section = Settings((f"{settings.origin}: schemes[{index}]", entry))
             self.schemes |= dict.fromkeys(section.strings("layers"), _read_scheme(section))
 
-    def read(self, layer: StoredLinear) -> PlainWeight:
-        if layer.path not in self.schemes:
+    def scheme_of(self, layer: StoredLinear) -> LayerScheme:
+        if (path := next((name for name in layer.names() if name in self.schemes), None)) is None:
             raise layer.refusal("is quantized, but no scheme lists its layer")
-        config, static, act_order = self.schemes[layer.path]
+        return self.schemes[path]
+
+    def read(self, layer: StoredLinear) -> PlainWeight:
+        config, static, act_order = self.scheme_of(layer)
         layer.check_shape()
         if act_order:
             layer.read_group_order(G_IDX, config.group_size)

@@ -23,7 +23,7 @@ def describes_paddle(settings: Settings) -> bool:
 
 class PaddleReader:
     def __init__(self, settings: Settings, arch: int | None) -> None:
-        settings.forbid("kv_cache_quant_type", "apply_hadamard", "shift", "smooth", "modules_to_quant")
+        settings.forbid("weight_double_quant", "apply_hadamard", "shift", "smooth", "modules_to_quant")
         settings.choice("quant_type", among=(None, *_BITS), default=None)
         self.bits = {_BITS[algorithm] for algorithm in _algorithms(settings)}
         self.block = 1, settings.choice("group_size", among=(WHOLE, 64, 128), default=WHOLE)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.checkpoint import Checkpoint, Decoded
 from qlayers._checkpoints.files.tensors import Region, Tensors
 from qlayers._config.config import QuantConfig
 from qlayers._framework.host import to_tensor
@@ -60,7 +60,7 @@ def check_finite(tensors: Tensors, name: str, values: np.ndarray, stage: Pending
             raise tensors.error(name, f"holds NaN, inf or a value beyond {dtype}")
 
 
-def write_bands(framework: Framework, region: Region, target: Tensor, transposed: bool) -> None:
+def write_bands(framework: Framework, region: Region | Decoded, target: Tensor, transposed: bool) -> None:
     dtype, device = framework.dtype(target), framework.device(target)
     for rows, band in region.bands():
         band = band.T if transposed else band.reshape(-1, *target.shape[1:])

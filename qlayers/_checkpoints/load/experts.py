@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from qlayers._checkpoints.experts import DOWN, GATE_UP, MIXTRAL_BLOCK, unstack
+from qlayers._checkpoints.files.tensors import Tensors
 from qlayers._checkpoints.fused import StoredParts, StoredPiece
 from qlayers._checkpoints.load.context import HOST, LoadContext, Step, check_finite
+from qlayers._checkpoints.stored import FLOATS
 from qlayers._config.config import weight_format
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Device, Framework, Module, Tensor
@@ -30,11 +32,22 @@ def plan_experts(context: LoadContext, modules: list[tuple[Place, Module]]) -> l
         if isinstance(module, MoEMixin):
             context.replaced.update(f"{place.path}.{name}" for place in places for name in module._registered)
             steps.append(MoELoad(context, path, module, context.device_of(module._registered["w13_weight"])))
-        elif not any(f"{places[0].path}.{name}" in tensors for name in module.state_dict()) or (
-            f"{path}.{WEIGHTS[0]}_blocks" in tensors
-        ):
+        elif not _stored_as_held(tensors, places[0].path, module):
             steps.append(ForeignExpertsLoad(context, path, module, places))
     return steps
+
+
+def _stored_as_held(tensors: Tensors, path: str, module: Module) -> bool:
+    """Whether the files have a float module's tensors under its own names, not quantized or turned."""
+    state = module.state_dict()
+    stored = {name: entry for name in state if (entry := tensors.entries.get(f"{path}.{name}"))}
+    for name in stored.keys() & WEIGHTS:
+        count, rows, columns = state[name].shape
+        if stored[name].dtype not in FLOATS or (
+            rows != columns and stored[name].shape == (count, columns, rows)
+        ):
+            return False
+    return bool(stored) and f"{path}.{WEIGHTS[0]}_blocks" not in tensors
 
 
 def _stored_path(context: LoadContext, places: list[Place]) -> str:

@@ -1,31 +1,34 @@
 """Loads a checkpoint into a model, one tensor and one layer at a time."""
 
 import os
+import re
 import warnings
 from collections import defaultdict, deque
-from math import prod
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from qlayers._checkpoints.checkpoint import Checkpoint
+from qlayers._checkpoints.files.folder import brief, brief_errors
 from qlayers._checkpoints.fused import FusedNames, PackedModules
-from qlayers._checkpoints.load.context import LoadContext, Step, write_bands
+from qlayers._checkpoints.load.context import LoadContext, Step
+from qlayers._checkpoints.load.copies import Copies
 from qlayers._checkpoints.load.experts import plan_experts
 from qlayers._checkpoints.load.foreign import experts_unstacked
+from qlayers._checkpoints.load.guard import refusing_to_run, unguarded
 from qlayers._checkpoints.load.linears import plan_linears
 from qlayers._checkpoints.load.parallel import ParallelLoad
-from qlayers._checkpoints.stored import FLOATS
 from qlayers._checkpoints.walk import check_model, is_linear, is_quantized, routing_tables, tensors_of, walk
 from qlayers._framework.protocol import Device, Framework, Lazy, Module, Tensor, some_of
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.loading import LoadingMixin
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.lazy import Placeholders
-from qlayers._models.quantize import Choices, count_users
+from qlayers._models.quantize import Choices, count_users, modules_of
 from qlayers._models.quantize import plan as plan_quantizing
 
-_KV_SCALES = "k_scale", "v_scale", "kv_scale"
+# What only an attention with a quantized KV cache needs, as each writer names it.
+_KV_CACHE = re.compile(
+    r"\.(([qkv]|kv|prob|kv_cache)_(scale|zero_point|offset)|[kv]_proj\.([kv]_bias|output_scale))$"
+)
 
 
 def load_checkpoint(
@@ -46,27 +49,21 @@ def load_checkpoint(
     home = _real_device(framework, device)
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source, paddle_arch, revision)
     context = LoadContext(layer_type, lazy, checkpoint, home, experts_type)
-    if choices and choices.quantizes:
-        work = plan_quantizing(models, model, count_users(models, model), choices.config, choices.rules)
-        context.chosen, context.method = {places[0].path: config for places, config in work}, choices.method
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
-    with experts_unstacked(context, model):
-        plan = Plan(context, model, packed)
-
-    made: Any = plan.placeholders.materialize(home)
-    context.users.update(models.address(made.get(id(tensor), tensor)) for tensor in plan.tensors)
-    # Biases come first: a new layer takes its bias from the one that it replaces.
-    for copy in plan.copies:
-        target = made.get(id(copy.target), copy.target).detach()
-        region = checkpoint.tensors.whole(copy.name)
-        write_bands(framework, region, target if target.ndim else target[None], copy.transposed)
-    while plan.steps:
-        plan.steps.popleft().apply()
-    models.finish(model)
-
-    if device is not None:
-        modules = [model, *(module for _, module in walk(models, model))]
-        if any(framework.device(t) != home for module in modules for t in models.own_tensors(module)):
+    with brief_errors(), unguarded(models, model):
+        if file_names := models.file_names(model):
+            file_names.adopt(checkpoint, _float_state(layer_type, model))
+        if choices and choices.quantizes:
+            work = plan_quantizing(models, model, count_users(models, model), choices.config, choices.rules)
+            context.chosen = {places[0].path: config for places, config in work}
+            context.method = choices.method
+        with experts_unstacked(context, model):
+            plan = Plan(context, model, packed)
+    with refusing_to_run(models, model):
+        plan.apply()
+        models.finish(model)
+        tensors = (tensor for module in modules_of(models, model) for tensor in models.own_tensors(module))
+        if device is not None and any(framework.device(tensor) != home for tensor in tensors):
             model.to(device)
 
 
@@ -77,10 +74,18 @@ def _real_device(framework: Framework, device: Any) -> Device:
     return Device("cpu") if found.platform == "meta" else found
 
 
+def _float_state(layer_type: type[LinearMixin], model: Module) -> dict[str, Tensor]:
+    """The state dict, less the weights that our layers load for themselves."""
+    modules = modules_of(layer_type._models, model)
+    ours = [m for m in modules if isinstance(m, LoadingMixin | MoEMixin) or is_quantized(m)]
+    return tensors_of(layer_type, model, without=ours)
+
+
 class Plan:
     """Each kind of layer makes steps. Whatever they leave of the state dict is copied as it is."""
 
     def __init__(self, context: LoadContext, model: Module, packed: PackedModules | None) -> None:
+        self._context = context
         layer_type, models = context.layer_type, context.layer_type._models
         modules = list(walk(models, model))
         paths = {place.path for place, _ in modules}
@@ -90,9 +95,7 @@ class Plan:
                 parallel[module].append(place.path)
             elif is_linear(layer_type, module):
                 linears.append((place, module))
-        quantized = [module for _, module in linears if is_quantized(module)]
-        moes = [module for _, module in modules if isinstance(module, MoEMixin)]
-        state = tensors_of(layer_type, model, without=[*parallel, *quantized, *moes])
+        state = _float_state(layer_type, model)
         tables = routing_tables((place.path, module) for place, module in modules)
         state |= {name: table for name, table in tables if name in context.checkpoint.tensors}
 
@@ -104,55 +107,42 @@ class Plan:
 
         differ = context.framework.transposed != context.checkpoint.transposed
         transposed = {f"{place.path}.weight" for place, _ in linears if differ}
-        copies = [
-            Copy(name, t, name in transposed) for name, t in state.items() if name not in context.replaced
-        ]
-        self.tensors = [copy.target for copy in copies]
-        self.copies = _choose_copies(context, copies)
+        state = {name: tensor for name, tensor in state.items() if name not in context.replaced}
+        self.tensors = list(state.values())
+        self.copies = Copies(
+            context, {"": model} | {place.path: module for place, module in modules}, state, transposed
+        )
         self.placeholders = Placeholders(layer_type, context.lazy, model, self.tensors, context.replaced)
         _check_unused(context, paths)
+
+    def apply(self) -> None:
+        context, address = self._context, self._context.layer_type._models.address
+        made = self.placeholders.materialize(context.device)
+        context.users.update(address(made.get(id(tensor), tensor)) for tensor in self.tensors)
+        # Biases come first: a new layer takes its bias from the one that it replaces.
+        self.copies.apply(made)
+        while self.steps:
+            self.steps.popleft().apply()
 
 
 def _check_unused(context: LoadContext, modules: set[str]) -> None:
     """A part that the model lacks is worth a warning. One that changes a part it has is an error."""
-    tensors, unused = context.checkpoint.tensors, []
+    tensors, unused, cache_scales = context.checkpoint.tensors, [], []
     for name in sorted(tensors.entries.keys() - tensors.used):
         owner, _, last = name.rpartition(".")
         if owner in context.linears and last == "bias" and not tensors.read(name).any():
             continue  # AutoGPTQ gave every layer a bias.
-        if last in _KV_SCALES:
-            raise tensors.error(name, "is for a quantized KV cache, which is not supported")
-        if owner in context.linears or (owner in modules and "scale" in last):
+        if _KV_CACHE.search(name):
+            cache_scales.append(name)
+        elif owner in context.linears or (owner in modules and "scale" in last):
             raise tensors.error(name, "has no place in the model, and dropping it would change results")
-        unused.append(name)
-    if unused:
-        warnings.warn(f"{tensors.listing}: the model has no place for {some_of(unused)}", stacklevel=5)
-
-
-class Copy(NamedTuple):
-    """A tensor that is loaded as it is."""
-
-    name: str
-    target: Tensor
-    transposed: bool
-
-
-def _choose_copies(context: LoadContext, copies: list[Copy]) -> list[Copy]:
-    """One for each tensor. Writers keep one name of a tied tensor, or all of them."""
-    groups = defaultdict(list)
-    for copy in copies:
-        groups[context.identity(copy.target), prod(copy.target.shape)].append(copy)
-    return [_choose(context, tied) for tied in groups.values()]
-
-
-def _choose(context: LoadContext, tied: list[Copy]) -> Copy:
-    tensors = context.checkpoint.tensors
-    first, *others = stored = [copy for copy in tied if copy.name in tensors] or tied[:1]
-    for name, target, transposed in stored:
-        dtype, shape = context.framework.dtype(target), tuple(target.shape)
-        tensors.check(name, FLOATS if dtype in FLOATS else (dtype,), shape[::-1] if transposed else shape)
-    for other in others:
-        pairs = zip(tensors.whole(first.name).bands(), tensors.whole(other.name).bands(), strict=True)
-        if not all(np.array_equal(one, another) for (_, one), (_, another) in pairs):
-            raise tensors.error(other.name, f"differs from {first.name}, to which it is tied")
-    return first
+        else:
+            unused.append(name)
+    notes = {
+        "the model has no place for": unused,
+        "the KV cache stays float, so it has no use for": cache_scales,
+        "these cannot run quantized, and hold their values as floats:": context.checkpoint.decoded,
+    }
+    for note, names in notes.items():
+        if names:
+            warnings.warn(brief(f"{tensors.listing}: {note} {some_of(names)}"), stacklevel=5)

@@ -11,19 +11,21 @@ from typing import Any
 import numpy as np
 
 from qlayers._checkpoints.experts import DOWN, GATE_UP, MIXTRAL_BLOCK
-from qlayers._checkpoints.files.commit import commit
+from qlayers._checkpoints.files.commit import holds_float_model, output_folder, staged, write_checkpoint
 from qlayers._checkpoints.files.folder import read_config
 from qlayers._checkpoints.files.tensors import spec_of
 from qlayers._checkpoints.formats import compressed_tensors, native
 from qlayers._checkpoints.formats.native import Layer
 from qlayers._checkpoints.fused import FusedNames, PackedModules
+from qlayers._checkpoints.load.guard import check_not_half_loaded
 from qlayers._checkpoints.walk import check_model, is_linear, is_quantized, routing_tables, tensors_of, walk
 from qlayers._config.config import weight_format
 from qlayers._framework.host import to_array
-from qlayers._framework.protocol import Framework, Lazy, Models, Module, Tensor
+from qlayers._framework.protocol import FileNames, Framework, Lazy, Models, Module, Tensor
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.loading import LoadingMixin
 from qlayers._layers.moe.layer import MoEMixin
+from qlayers._models.experts import holds_fused_experts
 from qlayers._sharding.shard import Shard
 from qlayers._weight.spec import G_IDX, NAMES, WeightSpec
 from qlayers._weight.stamp import STAMP
@@ -39,13 +41,19 @@ def save_checkpoint(
     model: Module,
     target: str | os.PathLike[str],
     packed: PackedModules | None,
+    overwrite: bool = False,
 ) -> None:
     check_model(layer_type, model, "saved")
-    folder = Path(target).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; give the checkpoint's folder")
+    folder = output_folder(target)
     config, arrays = gather(layer_type, lazy, model, folder, packed)
-    commit(folder, config, {name: spec_of(name, array) for name, array in arrays.items()}, arrays.items())
+    if "quantization_config" in config and not overwrite and holds_float_model(folder):
+        raise FileExistsError(
+            f"{folder} holds a float model, whose weights this save would delete. "
+            "Give another folder, or overwrite=True"
+        )
+    specs = {name: spec_of(name, array) for name, array in arrays.items()}
+    with staged(folder) as staging:
+        write_checkpoint(staging, config, specs, arrays.items())
 
 
 def gather(
@@ -53,6 +61,7 @@ def gather(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The config and the tensors that a checkpoint in `folder` would get."""
     framework, models = layer_type._framework, layer_type._models
+    check_not_half_loaded(model)
     config = _without_quantization(_own_config(framework, model) or read_config(folder))
     modules = {place.path: module for place, module in walk(models, model)}
     linears = {path: m for path, m in modules.items() if is_linear(layer_type, m)}
@@ -76,8 +85,10 @@ def gather(
     # compressed-tensors has no way to say that quantized weights are tied.
     tied = len({id(linear._weight) for linear in quantized.values()}) < len(quantized)
     names = FusedNames(model, packed, modules)
-    mixtral = bool(moes) and config.get("model_type") == "mixtral"
-    experts = (_split_experts(path, moe, mixtral) for moe, path in reversed(moes.items()))
+    # Experts are saved one by one, and libraries look for those only under a model's published names.
+    file_names = models.file_names(model) or _MixtralNames(config)
+    expert_names = {path: file_names.expert_names(path) for path in moes.values()}
+    experts = (_split_experts(path, moe, expert_names[path]) for moe, path in reversed(moes.items()))
     for path, spec, held in chain(_take_layers(framework, quantized | parallel, names, state), *experts):
         if "bias" in held:
             arrays[f"{path}.bias"] = held.pop("bias")
@@ -87,11 +98,15 @@ def gather(
             arrays[f"{path}.weight"] = held["weight"]
             floats.append(path)
     arrays |= _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
-    if mixtral:
-        layers = {_mixtral_name(path): layer for path, layer in layers.items()}
-        arrays = {_mixtral_name(name): array for name, array in arrays.items()}
+    floats += _other_float_layers(models, modules, arrays)
+    if moes:
+        layers = {_published_path(file_names, path): layer for path, layer in layers.items()}
+        arrays = {file_names.published(name): array for name, array in arrays.items()}
+        floats += [
+            _published_path(file_names, path) for path in floats
+        ]  # Readers differ on which they match.
     # Only a config with a model type lets transformers open the folder.
-    misread = "model_type" in config and _transformers_misreads(models, model, moes, layers)
+    misread = "model_type" in config and _transformers_misreads(moes, layers, all(expert_names.values()))
     options, write = choose_format(layers, floats, tied or misread)
     if layers:
         config["quantization_config"] = options
@@ -109,8 +124,31 @@ def choose_format(
     return native.options(layers), native.tensors
 
 
-def _mixtral_name(name: str) -> str:
-    return name.replace(".mlp.", f".{MIXTRAL_BLOCK}.")
+class _MixtralNames:
+    """For a model that no library knows. Only its config can say that it is a Mixtral."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._is_mixtral = config.get("model_type") == "mixtral"
+
+    def published(self, name: str) -> str:
+        return name.replace(".mlp.", f".{MIXTRAL_BLOCK}.") if self._is_mixtral else name
+
+    def expert_names(self, path: str) -> list[str]:
+        return GATE_UP[self._is_mixtral] + DOWN[self._is_mixtral]
+
+
+def _published_path(names: FileNames | _MixtralNames, path: str) -> str:
+    weight = names.published(f"{path}.weight")
+    return weight.removesuffix(".weight") if weight.endswith(".weight") else path
+
+
+def _other_float_layers(models: Models, modules: dict[str, Module], arrays: Arrays) -> Iterator[str]:
+    """Routers and float experts. Other engines build them from linears, which they take to be quantized."""
+    for path, module in modules.items():
+        if holds_fused_experts(models, module):
+            yield compressed_tensors.all_under(path)
+        elif np.ndim(arrays.get(f"{path}.weight", 0)) == 2 and "Embedding" not in type(module).__name__:
+            yield path
 
 
 def _take_layers(
@@ -241,25 +279,25 @@ def _check_whole(path: str, layer: LoadingMixin | MoEMixin) -> None:
         raise ValueError(f"{path} cannot be saved: {error}") from None
 
 
-def _split_experts(path: str, layer: MoEMixin, mixtral: bool) -> Iterator[tuple[str, WeightSpec, Arrays]]:
+def _split_experts(
+    path: str, layer: MoEMixin, wanted: list[str] | None
+) -> Iterator[tuple[str, WeightSpec, Arrays]]:
     """Each matrix of each expert is saved as a linear."""
     experts = layer._local_experts()
-    for projection, names in zip(layer._sharded.values(), (GATE_UP, DOWN), strict=True):
+    both = ([wanted[:2], *GATE_UP], [wanted[2:]]) if wanted else (GATE_UP, DOWN)
+    for projection, names in zip(layer._sharded.values(), both, strict=True):
         for expert in range(layer.num_experts):
-            state = _to_arrays(
-                layer._framework, projection.spec, projection.weight._read(experts.index(expert))
-            )
-            ways = [[f"{path}.{expert}.{name}" for name in way] for way in names[int(mixtral) :]]
+            held = projection.weight._read(experts.index(expert))
+            state = _to_arrays(layer._framework, projection.spec, held)
+            ways = [[f"{path}.{expert}.{name}" for name in way] for way in names]
             yield from _split_rows(path, projection.spec, projection.shard, ways, state)
 
 
 def _transformers_misreads(
-    models: Models, model: Module, moes: Iterable[MoEMixin], layers: Mapping[str, Layer]
+    moes: Iterable[MoEMixin], layers: Mapping[str, Layer], takes_one_by_one: bool
 ) -> bool:
-    """Experts in compressed-tensors' format. It has one scheme for all, and initializes what it misses."""
+    """Experts in compressed-tensors' format. It initializes at random whatever it misses."""
     if not (quantized := [moe for moe in moes if moe.quant_config]):
         return False
-    config, *others = {layer.config for layer in layers.values()}
-    plain = config._scheme.is_affine and config.symmetric and not config.activations
-    unfit = bool(others) or not plain or any(moe.has_bias for moe in quantized)
-    return unfit or models.reads_only_stacked_experts(model)
+    unfit = compressed_tensors.misleads_transformers(layer.config for layer in layers.values())
+    return unfit or not takes_one_by_one or any(moe.has_bias for moe in quantized)

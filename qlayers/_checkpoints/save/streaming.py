@@ -1,12 +1,12 @@
 """Quantizes a float checkpoint into another, holding one linear weight at a time."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from qlayers._checkpoints.files.tensors import Tensors, spec_of
+from qlayers._checkpoints.formats.compressed_tensors import under_any_wrapper
 from qlayers._checkpoints.formats.native import Layer
 from qlayers._checkpoints.save.model import choose_format
 from qlayers._checkpoints.stored import PlainWeight
@@ -18,17 +18,25 @@ from shared_kernels.formats import QuantTensors, TensorSpec
 class Conversion:
     """A file's header comes first, so making one works out every tensor's shape, and reads none."""
 
-    def __init__(self, source: Tensors, config: QuantConfig, paths: list[str], floats: list[str]) -> None:
-        """`paths` are the linear layers to quantize, and `floats` those to leave."""
-        self._source, self._config = source, config
-        self._weights = {f"{path}.weight": path for path in paths}
+    def __init__(self, source: Tensors, configs: dict[str, QuantConfig], ignored: list[str]) -> None:
+        """`configs` has the linear layers to quantize, and `ignored` those to leave."""
+        self._source, self.configs = source, configs
+        self._weights = {f"{path}.weight": path for path in configs}
         self.specs = {name: spec_of(name, entry) for name, entry in source.entries.items()}
-        kinds = {path: self.specs.pop(name) for name, path in self._weights.items()}
-        blank = cache(self._blank_layer)
-        self.options, self._tensors_of = choose_format({p: blank(kinds[p]) for p in paths}, floats)
+        kinds = {path: (configs[path], self.specs.pop(name)) for name, path in self._weights.items()}
+        blanks = {kind: _blank_layer(*kind) for kind in set(kinds.values())}
+        # transformers would look for stacks and Conv1Ds as they were, and initialize what it does not find.
+        reshaped = any(
+            source.entries[name].stacked or source.entries[name].transposed for name in self._weights
+        )
+        self.options, self._tensors_of = choose_format(
+            {p: blanks[kinds[p]] for p in configs}, ignored, reshaped
+        )
+        if "ignore" in self.options and "vision_config" in source.config:
+            under_any_wrapper(self.options)
         stored = {
-            kind: {name: spec_of(name, array) for name, array in self._tensors_of(blank(kind)).items()}
-            for kind in set(kinds.values())
+            kind: {name: spec_of(name, array) for name, array in self._tensors_of(blanks[kind]).items()}
+            for kind in blanks
         }
         for path, kind in kinds.items():
             for part, spec in stored[kind].items():
@@ -47,22 +55,20 @@ class Conversion:
             advance(entry.nbytes)
 
     def _quantized(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
-        weight = self._source.read(name)
+        path, weight = self._weights[name], np.ascontiguousarray(self._source.read(name))
         if not np.isfinite(weight).all():
             raise self._source.error(name, "holds NaN or inf, so it cannot be quantized")
-        layer = self._layer(
-            weight.shape, quantize_array(weight_format(self._config, weight.dtype.name), weight)
-        )
+        config = self.configs[path]
+        layer = _layer(config, weight.shape, quantize_array(weight_format(config, weight.dtype.name), weight))
         del weight  # Packing the codes needs room too.
-        yield from (
-            (f"{self._weights[name]}.{part}", array) for part, array in self._tensors_of(layer).items()
-        )
+        yield from ((f"{path}.{part}", array) for part, array in self._tensors_of(layer).items())
 
-    def _blank_layer(self, kind: TensorSpec) -> Layer:
-        specs = weight_format(self._config, kind.dtype).tensor_specs(*kind.shape)
-        return self._layer(kind.shape, specs.map(lambda spec: np.zeros(*spec)))
 
-    def _layer(self, shape: tuple[int, ...], tensors: QuantTensors[np.ndarray]) -> Layer:
-        config, (n, k) = self._config, shape
-        scale = None if config.input_scale is None else np.array([config.input_scale], np.float32)
-        return Layer(config, n, k, PlainWeight(config, tensors, scale).by_name())
+def _blank_layer(config: QuantConfig, weight: TensorSpec) -> Layer:
+    specs = weight_format(config, weight.dtype).tensor_specs(*weight.shape)
+    return _layer(config, weight.shape, specs.map(lambda spec: np.zeros(*spec)))
+
+
+def _layer(config: QuantConfig, shape: tuple[int, ...], tensors: QuantTensors[np.ndarray]) -> Layer:
+    scale = None if config.input_scale is None else np.array([config.input_scale], np.float32)
+    return Layer(config, shape[0], shape[1], PlainWeight(config, tensors, scale).by_name())

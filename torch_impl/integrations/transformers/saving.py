@@ -7,9 +7,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from qlayers._checkpoints.files.commit import output_folder, save_id, staged
 from qlayers._checkpoints.files.settings import with_record
 from qlayers._checkpoints.save.model import gather
 from qlayers._framework.host import to_tensor
@@ -32,16 +34,17 @@ def wrap_save_pretrained() -> None:
         # A model with PEFT's adapters saves only those.
         if getattr(self, "_hf_peft_config_loaded", False) or not any(map(_is_ours, self.modules())):
             return plain(self, *args, **kwargs)
-        given = inspect.signature(plain).bind(self, *args, **kwargs).arguments
+        call = inspect.signature(plain).bind(self, *args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments
         for option in _UNSUPPORTED:
             if given.get(option) not in (None, False):
                 raise ValueError(f"save_pretrained takes no {option} for a model with qlayers' layers")
-        if (folder := Path(given["save_directory"])).is_file():
-            raise NotADirectoryError(f"{folder} is a file; give the checkpoint's folder")
-        with _as_checkpoint(self, folder):
-            plain(self, *args, **kwargs)
-        if given.get("is_main_process", True):
-            _remove_stale_listing(folder)
+        folder = output_folder(given["save_directory"])
+        if given.get("push_to_hub"):  # The repository would be named after the staging folder.
+            given["kwargs"] = {"repo_id": Path(given["save_directory"]).name, **given["kwargs"]}
+        with _as_checkpoint(self, folder, given["max_shard_size"]), staged(folder) as given["save_directory"]:
+            plain(*call.args, **call.kwargs)
 
     PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
 
@@ -58,13 +61,15 @@ class _Contents(Quantizer):
 
 
 @contextmanager
-def _as_checkpoint(model: Any, folder: Path) -> Iterator[None]:
+def _as_checkpoint(model: Any, folder: Path, max_shard_size: int | str) -> Iterator[None]:
     config, arrays = gather(Linear, TorchLazy(), model, folder, None)
     config, metadata = with_record(config)
     tensors = {}
     while arrays:
         name, array = arrays.popitem()
         tensors[name] = to_tensor(Linear._framework, array, Device("cpu")).reshape(array.shape)
+    if split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size).is_sharded:
+        metadata |= save_id()
     # The config lists layers by the model's own names, so the tensors must not get their old ones back.
     with (
         _changed(
@@ -92,10 +97,3 @@ def _changed(owner: Any, **attributes: Any) -> Iterator[None]:
 
 def _is_ours(module: Any) -> bool:
     return getattr(module, "_framework", None) is Linear._framework
-
-
-def _remove_stale_listing(folder: Path) -> None:
-    """transformers leaves an earlier save's single file beside new shards, and every reader prefers it."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.is_file() and index.is_file():
-        (single if any(folder.glob("model-00001-of-*.safetensors")) else index).unlink()
