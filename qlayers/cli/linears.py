@@ -56,7 +56,7 @@ _HEAD = re.compile(r"(.*_)?head|classifier|score|qa_outputs|output_layer|seq_rel
 _WIDENING = "c_attn", "c_fc"  # In every model that has them, they have more outputs than inputs.
 _FROM_HIDDEN = re.compile(r"(q|k|v|qkv|up|gate|up_gate|gate_up)_proj")
 
-# Without qlayers, a model reads these weights as they are stored. They show by a tensor beside them (T5, Mamba),
+# Without qlayers, a model reads these weights as stored. They show by a tensor beside them (T5, Mamba),
 _READ_BESIDE = {
     "wo": ("wi.weight", "wi_0.weight"),
     "out_proj": ("in_proj_weight", "D"),
