@@ -14,13 +14,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def unpinning(function: Function) -> Function:
-    """A `DataLoader` leaves batches in pinned memory. They go to the weight's device, or the current one."""
+    """A `DataLoader` leaves batches in pinned memory. They join the other operands, or the current device."""
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         if any(map(is_pinned, given := [*arguments, *options.values()])):
-            held = held_tensors(given)
-            place = held[0].place if held else framework._current_expected_place_()
+            tensors = [*held_tensors(given), *(one for one in given if isinstance(one, Tensor))]
+            places = (tensor.place for tensor in tensors if not is_pinned(tensor))
+            place = next(places, framework._current_expected_place_())
             arguments = _unpinned(arguments, place)
             options = {name: _unpinned(value, place) for name, value in options.items()}
         return function(*arguments, **options)

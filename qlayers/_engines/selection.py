@@ -128,6 +128,8 @@ def _select(request: _Request, scheme: str | None, forced: str | None) -> _Choic
         if platform == "cpu" and wrong_platform(forced, "cpu"):
             forced, remark = None, f"{_VARIABLE}={forced} applies once the weight is on a GPU"
     methods = (forced,) if forced else preferred_methods(platform, scheme, request.layer)
+    if forced == "native" and scheme is None:  # Quantizers and float experts have nothing to fuse.
+        methods += ("framework",)
     return _first_that_serves(methods, request, remark)
 
 

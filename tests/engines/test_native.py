@@ -115,6 +115,13 @@ def test_a_missing_or_wrong_op_steps_aside(torch_cpu, rng, monkeypatch, fault, p
     assert layer.method.name == "framework" and "_weight_int8pack_mm" in layer.method.reason
 
 
+def test_the_variable_leaves_quantizers_working(torch_cpu, rng, monkeypatch):
+    quantize, x = torch_cpu.ql.functional.fp8_per_token_quant, torch_cpu.tensor(random(rng, (3, 64)))
+    expected = torch_cpu.array(quantize(x)[0])
+    monkeypatch.setenv("QLAYERS_METHOD", "native")
+    assert same_bytes(torch_cpu.array(quantize(x)[0]), expected)
+
+
 def test_named_platforms_say_which_op_they_would_take():
     assert select_method("wint8", "xpu").reason == "xpu: paddle's own weight_only_linear"
     assert select_method("wint8", "xpu", layer="moe").name == "framework"

@@ -1,7 +1,7 @@
 """What Paddle does differently off the CPU, checked on the CPU by watching the calls that are made."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -132,6 +132,12 @@ def test_pinned_batches_go_to_the_weights_device(kit, rng, monkeypatch):
     codes = (kit.ql.functional.fp8_per_token_quant(tensor)[0] for tensor in (pinned, kit.tensor(x)))
     assert same_bytes(*map(kit.array, codes))
 
+    weight = kit.ql.functional.fp8_per_token_quant(kit.tensor(random(rng, (8, 64))))
+    expected = kit.array(kit.ql.functional.fp8_weight_only_gemm(kit.tensor(x), *weight))
+    monkeypatch.setattr(paddle.base.framework, "_current_expected_place_", lambda: "elsewhere")
+    monkeypatch.setattr(paddle.base.framework, "_dygraph_place_guard", nullcontext)
+    assert same_bytes(kit.array(kit.ql.functional.fp8_weight_only_gemm(pinned, *weight)), expected)
+
 
 def test_every_launch_is_on_its_tensors_device(kit, rng, monkeypatch):
     paddle, framework, inside, outside = kit.lib, kit.framework, [], []
@@ -155,6 +161,35 @@ def test_every_launch_is_on_its_tensors_device(kit, rng, monkeypatch):
     framework.assign(target, strided), framework.all_finite(target), framework.clear(target)
     framework.float_linear(target, target, None), kit.ql.Linear._modes.cast(target, "float16")
     assert not outside
+
+
+@pytest.mark.parametrize("scheme", ["wint4-g32-zeros", "nvfp4-static"])
+def test_whole_layers_launch_nothing_on_the_current_device(kit, monkeypatch, scheme):
+    """Paddle counts the ops that it runs. Views launch nothing, and allocations are told their place."""
+    base, inside, outside = kit.lib.base, [], set()
+
+    def count():
+        outside.update(() if inside else base.core.get_low_precision_op_list())
+        base.core.clear_low_precision_op_list()
+
+    @contextmanager
+    def guard(place):
+        count(), inside.append(place)
+        yield
+        count(), inside.pop()
+
+    elsewhere = SimpleNamespace(_current_expected_place_=lambda: "another device", _dygraph_place_guard=guard)
+    monkeypatch.setattr("paddle_impl.memory.places.framework", elsewhere)
+    monkeypatch.setattr(type(kit.framework), "empty", type(kit.framework).empty.unpoisoned)
+    with flags(kit.lib, FLAGS_low_precision_op_list=1):
+        base.core.clear_low_precision_op_list()
+        every_kind_of_layer(kit, CONFIGS[scheme])
+        count()
+    placed, views = (
+        {"empty", "fill_constant", "full_", "uniform_random"},
+        {"slice", "view_dtype", "view_shape"},
+    )
+    assert outside & placed and not outside - placed - views
 
 
 def test_copies_are_ordered_with_the_streams(kit, monkeypatch):
