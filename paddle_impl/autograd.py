@@ -29,8 +29,20 @@ class _Step(paddle.autograd.PyLayer):
         return tuple(None if is_frozen else grads[index] for index, is_frozen in ctx.frozen.items())
 
 
-def with_backward(forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any) -> Tensor:
-    return _Step.apply(forward, backward, *inputs)
+def with_backward(
+    forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any, kept: tuple[Any, ...] = ()
+) -> Tensor:
+    versions = [(tensor, tensor.inplace_version) for tensor in kept if tensor is not None]
+
+    def checked(grad: Tensor) -> Any:
+        """A `PyLayer` does not check what it saves."""
+        if any(tensor.inplace_version != version for tensor, version in versions):
+            raise RuntimeError(
+                "a tensor needed for gradient computation has been modified by an inplace operation"
+            )
+        return backward(grad, *kept)
+
+    return _Step.apply(forward, checked, *inputs)
 
 
 def float_matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -12,18 +12,21 @@ Forward = Callable[[Tensor, Tensor | None], Tensor]
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any
+        ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Any], kept: Any, *inputs: Any
     ) -> Tensor:
         ctx.step = backward
+        ctx.save_for_backward(*kept)
         return forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.step(grad)
+        return None, None, None, *ctx.step(grad, *ctx.saved_tensors)
 
 
-def with_backward(forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any) -> Tensor:
-    return _Step.apply(forward, backward, *inputs)
+def with_backward(
+    forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any, kept: tuple[Any, ...] = ()
+) -> Tensor:
+    return _Step.apply(forward, backward, kept, *inputs)
 
 
 def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:

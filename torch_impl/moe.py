@@ -1,6 +1,6 @@
 """`FusedMoE` as a torch module."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 from weakref import WeakSet
@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qlayers._engines.engine import Engine
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._layers.moe.tables import TABLES
-from qlayers._ops.steps import Mixture, Router, choose, mix
-from torch_impl.graphs.moe import refusing_backward, traced_mix, traced_route
+from qlayers._ops.steps import Mixture, Router
+from torch_impl.graphs.moe import traced_mix, traced_route
 from torch_impl.layers import Loadable
 from torch_impl.weight import WeightTensor
 
@@ -29,22 +29,16 @@ class FusedMoE(MoEMixin[Tensor], Loadable):
             for module in [module for module, layers in _layers_in.items() if self in layers]:
                 _find_owners([self], module)
 
-    def _refusing_backward(self, compute: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
-        if is_compiling():
-            return refusing_backward(compute().detach(), list(inputs))
-        return super()._refusing_backward(
-            lambda: compute().detach(), *inputs
-        )  # A view cannot change in place.
-
     def _route(self, engine: Engine, router: Router, *operands: Any) -> tuple[Tensor, Tensor]:
         if is_compiling():
             return traced_route(self._sharded["w13_"].weight, router, *operands)
-        return choose(engine, router, *operands)
+        return super()._route(engine, router, *operands)
 
     def _mix(self, mixture: Mixture, *operands: Any) -> Tensor:
         if is_compiling():
-            return traced_mix([sharded.weight for sharded in self._sharded.values()], mixture, *operands)
-        return mix(mixture, *operands)
+            stacks = [sharded.weight for sharded in self._sharded.values()]
+            return traced_mix(stacks, self._mix_is_recorded(mixture, *operands), mixture, *operands)
+        return super()._mix(mixture, *operands)
 
 
 class FusedExperts(FusedMoE):

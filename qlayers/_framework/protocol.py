@@ -112,9 +112,16 @@ class Framework(Hashable, Protocol):
     def needs_gradient(self, x: Tensor, bias: Tensor | None) -> bool: ...
 
     def with_backward(
-        self, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Any
+        self,
+        forward: Callable[..., Tensor],
+        backward: Callable[..., Any],
+        *inputs: Any,
+        kept: tuple[Any, ...] = (),
     ) -> Tensor:
-        """`forward(*inputs)`, whose gradient `backward` turns into a list with one for each input."""
+        """`forward(*inputs)`, whose gradient `backward(grad, *kept)` turns into one for each input.
+
+        The backward pass raises if a tensor that is `kept` has changed in place.
+        """
 
     def with_gradient(
         self,

@@ -64,7 +64,7 @@ def mix(
     framework, leading = engine.framework, tuple((x[0] if isinstance(x, tuple) else x).shape[:-1])
     if mixture.balanced_over or mixture.log2phy is not None:
         check_choices(engine, leading, ids, weights, None)
-        ids = _physical(mixture, ids)
+        ids = physical_ids(mixture, ids)
     if isinstance(x, tuple):
         check_choices(engine, leading, ids, weights, None)
         x = quantized_rows(engine, x, dtype)
@@ -88,7 +88,8 @@ def mix(
     return y if y.ndim == len(leading) + 1 else framework.reshape(y, (*leading, y.shape[-1]))
 
 
-def _physical(mixture: Mixture, ids: Tensor) -> Tensor:
+def physical_ids(mixture: Mixture, ids: Tensor) -> Tensor:
+    """Logical ids after balancing and `log2phy`."""
     engine = mixture.w13.engine
     if 0 in ids.shape:
         return ids

@@ -65,6 +65,11 @@ class Group:
             return self._framework.with_backward(copied, lambda grad: [self._sum(copied(grad))], x)
         return x
 
+    @property
+    def is_joined(self) -> bool:
+        """Whether the other ranks, if there are any, are processes that this one can exchange with."""
+        return self.size == 1 or self._is_present()
+
     def split(self, x: Tensor, k: int) -> Tensor:
         """This rank's columns of an input that every rank has whole."""
         if isinstance(x, tuple):

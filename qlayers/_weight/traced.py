@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from qlayers._framework.protocol import Device, Framework, Tensor
 from qlayers._weight.spec import G_IDX, WeightSpec
-from qlayers._weight.weight import EngineWeight
+from qlayers._weight.weight import EngineWeight, ExpertStack
 from shared_kernels.formats import QuantTensors
 
 MOST_ENGINES = 8192  # more than the quantized matrices of any model
@@ -32,7 +32,7 @@ def read_traced(framework: Framework, form: str) -> TracedForm:
 def borrowed_weight(framework: Framework, form: str, tensors: Sequence[Tensor]) -> EngineWeight:
     """It multiplies and dequantizes, for one call."""
     skeleton, names = _skeleton(framework, form, framework.device(tensors[0]), framework.address(tensors[0]))
-    held, weight = dict(zip(names, tensors, strict=True)), object.__new__(EngineWeight)
+    held, weight = dict(zip(names, tensors, strict=True)), object.__new__(type(skeleton))
     vars(weight).update(
         vars(skeleton),
         _resident=QuantTensors._make(map(held.get, QuantTensors._fields)),
@@ -49,4 +49,4 @@ def _skeleton(
 ) -> tuple[EngineWeight, list[str]]:
     """It holds no tensor. An engine keeps its kernels bound to one weight, so each address has its own."""
     spec, scale_dtype, names = read_traced(framework, form)
-    return EngineWeight(spec, device, scale_dtype, G_IDX in names), names
+    return (ExpertStack if spec.experts else EngineWeight)(spec, device, scale_dtype, G_IDX in names), names

@@ -323,14 +323,14 @@ class EngineWeight(QuantizedWeight[Tensor]):
         values = engine.dequantize(engine.plain(self._matrix(expert)), dtype, transposed=transposed)
         return values if self._places is None else self._framework.take(values, self._places, 1 - transposed)
 
-    def _for_backward(self) -> Callable[[str], Tensor]:
+    def _for_backward(self) -> Callable[..., Tensor]:
         """`_dequantize`, for as long as the weight is what the forward pass saw."""
         seen = self._engine, self._writes
 
-        def dequantize(dtype: str) -> Tensor:
+        def dequantize(dtype: str, expert: int = 0) -> Tensor:
             if (self._engine, self._writes) != seen:
                 raise RuntimeError(RELOADED)
-            return self._dequantize(dtype)
+            return self._dequantize(dtype, expert)
 
         return dequantize
 

@@ -80,7 +80,6 @@ CASES = {
     "moe": moe("wint4-g32-zeros", shared=True, routed_scaling_factor=2.5, swiglu_limit=3.0),
     "moe-rank": moe(None, placed=True, ep_rank=1, ep_size=2, reduce_results=False),
 }
-DIFFERENTIABLE = [name for name in CASES if not name.startswith("moe")]
 
 
 def share_tables(layer, other):
@@ -105,10 +104,11 @@ def assert_same(kit, got, expected):
 
 
 def gradients(kit, function, inputs, weights, biases=()):
-    """Of x and of the biases, for a weighted sum of the result."""
-    x = kit.trainable(kit.array(inputs[0]))
-    (first(function(x, *inputs[1:])) * kit.tensor(weights)).sum().backward()
-    found = [kit.array(tensor.grad) for tensor in (x, *biases)]
+    """Of x, of a router's logits and of the biases, for a weighted sum of the result."""
+    inputs = [kit.trainable(kit.array(t)) if t.is_floating_point() else t for t in inputs]
+    y = first(function(*inputs))
+    (y * kit.tensor(weights[:, : y.shape[-1]])).sum().backward()
+    found = [kit.array(tensor.grad) for tensor in (*inputs, *biases) if tensor.is_floating_point()]
     for bias in biases:
         bias.grad.detach().zero_()
     return found
@@ -120,7 +120,7 @@ def assert_same_gradients(kit, rng, case, function):
     biases = [p for name, p in layer.named_parameters() if name.endswith("bias") and adds_bias]
     for bias in biases:
         bias.requires_grad = True
-    weights = random(rng, (9, N))
+    weights = random(rng, (9, max(N, K)))
     expected, got = (gradients(kit, f, inputs, weights, biases) for f in (layer, function))
     for one, other in zip(got, expected, strict=True):
         assert other.any()

@@ -49,7 +49,7 @@ def main(name):
 
     block = Block("float32")
     assert (block.row.in_features, block.column.out_features) == (K // 2, N // 2)
-    assert_same_gradients(kit, rng, Case(block), compiled(block))
+    assert_same_gradients(kit, rng, case._replace(layer=block), compiled(block))
     distributed.barrier()
     if name == "torch":
         distributed.destroy_process_group()

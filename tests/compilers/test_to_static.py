@@ -6,7 +6,6 @@ import pytest
 
 from tests.compilers.cases import (
     CASES,
-    DIFFERENTIABLE,
     K,
     N,
     assert_same,
@@ -57,7 +56,7 @@ def test_one_program_serves_any_tokens_and_weights(paddle_cpu, rng, name):
     assert_same(kit, copy.deepcopy(static)(*inputs), block(*inputs))
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", CASES)
 def test_gradients(paddle_cpu, rng, capfd, name):
     case = CASES[name](paddle_cpu, rng, "float32")
     case = case._replace(layer=Block(case.layer))
@@ -69,14 +68,6 @@ def test_gradients(paddle_cpu, rng, capfd, name):
     y = first(static(x, *rest))
     case.layer.set_state_dict(case.layer.state_dict())
     assert_backward_fails(y, capfd, "modified by an inplace operation")
-
-
-def test_moe_refuses_only_a_backward_pass(paddle_cpu, rng, capfd):
-    case = CASES["moe"](paddle_cpu, rng, "float32")
-    block, (x, logits) = Block(case.layer), case.inputs(paddle_cpu, rng, 9)
-    x.stop_gradient = False
-    assert_same(paddle_cpu, y := static_twin(block)(x, logits), block(x, logits))
-    assert_backward_fails(y, capfd, "no backward pass")
 
 
 def test_a_layer_by_itself(paddle_cpu, rng):

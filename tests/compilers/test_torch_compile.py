@@ -7,7 +7,6 @@ import pytest
 from tests.checks import CONFIGS
 from tests.compilers.cases import (
     CASES,
-    DIFFERENTIABLE,
     K,
     N,
     assert_same,
@@ -67,7 +66,7 @@ def test_one_graph_serves_any_tokens_weights_and_copies(torch_cpu, rng, compiler
     assert_same(kit, compiled(case.layer.bfloat16(), *inputs), other.layer.bfloat16()(*inputs))
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", CASES)
 def test_gradients(torch_cpu, rng, compiler, name):
     case = CASES[name](torch_cpu, rng, "float32")
     compiled = compiler(case.layer)
@@ -89,14 +88,20 @@ def test_autocast(torch_cpu, rng, compiler, name):
     assert_same(torch_cpu, compiled(*inputs), case.layer(*inputs))
 
 
-def test_moe_options_and_its_refusal_of_gradients(torch_cpu, rng, compiler):
+def test_a_recorded_moe_result_may_change_in_place(torch_cpu, rng):
+    case = CASES["moe"](torch_cpu, rng, "float32")
+    (x, logits), found = (tensor[None] for tensor in case.inputs(torch_cpu, rng, 3)), []
+    for function in case.layer, torch.compile(case.layer, backend="eager", fullgraph=True):
+        found += torch.autograd.grad(function(x.requires_grad_(), logits).mul_(2).sum(), x)
+    torch.testing.assert_close(*found)
+
+
+def test_moe_options(torch_cpu, rng, compiler):
     kit = torch_cpu
     case, compiled = CASES["moe"](kit, rng, "float32"), compiler(call)
     layer, (x, logits) = case.layer, case.inputs(kit, rng, 11)
     for layer.routed_scaling_factor in 2.5, 0.5:
-        assert_same(kit, y := compiled(layer, x.requires_grad_(), logits), layer(x, logits))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        y.sum().backward()
+        assert_same(kit, compiled(layer, x.requires_grad_(), logits), layer(x, logits))
 
     def chosen(x):
         weights, ids = layer.select_experts(x, logits, torch.arange(11))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.compilers.cases import CASES, DIFFERENTIABLE, first
+from tests.compilers.cases import CASES, first
 from tests.kits import random, same_bytes
 
 
@@ -35,7 +35,7 @@ def test_a_lora_adapter_trains_through_a_frozen_layer(cpu_kit, rng):
     )
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", CASES)
 def test_backward_after_a_reload_is_refused(cpu_kit, rng, name):
     kit = cpu_kit
     case, other = (CASES[name](kit, rng, "float32") for _ in range(2))

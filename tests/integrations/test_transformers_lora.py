@@ -3,6 +3,7 @@
 import pytest
 
 from tests.integrations.tiny_transformers import TOKENS, Auto, contents, saved, torch
+from tests.layers.moe.test_transformers import assert_close, experts_of, random_model
 
 
 class Lora(torch.nn.Module):
@@ -39,6 +40,29 @@ def test_a_plain_wrapper_trains(load):
     model = load().requires_grad_(False)
     attention = model.model.layers[0].self_attn  # so that gradients cross every later layer
     attention.q_proj, attention.v_proj = Lora(attention.q_proj), Lora(attention.v_proj)
+    assert_trains(model)
+
+
+def test_peft_trains_a_mixture_of_experts(torch_cpu):
+    """The adapters' gradients are those of transformers' own experts, at the quantized values."""
+    peft, ql = pytest.importorskip("peft"), torch_cpu.ql
+    floats, quantized = random_model("qwen3_moe"), random_model("qwen3_moe")
+    ql.quantize_model(quantized, "wint8", skip=["self_attn", "lm_head"])
+    stacks = experts_of(floats).gate_up_proj, experts_of(floats).down_proj
+    for stack, values in zip(stacks, experts_of(quantized).dequantized_weights(), strict=True):
+        stack.data.copy_(values)
+    found = []
+    for base in floats, quantized:
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(base, lora).train()
+        base.model.layers[0].mlp.gate.requires_grad_()
+        base.gradient_checkpointing_enable()
+        model(TOKENS, labels=TOKENS).loss.backward()
+        found.append([parameter.grad for parameter in model.parameters() if parameter.requires_grad])
+    for expected, got in zip(*found, strict=True):
+        assert expected.any()
+        assert_close(got, expected)
     assert_trains(model)
 
 

@@ -10,18 +10,19 @@ import numpy as np
 from qlayers._config.config import ConfigLike, QuantConfig
 from qlayers._engines.engine import Engine, Method, check_operands
 from qlayers._framework.host import to_tensor
-from qlayers._framework.modes import follow_autocast
+from qlayers._framework.modes import cast_floats, follow_autocast
 from qlayers._framework.protocol import Module, Tensor, TensorT, check_shape, check_tensor
 from qlayers._layers.linear import Input, check_out_dtype
 from qlayers._layers.moe import placement
 from qlayers._layers.moe.loading import ExpertLoadingMixin
 from qlayers._layers.moe.tables import SAVED_TABLES, TABLES
 from qlayers._layers.options import MoEOptions
+from qlayers._ops.moe_backward import recorded_choose, recorded_mix
 from qlayers._ops.routing import check_routing
 from qlayers._ops.steps import INTEGERS, Mixture, Router, choose, mix
 from qlayers._sharding.group import ALONE, Group
 from qlayers._sharding.shard import check_size
-from qlayers._weight.weight import FLOATS_ONLY, bias_in
+from qlayers._weight.weight import FLOATS_ONLY
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES
 from shared_kernels.mapping import Routing
@@ -33,7 +34,8 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
     """A frozen mixture of E gated experts, with its routing. Its arguments have vLLM's names.
 
     For each token, `y = sum(weight_e * w2_e(activation(w1_e(x)) * w3_e(x)))` over its `top_k` experts e.
-    The gate w1 and the up w3 are held together as w13.
+    The gate w1 and the up w3 are held together as w13. Gradients reach x, the router's logits and the
+    shared experts, so adapters around the layer train.
 
     It is built empty. Each parameter, such as `w13_weight`, has a `weight_loader(param, loaded_weight,
     weight_name=None, shard_id=None, expert_id=None, return_success=False)`, which takes a checkpoint's
@@ -88,8 +90,6 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         [5, 64]
     """
 
-    _route: Any = staticmethod(choose)  # A framework may put these two steps in a graph.
-    _mix: Any = staticmethod(mix)
     e_score_correction_bias: TensorT | None
     hash_indices_table: TensorT | None
     scoring_func: Any
@@ -322,10 +322,10 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
             topk_ids, topk_weights = self._choose(x, leading, router_logits, input_ids)
         # Every rank runs them, as they may have collectives of their own.
         shared = None if self.shared_experts is None else self.shared_experts(x)
-        addend = shared if self._adds_shared else None
-        compute = partial(self._experts, x, topk_ids, topk_weights, addend, dtype, routed)
-        inputs = *(x if isinstance(x, tuple) else [x]), router_logits, topk_weights, shared
-        y = self._guarded(compute, *inputs, *self._registered.values())
+        addend = shared if self._adds_shared else self._in_place_of(shared)
+        if self._tp.size > 1 or self._ep.size > 1:
+            x, topk_weights = self._on_every_rank(x), self._on_every_rank(topk_weights)
+        y = self._experts(x, topk_ids, topk_weights, addend, dtype, routed)
         if self.reduce_results:
             if self._tp.size > 1:
                 y = self._tp.summed(y)
@@ -351,8 +351,6 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         """
         x, leading, _ = self._accept(x, None)
         ids, weights = self._choose(x, leading, router_logits, input_ids)
-        if self.custom_routing_function is None:
-            weights = self._guarded(partial(self._framework.copy, weights), router_logits)
         return weights, ids
 
     def extra_repr(self) -> str:
@@ -451,13 +449,18 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
             weights = self._framework.ops.cast(weights, "float32") * self.routed_scaling_factor
         return ids, weights
 
-    def _guarded(self, compute: Callable[[], Tensor], *inputs: Tensor | None) -> Tensor:
-        """A model may run with gradients on, so only a backward pass is refused."""
-        wanting = [tensor for tensor in inputs if self._framework.needs_gradient(tensor, None)]
-        return self._refusing_backward(compute, *wanting) if wanting else compute()
+    def _on_every_rank(self, operand: Any) -> Any:
+        """Its gradient is the sum of all ranks' terms."""
+        return self._ep.shared(self._tp.shared(operand))
 
-    def _refusing_backward(self, compute: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
-        return self._framework.with_backward(lambda *_: compute(), refuse_gradient, *inputs)
+    def _in_place_of(self, shared: Tensor | None) -> Tensor | None:
+        """Zeros for shared experts that another rank adds. This rank's copy needs the gradient as well."""
+        framework = self._framework
+        if not (framework.needs_gradient(shared, None) and self._tp.is_joined and self._ep.is_joined):
+            return None
+        return framework.with_backward(
+            lambda y: framework.ops.full(y.shape, 0, framework.dtype(y), y), lambda grad: [grad], shared
+        )
 
     def _experts(
         self, x: Input[Tensor], ids: Tensor, weights: Tensor, addend: Tensor | None, dtype: str, routed: bool
@@ -466,7 +469,8 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         w13, w2 = self._sharded["w13_"].weight, self._sharded["w2_"].weight
         w13_bias, w2_bias = w13._extras.get("bias"), w2._extras.get("bias")
         if dtype != self._input_dtype:
-            w13_bias, w2_bias = (bias_in(self._framework, bias, dtype) for bias in (w13_bias, w2_bias))
+            w13_bias = cast_floats(self._framework, self._modes, w13_bias, dtype)
+            w2_bias = cast_floats(self._framework, self._modes, w2_bias, dtype)
         others = self.custom_routing_function, self.hash_indices_table, self._log2phy, self._expert_map
         mixture = Mixture(
             w13._with_bias(w13_bias),
@@ -481,8 +485,26 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         )
         return self._mix(mixture, x, ids, weights, addend, dtype)
 
+    def _route(
+        self, engine: Engine, router: Router, logits: Tensor, input_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A framework may put this step and the next in a graph."""
+        step = recorded_choose if self._framework.needs_gradient(logits, None) else choose
+        return step(engine, router, logits, input_ids)
 
-def refuse_gradient(grad: Tensor) -> Tensor:
-    raise NotImplementedError(
-        "FusedMoE has no backward pass; detach its inputs, or keep the experts in a float module"
-    )
+    def _mix(self, mixture: Mixture, *operands: Any) -> Tensor:
+        if not self._mix_is_recorded(mixture, *operands):
+            return mix(mixture, *operands)
+        matrices = [sharded.weight._for_backward() for sharded in self._sharded.values()]
+        return recorded_mix(mixture, matrices, *operands)
+
+    def _mix_is_recorded(
+        self, mixture: Mixture, x: Any, ids: Tensor, weights: Tensor, addend: Any, dtype: str
+    ) -> bool:
+        wants = self._framework.needs_gradient
+        return (
+            wants(weights, mixture.w13.bias)
+            or wants(weights, mixture.w2.bias)
+            or wants(x, None)
+            or wants(addend, None)
+        )

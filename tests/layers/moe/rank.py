@@ -50,6 +50,27 @@ def check(kit, name, dtype, pair):
     assert_close(kit.array(opened(x, logits)), expected, dtype)
 
 
+def check_gradients(kit, pair):
+    """Every rank gets those of a single process, for its inputs and for whole shared experts."""
+    rng = np.random.default_rng(0)
+    mixture = Mixture(kit, rng, "wint4-g32-zeros", "float32", count=5, hidden=64, inner=96)
+    floats = [kit.float_linear(random(rng, (64, 64), scale=0.1)) for _ in range(2)]
+    inputs, grad = mixture.inputs(12), kit.tensor(random(rng, (12, 64)))
+
+    def gradients(sharing, **way):
+        x, logits = map(kit.trainable, inputs)
+        whole = kit.float_linear(kit.weight_array(floats[0].weight))
+        shared = kit.nn.Sequential(whole, shared_experts(kit, floats, **sharing))
+        (mixture.layer(shared_experts=shared, **way)(x, logits) * grad).sum().backward()
+        return [kit.array(tensor.grad) for tensor in (x, logits, whole.weight)]
+
+    expected = gradients({"disable_tp": True}, disable_tp=True)
+    for way in {}, {"ep_group": pair}:
+        for sharing in {"disable_tp": True}, {}, {"reduce_results": False}:
+            for got, wanted in zip(gradients(sharing, **way), expected, strict=True):
+                assert_close(got, wanted, "float32")
+
+
 def main(name):
     kit = {"torch": TorchKit, "paddle": PaddleKit}[name]("cpu")
     distributed = kit.lib.distributed
@@ -57,6 +78,7 @@ def main(name):
     pair = distributed.new_group([0, 1])
     for config, dtype in (None, "float32"), ("block-a16", "float32"), ("wint4-g128", "bfloat16"):
         check(kit, config, dtype, pair)
+    check_gradients(kit, pair)
     distributed.barrier()
     if name == "torch":
         distributed.destroy_process_group()

@@ -170,23 +170,6 @@ def test_a_zero_input_gives_the_bias(kit, rng, name):
     assert (run(kit, layer, np.zeros_like(x), logits) == 1).all()
 
 
-def test_a_backward_pass_is_refused(host_kit, rng):
-    kit, mixture = host_kit, Mixture(host_kit, rng, "wint8-g-1", "float32")
-    layer, (x, logits), ids = mixture.layer(), mixture.inputs(3), kit.tensor(np.zeros((3, 4), np.int32))
-    shared = mixture.layer(shared_experts=kit.float_linear(random(rng, (160, 160))))
-    results = [
-        layer(kit.trainable(x), kit.tensor(logits)),
-        layer(kit.tensor(x), kit.trainable(logits)),
-        layer(kit.tensor(x), topk_ids=ids, topk_weights=kit.trainable(logits)),
-        layer.select_experts(kit.tensor(x), kit.trainable(logits))[0],
-        shared(kit.tensor(x), kit.tensor(logits)),
-    ]
-    assert same_bytes(kit.array(results[0]), run(kit, layer, x, logits))
-    for result in results:
-        with pytest.raises((NotImplementedError, OSError), match="no backward pass"):  # Paddle wraps it
-            result.sum().backward()
-
-
 def test_the_frameworks_agree_to_the_bit(torch_cpu, paddle_cpu):
     found = []
     for kit in torch_cpu, paddle_cpu:
