@@ -1,8 +1,17 @@
 """The `triton` back end on one device. It can be imported without Triton."""
 
-from functools import partial
+from functools import cached_property, partial
 
-from shared_kernels.backend import SCRATCH_FLOATS, Floor, Given, Matrix, QuantizedGemm, Quantizer, Values
+from shared_kernels.backend import (
+    SCRATCH_FLOATS,
+    Floor,
+    Given,
+    MappingBackend,
+    Matrix,
+    QuantizedGemm,
+    Quantizer,
+    Values,
+)
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div
@@ -22,16 +31,20 @@ _ONE_BLOCK = (WHOLE, WHOLE)
 _FLOOR_TOKENS = {True: 257, False: 17}  # by whether the kernel has the tensor cores
 
 
-class TritonBackend:
+class TritonBackend(MappingBackend):
     x_alignment = 16
 
     def __init__(self, platform: str, index: int) -> None:
-        self._device = gpu = device(platform, index)
-        self._launch, self.prepack, self.dispatch = (
-            gpu.launch,
-            TritonPrepack(gpu, self.copy),
-            TritonDispatch(gpu),
-        )
+        self._device = device(platform, index)
+        self._launch = self._device.launch
+
+    @cached_property
+    def prepack(self) -> TritonPrepack:
+        return TritonPrepack(self._device, self.copy)
+
+    @cached_property
+    def dispatch(self) -> TritonDispatch:
+        return TritonDispatch(self._device)
 
     def quantize(
         self,
