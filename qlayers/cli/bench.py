@@ -2,14 +2,17 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qlayers import QuantConfig
-from qlayers._config.platforms import METHODS
+from qlayers._config.platforms import METHODS, preferred_methods
+from qlayers._config.schemes import SCHEMES
 from qlayers._engines.selection import device_target
 from qlayers._framework.protocol import Device, Tensor
 from qlayers.cli import options
@@ -22,14 +25,18 @@ from shared_kernels.formats import FLOAT_DTYPES
 _COLD_BYTES, _MOST_COPIES = 260_000_000, 32
 Layer = Callable[[Tensor], Tensor]
 
+LLAMA_SHAPES = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)  # Llama-3-8B's four projections
+TABLE_TOKENS = 1, 16, 64, 256, 1024, 4096
+# Every scheme, and the other pairs of weights and activations that checkpoints are published in.
+TABLE_SCHEMES = *SCHEMES, "wint4+fp8", "wint4+int8", "mxfp4+fp8", "mxfp4+mxfp4", "nvfp4+nvfp4"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("shapes", nargs="+", type=_shape, metavar="NxK", help="outputs by inputs: 14336x4096")
-    help = f"repeatable; any of {options.SCHEME_NAMES} (default: wint4 and wint8)"
+    parser.add_argument("shapes", nargs="*", type=_shape, metavar="NxK", help="outputs by inputs: 14336x4096")
+    parser.epilog = "With no shapes, it times every method and scheme on Llama-3-8B's four projections."
+    help = f"repeatable; any of {options.SCHEME_NAMES}, or a pair as in wint4+fp8 (default: wint4 and wint8)"
     parser.add_argument("--scheme", action="append", metavar="S", help=help)
-    parser.add_argument(
-        "--tokens", type=_counts, default="1,16,256", metavar="M,M", help="default: %(default)s"
-    )
+    parser.add_argument("--tokens", type=_counts, metavar="M,M", help="default: 1,16,256")
     parser.add_argument("--framework", choices=FRAMEWORKS, help="default: the first that is installed")
     parser.add_argument("--device", metavar="D", help="as in cpu or gpu:1 (default: an accelerator, if any)")
     parser.add_argument("--dtype", choices=FLOAT_DTYPES, help="default: float32 on the CPU, else bfloat16")
@@ -39,13 +46,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Report:
-    configs = [options.config_from(name, arguments) for name in arguments.scheme or ("wint4", "wint8")]
+    shapes = arguments.shapes or LLAMA_SHAPES
+    schemes, tokens = (
+        (("wint4", "wint8"), (1, 16, 256)) if arguments.shapes else (TABLE_SCHEMES, TABLE_TOKENS)
+    )
+    configs = [options.config_from(name, arguments) for name in arguments.scheme or schemes]
     if not (names := [arguments.framework] if arguments.framework else installed_frameworks()):
         raise ImportError(NO_FRAMEWORK)
     bench = _Bench(Runtime(names[0]), arguments)
-    total = len(arguments.shapes) * len(configs) * len(arguments.tokens)
-    rows = (row for n, k in arguments.shapes for row in bench.rows(n, k, configs))
-    results = list(progress("Timing", rows, total=total, unit="case"))
+    cases = [(config, method) for config in configs for method in bench.methods(config)]
+    tokens = arguments.tokens or tokens
+    rows = (row for n, k in shapes for row in bench.rows(n, k, cases, tokens))
+    results = list(progress("Timing", rows, total=len(shapes) * len(cases) * len(tokens), unit="case"))
     return {
         "framework": names[0],
         "version": str(bench.runtime.lib.__version__),
@@ -54,6 +66,7 @@ def run(arguments: Namespace) -> Report:
         "dtype": bench.dtype,
         "timing": "graph" if bench.used_graphs else "eager",
         "results": results,
+        "summed": not arguments.shapes,
     }
 
 
@@ -61,12 +74,32 @@ def render(report: Report) -> Iterator[str]:
     where = report["device"] + (f" ({report['architecture']})" if report["architecture"] else "")
     how = "replayed from a graph" if report["timing"] == "graph" else "called from Python"
     yield f"{report['framework']} {report['version']} on {where}, {report['dtype']}, {how}"
+    yield from (_summed_table if report["summed"] else _table)(report["results"])
+
+
+def _summed_table(results: Sequence[Report]) -> Iterator[str]:
+    races: dict[tuple[str, str], dict[int, list[Report]]] = defaultdict(lambda: defaultdict(list))
+    for row in results:
+        races[row["method"], scheme_label(row["config"])][row["tokens"]].append(row)
+
+    def speedup(race: list[Report]) -> str:
+        return f"{sum(row['float_us'] for row in race) / sum(row['quantized_us'] for row in race):.2f}"
+
+    yield "The float layers' time over the quantized ones', summed over Llama-3-8B's four projections"
+    counts = dict.fromkeys(f"M={row['tokens']}" for row in results)
+    titles = sorted(races, key=lambda title: list(METHODS).index(title[0]))
+    yield from table(
+        ["Method", "Scheme", *counts], ([*one, *map(speedup, races[one].values())] for one in titles)
+    )
+
+
+def _table(results: Sequence[Report]) -> Iterator[str]:
     rows = (
         [
             *("x".join(map(str, row["shape"])), scheme_label(row["config"]), row["method"], row["tokens"]),
             *(f"{row['float_us']:.1f} us", f"{row['quantized_us']:.1f} us", f"{row['speedup']:.2f}x"),
         ]
-        for row in report["results"]
+        for row in results
     )
     yield from table(["Shape", "Scheme", "Method", "Tokens", "Float", "Quantized", "Speedup"], rows)
 
@@ -82,17 +115,27 @@ class _Bench:
         if (runtime.framework.name, self.device.platform) == ("paddle", "cpu") and self.dtype != "float32":
             raise ValueError(f"Paddle has no {self.dtype} linear on the CPU to compare with; use float32")
 
-    def rows(self, n: int, k: int, configs: Sequence[QuantConfig]) -> Iterator[Report]:
+    def methods(self, config: QuantConfig) -> Iterator[str | None]:
+        """For shapes of the user's, only the one that a layer would get."""
+        if self.arguments.shapes or self.arguments.method:
+            yield self.arguments.method
+            return
+        weight = self.runtime.weight(np.ones((128, 128), self.dtype), self.device)
+        for method in preferred_methods(device_target(self.device).platform, config.name, "linear"):
+            with suppress(ValueError):  # It cannot serve here.
+                yield self.runtime.ql.quantize(weight, config, method=method).method.name
+
+    def rows(
+        self, n: int, k: int, cases: Sequence[tuple[QuantConfig, str | None]], token_counts: Sequence[int]
+    ) -> Iterator[Report]:
         runtime, rng = self.runtime, np.random.default_rng(0)
         floats = random(rng, (n, k), self.dtype, 0.02)
         weight = runtime.weight(floats, self.device)
-        inputs = {
-            m: runtime.tensor(random(rng, (m, k), self.dtype), self.device) for m in self.arguments.tokens
-        }
+        inputs = {m: runtime.tensor(random(rng, (m, k), self.dtype), self.device) for m in token_counts}
         layers = [self._float_layer(weight) for _ in range(_copies(floats.nbytes))]
         baseline = {tokens: self._time(layers, x) for tokens, x in inputs.items()}
-        for config in configs:
-            quantized = runtime.ql.quantize(weight, config, method=self.arguments.method)
+        for config, method in cases:
+            quantized = runtime.ql.quantize(weight, config, method=method)
             layers = [runtime.ql.Linear(quantized.to(self.device)) for _ in range(_copies(quantized.nbytes))]
             for tokens, x in inputs.items():
                 time = self._time(layers, x)

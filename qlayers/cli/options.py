@@ -21,11 +21,16 @@ def add_scheme_options(parser: ArgumentParser) -> None:
     group.add_argument("--input-scale", type=float, metavar="X", help="a static scale for the inputs")
 
 
+def parse_scheme(text: str) -> dict[str, str]:
+    """`wint4+fp8` is `wint4` with FP8 activations."""
+    return dict(zip(("name", "activations"), text.split("+", 1), strict=False))
+
+
 def config_from(scheme: str, arguments: Namespace) -> QuantConfig:
     names = "group_size", "activations", "element", "scale_rounding", "input_scale"
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     options = {name: None if str(value).lower() == "none" else value for name, value in given.items()}
-    return get_config({"name": scheme, **options, **({"symmetric": False} if arguments.asymmetric else {})})
+    return get_config(parse_scheme(scheme) | options | ({"symmetric": False} if arguments.asymmetric else {}))
 
 
 def positive(text: str) -> int:

@@ -1,7 +1,7 @@
 """Times the public layers beside their peers on an NVIDIA GPU, and prints the results as Markdown.
 
-    pip install humming-kernels
-    python -m tests.benchmarks.gpu_all --points points.jsonl
+    python tests/benchmarks/bundle/prepare.py peers && bash peers/setup.sh
+    PYTHONPATH=/tmp/peers/site python -m tests.benchmarks.gpu_all --points points.jsonl
 
 Every contender is checked before it is timed. One that fails is reported on stderr and shown as n/a.
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from qlayers.cli.bench import TABLE_SCHEMES
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import timing
 from tests.benchmarks.gpu_decoder import decoder
@@ -21,9 +22,13 @@ from tests.benchmarks.gpu_host import host, startup
 from tests.benchmarks.gpu_linear import PEAK_TFLOPS, cliffs, table
 from tests.benchmarks.gpu_moe import moe
 from tests.benchmarks.gpu_mot import mot
+from tests.benchmarks.gpu_paths import PATHS, path_cliffs, path_moe, paths
 from tests.benchmarks.gpu_results import OURS, Results
 
-SECTIONS = {section.__name__: section for section in (table, host, decoder, mot, moe, startup, cliffs)}
+SECTIONS = {
+    one.__name__: one
+    for one in (table, host, decoder, mot, moe, startup, cliffs, paths, path_moe, path_cliffs)
+}
 DTYPES = "bfloat16", "float16"
 
 
@@ -33,12 +38,18 @@ def parse_options():
     )
     add = parser.add_argument
     add("--sections", nargs="+", default=list(SECTIONS), choices=SECTIONS, help="run in the order given")
-    add("--schemes", nargs="+", default=shapes.SCHEMES, choices=shapes.SCHEMES, help="of the dense layers")
-    add("--tokens", nargs="+", type=int, help="other token counts for table and cliffs")
+    add("--schemes", nargs="+", choices=TABLE_SCHEMES, help="only these, of the dense layers")
+    add("--paths", nargs="+", default=list(PATHS), choices=PATHS, help="for the sections of that name")
+    add("--tokens", nargs="+", type=int, help="other token counts for the dense layers")
     add("--dtypes", nargs="+", default=DTYPES, choices=DTYPES, help="for cliffs")
     add("--peak-tflops", type=float, help="the card's dense 16-bit peak, if it is no H100 SXM or H200 SXM")
     add("--points", type=Path, help="add every measurement to this file, as JSON lines")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.path_schemes, options.schemes = (
+        options.schemes or TABLE_SCHEMES,
+        options.schemes or shapes.SCHEMES,
+    )
+    return options
 
 
 @torch.no_grad()

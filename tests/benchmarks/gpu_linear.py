@@ -1,6 +1,5 @@
 """Dense layers beside their peers: the main table, and the search for cliffs at other sizes."""
 
-import copy
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ import torch
 import qlayers.torch as ql
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import peers, timing
-from tests.benchmarks.gpu_results import OURS, cell, print_table, speedup
+from tests.benchmarks.gpu_results import OURS, cell, print_table, speedup, weights_of
 
 # Dense 16-bit TFLOPS, from NVIDIA's data sheets. FP8 has twice as many.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989}
@@ -18,14 +17,15 @@ CLIFF = 0.8
 def table(results, options):
     """Microseconds summed over Llama-3-8B's four projections, in bf16."""
     token_counts = options.tokens or shapes.TABLE_TOKENS
-    weights = _compiled_weights(shapes.TABLE_MODELS, "bfloat16", options.schemes, token_counts)
+    contenders = peers.contenders_of(options.schemes)
+    weights = compiled_weights(shapes.TABLE_MODELS, "bfloat16", contenders, token_counts)
     bandwidth = timing.bytes_per_microsecond()
     results.record(section="table", bytes_per_microsecond=bandwidth)
     print(f"Memory's limit is the measured {bandwidth / 1e6:.2f} TB/s.", end=" ")
     print(f"The tensor cores' is {cell(options.peak_tflops, '{:g}')} TFLOPS, and twice that in FP8.\n")
     for model, projections in weights.items():
-        races = _measure(results, projections, options.schemes, token_counts, 9, section="table", model=model)
-        totals = [_summed(race) for race in races.values()]
+        races = measure(results, projections, contenders, token_counts, 9, section="table", model=model)
+        totals = [summed(race) for race in races.values()]
         for scheme in options.schemes:
             rivals = peers.peers_of(scheme)
             rows = {
@@ -46,21 +46,18 @@ def table(results, options):
 def cliffs(results, options):
     """The fastest peer's time over ours, summed over a model's projections, and for the worst of them."""
     token_counts = options.tokens or shapes.CLIFF_TOKENS
+    contenders = peers.contenders_of(options.schemes)
     for dtype in options.dtypes:
         points = []
-        for model, weights in _compiled_weights(
-            shapes.CLIFF_MODELS, dtype, options.schemes, token_counts
-        ).items():
-            races = _measure(
-                results, weights, options.schemes, token_counts, 5, section="cliffs", model=model
-            )
+        for model, weights in compiled_weights(shapes.CLIFF_MODELS, dtype, contenders, token_counts).items():
+            races = measure(results, weights, contenders, token_counts, 5, section="cliffs", model=model)
             rows = {}
             for scheme in options.schemes:
                 rivals, cells = peers.peers_of(scheme), rows.setdefault(f"`{scheme}`", [])
                 for tokens, race in races.items():
                     ratios = {name: ratio for name in race if (ratio := speedup(race[name], scheme, rivals))}
                     points += [(r, f"`{scheme}`, {model}, {name}, M={tokens}") for name, r in ratios.items()]
-                    total = speedup(_summed(race), scheme, rivals)
+                    total = speedup(summed(race), scheme, rivals)
                     cells.append(f"{total:.2f} ({min(ratios.values()):.2f})" if total else cell(None))
             print_table(f"{model}, {dtype}, M", token_counts, rows)
         under = sum(ratio < CLIFF for ratio, _ in points)
@@ -68,7 +65,7 @@ def cliffs(results, options):
         print(*(f"- {ratio:.2f}: {where}" for ratio, where in sorted(points)[:5]), "", sep="\n", flush=True)
 
 
-def _compiled_weights(models, dtype, schemes, token_counts):
+def compiled_weights(models, dtype, contenders, token_counts):
     """Random weights by model and projection, with every contender's kernels compiled for them."""
     weights = {
         model: {
@@ -77,22 +74,21 @@ def _compiled_weights(models, dtype, schemes, token_counts):
         for model, sizes in models.items()
     }
     every = [weight for projections in weights.values() for weight in projections.values()]
-    peers.compile_linears(peers.contenders_of(schemes), every, token_counts)
+    peers.compile_linears(contenders, every, token_counts)
     return weights
 
 
-def _measure(results, weights, schemes, token_counts, rounds, **labels):
+def measure(results, weights, contenders, token_counts, rounds, **labels):
     """Microseconds by token count, projection and contender."""
     races = {tokens: {} for tokens in token_counts}
     for projection, weight in weights.items():
         (n, k), dtype = weight.shape, str(weight.dtype).removeprefix("torch.")
         labels |= {"projection": projection, "n": n, "k": k, "dtype": dtype}
         layers = {}
-        for contender in peers.contenders_of(schemes):
+        for contender in contenders:
             with results.attempt(*contender, **labels):
-                layer = peers.make_linear(contender, weight)
                 count = timing.copies(_weight_bytes(weight, contender[1]))
-                layers[contender] = [layer, *(copy.deepcopy(layer) for _ in range(count - 1))]
+                layers[contender] = peers.make_copies(contender, weight, count)
         for tokens in token_counts:
             x = peers.normal(tokens, k, dtype=weight.dtype)
             expected = x.float() @ weight.float().T
@@ -103,14 +99,14 @@ def _measure(results, weights, schemes, token_counts, rounds, **labels):
     return races
 
 
-def _summed(race):
+def summed(race):
     """Over the projections, for the contenders that ran them all."""
     first, *_ = every = list(race.values())
     return {one: sum(times[one] for times in every) for one in first if all(one in times for times in every)}
 
 
 def _weight_bytes(weight, scheme):
-    return weight.numel() * shapes.WEIGHT_BITS[scheme] / 8
+    return weight.numel() * shapes.WEIGHT_BITS.get(weights_of(scheme), 8) / 8
 
 
 def _limits(weights, scheme, token_counts, bandwidth, peak_tflops):

@@ -11,11 +11,12 @@ from torch.nn.functional import silu
 import qlayers.torch as ql
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import peers
+from tests.benchmarks.bundle import peers as bundle
 from tests.benchmarks.gpu_compile import compile_ahead
 from tests.benchmarks.gpu_results import OURS, check, print_times
 from tests.benchmarks.peers_humming import expert_product, prepared_layer
 
-GROUPED_MM = "torch._grouped_mm", None
+GROUPED_MM, MARLIN = ("torch._grouped_mm", None), ("Marlin", "wint4")
 HUMMING_LAYOUTS = {"Humming, indexed": "indexed", "Humming, grouped": "grouped_contiguous"}
 
 
@@ -78,11 +79,31 @@ def humming_calls(layers, layout, batch):
     ]
 
 
+def random_experts():
+    sizes = (2 * shapes.INTERMEDIATE, shapes.HIDDEN), (shapes.HIDDEN, shapes.INTERMEDIATE)
+    return [peers.random_weight(shapes.EXPERTS, *size) for size in sizes]
+
+
+def beside_marlin(results, **labels):
+    """Microseconds by token count, for our `wint4` layer and Marlin's two GEMMs."""
+    weights, times = random_experts(), {}
+    layer, marlin = our_layer(weights, "wint4"), bundle.marlin_moe(*weights)
+    for tokens in shapes.MOE_TOKENS:
+        many = batches(tokens)
+        products = [many[0].product(*pair) for pair in zip(many[0].rows, weights, strict=True)]
+        entries = {
+            (OURS, "wint4"): partial(_checked_layer, layer, "wint4", many),
+            MARLIN: partial(
+                _checked_gemms, lambda it: marlin(it.ids, it.x, it.rows[1]), MARLIN, many, products
+            ),
+        }
+        times[tokens] = results.race(entries, **labels, tokens=tokens)
+    return times
+
+
 def moe(results, options):
     """Microseconds for Qwen3-30B-A3B's experts: our whole layer, with routing, and the peers' two GEMMs."""
-    sizes = (2 * shapes.INTERMEDIATE, shapes.HIDDEN), (shapes.HIDDEN, shapes.INTERMEDIATE)
-    weights = [peers.random_weight(shapes.EXPERTS, *size) for size in sizes]
-    ours, humming = {}, {}
+    weights, ours, humming = random_experts(), {}, {}
     for scheme in shapes.MOE_SCHEMES:
         with results.attempt(OURS, scheme, section="moe"):
             ours[scheme] = our_layer(weights, scheme)
@@ -130,7 +151,7 @@ def _checked_gemms(calls_for, contender, many, products):
     name, scheme = contender
     pairs = [calls_for(batch) for batch in many]
     for call, expected in zip(pairs[0], products, strict=True):
-        in_order = HUMMING_LAYOUTS.get(name) == "indexed"
+        in_order = HUMMING_LAYOUTS.get(name) == "indexed" or contender == MARLIN
         check(call(), expected if in_order else expected[many[0].by_expert], scheme)
     return [partial(_run, pair) for pair in pairs]
 

@@ -13,11 +13,10 @@ OURS = "qlayers"
 _TOLERANCES = {
     None: 0.015,
     "wint8": 0.02,
-    "wint4": 0.2,
-    "mxfp4": 0.2,
-    "block_wise_fp8": 0.06,
-    "wfp8afp8": 0.06,
-    "tensor_wise_fp8": 0.06,
+    "w8a8": 0.03,
+    **dict.fromkeys(["wint4", "mxfp4", "nvfp4"], 0.2),
+    **dict.fromkeys(["wfp8", "block_wise_fp8", "wfp8afp8", "tensor_wise_fp8", "mxfp8"], 0.06),
+    "mxfp6": 0.08,
 }
 
 
@@ -74,13 +73,18 @@ class Results:
             self.record(**labels, contender=name, scheme=scheme, microseconds=round(microseconds, 3))
 
 
+def weights_of(scheme):
+    """`wint4+fp8` is `wint4` with FP8 activations."""
+    return scheme and scheme.partition("+")[0]
+
+
 def check(result, expected, scheme, roundings=1):
     """Row by row, so that one lost token shows. `roundings` counts the products that add to the error."""
     if result.shape != expected.shape:
         raise AssertionError(f"the shape is {list(result.shape)}, not {list(expected.shape)}")
     expected = expected.float()
     worst = ((result.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-    if not worst < _TOLERANCES[scheme] * roundings:
+    if not worst < _TOLERANCES[weights_of(scheme)] * roundings:
         raise AssertionError(f"a row has a relative error of {worst:.3f}")
 
 

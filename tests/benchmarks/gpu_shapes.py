@@ -1,11 +1,13 @@
 """What the GPU benchmarks measure."""
 
+from qlayers.cli.bench import LLAMA_SHAPES
+
 SCHEMES = "wint4", "wint8", "mxfp4", "block_wise_fp8", "wfp8afp8"
-# For each weight, with its share of the scales where they come to 1% or more.
-WEIGHT_BITS = {None: 16, "wint4": 4.125, "wint8": 8, "mxfp4": 4.25, "block_wise_fp8": 8, "wfp8afp8": 8}
+# For each weight, with its share of the scales where they come to 1% or more. Other schemes have 8.
+WEIGHT_BITS = {None: 16, "wint4": 4.125, "mxfp4": 4.25, "nvfp4": 4.5, "mxfp6": 6.25, "mxfp8": 8.25}
 
 # (N, K) of each projection.
-LLAMA = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+LLAMA = dict(zip(("qkv", "o", "gate_up", "down"), LLAMA_SHAPES, strict=True))
 TABLE_MODELS = {"Llama-3-8B": LLAMA}
 TABLE_TOKENS = 1, 16, 64, 256, 4096
 

@@ -1,11 +1,14 @@
 """The linear layers that are compared: ours and its peers, each made from the same float weight."""
 
+import copy
 from contextlib import suppress
 from functools import partial
 
 import torch
 
 import qlayers.torch as ql
+from qlayers.cli.options import parse_scheme
+from tests.benchmarks.bundle import peers as bundle
 from tests.benchmarks.gpu_compile import compile_ahead
 from tests.benchmarks.gpu_results import OURS, check
 from tests.benchmarks.peers_humming import HummingLinear
@@ -29,7 +32,7 @@ def float_linear(weight, scheme=None):
 
 
 def our_linear(weight, scheme):
-    return ql.Linear.from_float(float_linear(weight), scheme)
+    return ql.Linear.from_float(float_linear(weight), parse_scheme(scheme))
 
 
 class ScaledMmLinear(torch.nn.Module):
@@ -60,6 +63,10 @@ _MAKERS = {
 }
 
 
+# These make their own copies.
+_BUNDLED = {("Marlin", "wint4"): bundle.marlin, ("Marlin", "wint8"): bundle.marlin_w8}
+
+
 def peers_of(scheme):
     fp8 = [("torch._scaled_mm", scheme)] if ql.get_config(scheme).activations else []
     return [("Humming", scheme), CUBLAS, *fp8]
@@ -74,8 +81,15 @@ def title(contender):
 
 
 def make_linear(contender, weight):
+    return make_copies(contender, weight, 1)[0]
+
+
+def make_copies(contender, weight, count):
+    if contender in _BUNDLED:
+        return _BUNDLED[contender](weight, count)
     name, scheme = contender
-    return _MAKERS[name](weight, scheme)
+    layer = _MAKERS[name](weight, scheme)
+    return [layer, *(copy.deepcopy(layer) for _ in range(count - 1))]
 
 
 def check_linear(layer, scheme, x, weight):
@@ -98,4 +112,6 @@ def compile_linears(contenders, weights, token_counts):
             with suppress(ValueError):  # a token count that it refuses
                 layer(weight.new_zeros(tokens, weight.shape[1]))
 
-    compile_ahead([partial(run, contender, weight) for weight in weights for contender in contenders])
+    # Marlin comes compiled, and its tuning captures graphs, which other threads would spoil.
+    compiled = [contender for contender in contenders if contender not in _BUNDLED]
+    compile_ahead([partial(run, contender, weight) for weight in weights for contender in compiled])

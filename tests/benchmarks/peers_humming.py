@@ -22,6 +22,7 @@ FORMATS = {
         {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128, "scale_type": "block"},
         {"dtype": "float8e4m3", "group_size": 128},
     ),
+    "wint4+fp8": ({"dtype": "int4", "group_size": 128}, {"dtype": "float8e4m3"}),
     "wfp8afp8": ({"dtype": "float8e4m3"}, {"dtype": "float8e4m3"}),
 }
 

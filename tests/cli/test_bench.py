@@ -2,6 +2,7 @@
 
 import pytest
 
+from qlayers._config import platforms
 from qlayers.cli import bench, timing
 
 
@@ -18,6 +19,21 @@ def test_the_report(qlayers, kit, monkeypatch):
     assert all(row["speedup"] == row["float_us"] / row["quantized_us"] > 0 for row in report["results"])
     text = qlayers(*arguments, f"--device={kit.device}", "--eager").out
     assert "called from Python" in text and text.count("200x712") == 2
+
+
+def test_with_no_shapes_every_method_is_summed_over_the_projections(qlayers, kit, monkeypatch):
+    monkeypatch.setattr(timing, "_ROUND_SECONDS", 0.0001)
+    monkeypatch.setattr(bench, "_MOST_COPIES", 1)
+    monkeypatch.setattr(bench, "LLAMA_SHAPES", [(64, 128), (128, 256)])
+    monkeypatch.setattr(bench, "TABLE_SCHEMES", ["wint4+fp8"])
+    monkeypatch.setitem(platforms._TABLE, ("cpu", None, None), ("cpu", "framework"))
+    report = qlayers.report("bench", "--tokens=1,9", f"--framework={kit.name}", f"--device={kit.device}")
+    *_, last = bench.render(report)
+    race = [row for row in report["results"] if (row["method"], row["tokens"]) == ("framework", 9)]
+    speedup = sum(row["float_us"] for row in race) / sum(row["quantized_us"] for row in race)
+    assert len(race) == 2 and {kit.method, "framework"} <= {row["method"] for row in report["results"]}
+    assert last.split()[:3] == ["framework", "wint4", "activations=fp8_per_token"]
+    assert last.endswith(f" {speedup:.2f}")
 
 
 def test_queued_work_is_counted_and_compiling_is_not(monkeypatch):
