@@ -177,6 +177,15 @@ class Backend(Protocol):
     ) -> QuantizedGemm | None:
         """Binds a weight to quantized activations. On None, the caller decodes them to `x_values`."""
 
+    def plain_gemm(
+        self, matrix: Matrix, weight: Callable[[], QuantTensors[View]], out_dtype: str
+    ) -> QuantizedGemm | None:
+        """The same for FP8 on both sides, with a weight that is not prepacked. On None, the caller packs it.
+
+        `weight` gives plain codes whose rows are aligned as x's are, and dense float32 scales.
+        """
+        return None
+
     def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
         """What codes that no kernel takes are decoded to: a dtype, or their `widened` format."""
         return exact_dtype(x_format)

@@ -1,6 +1,7 @@
 import os
 import zlib
 from collections import defaultdict
+from ctypes import c_size_t, c_uint64, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from math import prod
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.gpu import driver
 from tests.kits import PaddleKit, TorchKit
 from tests.pairs import covering_pairs
 
@@ -73,7 +75,7 @@ def can_run(kind, device):
 
 
 def make_kit(kind, device, forced, monkeypatch):
-    """A kit whose every new tensor is poisoned: all bits set is NaN in each float type."""
+    """A kit whose every new tensor and bare scratch is poisoned: all bits set is NaN in each float type."""
     kit = kind(device)
     if not kit.available():
         pytest.skip(f"this {kit.name} has no GPU")
@@ -81,7 +83,7 @@ def make_kit(kind, device, forced, monkeypatch):
         monkeypatch.setenv(name, value)
     kit.method = os.environ.get("QLAYERS_METHOD") or ("cuda" if kit.on_gpu else "cpu")
     framework = type(kit.framework)
-    empty = getattr(framework.empty, "unpoisoned", framework.empty)
+    empty, scratch = (getattr(one, "unpoisoned", one) for one in (framework.empty, framework.scratch))
 
     def poisoned(self, shape, dtype, device):
         if not prod(shape) or device.platform == "meta":
@@ -89,8 +91,18 @@ def make_kit(kind, device, forced, monkeypatch):
         memory = empty(self, (*shape[:-1], shape[-1] * ITEM_BYTES[dtype]), "uint8", device).fill_(255)
         return self.reinterpret(memory, dtype).detach()
 
-    poisoned.unpoisoned = empty
+    def poisoned_scratch(self, device):
+        def take(size, stream):
+            address = bare.take(size, stream)
+            driver.call("cuMemsetD8Async", c_uint64(address), 255, c_size_t(size), c_void_p(stream))
+            return address
+
+        bare = scratch(self, device)
+        return bare and bare._replace(take=take)
+
+    poisoned.unpoisoned, poisoned_scratch.unpoisoned = empty, scratch
     monkeypatch.setattr(framework, "empty", poisoned)
+    monkeypatch.setattr(framework, "scratch", poisoned_scratch)
     return kit
 
 

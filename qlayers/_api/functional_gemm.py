@@ -40,9 +40,7 @@ def gemm(
     if 0 in (*shape, k):
         return _empty_sum(framework, shape, dtype, device, bias)
     engine = make_engine(framework, device, Matrix(b_format, n, k, a_format), None)
-    return framework.reshape(
-        engine.quantized_linear(engine.resident(weight), a_format, x, bias, dtype), shape
-    )
+    return framework.reshape(engine.fp8_linear(weight, x, bias, dtype), shape)
 
 
 def weight_only_gemm(

@@ -124,6 +124,13 @@ class Engine(ABC):
     ) -> Tensor:
         """The same in `dtype`, for the plain tensors of a `[tokens, k]` matrix."""
 
+    def fp8_linear(
+        self, plain: QuantTensors[Tensor], x: QuantTensors[Tensor], bias: Tensor | None, dtype: str
+    ) -> Tensor:
+        """The same for one use of plain FP8 weights, with the matrix's own FP8 activations."""
+        assert self.matrix.activations
+        return self.quantized_linear(self.resident(plain), self.matrix.activations, x, bias, dtype)
+
     def stack(self, count: int) -> QuantTensors[Tensor]:
         """Unwritten resident tensors of `count` such matrices, on a leading axis. See `expert`."""
         return self._allocate(self._stacked_specs((count,)))

@@ -1,18 +1,19 @@
 """The `cuda` back end on one device."""
 
+from collections.abc import Callable
 from functools import partial
 from math import inf
 
 from shared_kernels.backend import Floor, Gemm, Matrix, QuantizedGemm, floor_tokens
 from shared_kernels.cuda.conversion import Conversions
 from shared_kernels.cuda.dispatch import CudaDispatch
-from shared_kernels.cuda.gemm.dense import CudaGemm
+from shared_kernels.cuda.gemm.dense import CudaGemm, multiply_plain
 from shared_kernels.cuda.gemm.kernel import Problem
 from shared_kernels.cuda.gemm.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
 from shared_kernels.dlpack import View
 from shared_kernels.epilogue import Gate
-from shared_kernels.formats import E8M0, FLOAT_DTYPES, Format, QuantTensors, widened
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, Format, QuantTensors, widened
 from shared_kernels.gpu import driver
 from shared_kernels.mapping import ExpertLoad, MappedGemm
 
@@ -38,6 +39,17 @@ class CudaBackend(Conversions):
     ) -> QuantizedGemm | None:
         problem = problem_of(self.device.chip, matrix, x_format, out_dtype)
         return problem and CudaGemm(self.device, problem, weight.codes.pointer)
+
+    def plain_gemm(
+        self, matrix: Matrix, weight: Callable[[], QuantTensors[View]], out_dtype: str
+    ) -> QuantizedGemm | None:
+        layout = layout_of(matrix, self.device.chip)
+        if not layout.swizzled:
+            return None
+        problem = Problem(layout, matrix.n, matrix.k, E4M3.name, out_dtype, matrix.activations, plain=True)
+        codes, scales, *_ = weight()
+        assert scales
+        return partial(multiply_plain, self.device, problem, codes, scales.pointer)
 
     def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
         return x_values(matrix, x_format, out_dtype)

@@ -169,4 +169,6 @@ def _dequantizer(device: Device, format: Format, dtype: str) -> Kernel:
 @cache
 def _copier(device: Device, item_bytes: int) -> Kernel:
     signature = [f"P{2 * _COPY_AXES}q", "P", "q", "q", "q"]
-    return Kernel(device, copy_program(item_bytes).binary_for(device), "copy", signature, _THREADS)
+    return Kernel(
+        device, copy_program(item_bytes).binary_for(device), "copy", signature, _THREADS, overlap=True
+    )

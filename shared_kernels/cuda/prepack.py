@@ -102,7 +102,7 @@ class CudaPrepack:
         arguments = stream, *plain_arguments(tensors, n, k), out.pointer
         _kernel(self._device, "pack_rows", layout)(ceil_div(n, _THREADS), 1, *arguments)
         _kernel(self._device, "pack", layout)(layout.records(n, k), 1, *arguments)
-        _kernel(self._device, "separate", layout)(1, 1, stream)
+        separate(self._device, layout, stream)
 
     def unpack(self, matrix: Matrix, packed: View, out: QuantTensors[View], stream: int) -> None:
         layout, (n, k) = layout_of(matrix, self._device.chip), matrix[1:3]
@@ -113,6 +113,11 @@ class CudaPrepack:
         layout, (n, k), rows = layout_of(matrix, self._device.chip), matrix[1:3], out.shape[0]
         arguments = packed, n, k, first_row // SLAB_ROWS, rows, *matrix_arguments(out)
         _decoder(self._device, layout, out.dtype)(layout.records(rows, k), 1, stream, *arguments)
+
+
+def separate(device: Device, layout: Layout, stream: int) -> None:
+    """No later kernel starts before all earlier work has ended. See csrc/common/overlap.cuh."""
+    _kernel(device, "separate", layout)(1, 1, stream)
 
 
 @cache

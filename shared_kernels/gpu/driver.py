@@ -125,12 +125,24 @@ def device(index: int) -> Device:
 _device = cache(Device)
 
 
+class Axis(NamedTuple):
+    length: int
+    stride: int  # in items
+    box: int  # how much of it one copy takes
+
+
 @lru_cache(maxsize=4096)
-def tensor_map(
+def matrix_map(
     gpu: Device, pointer: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int
 ) -> bytes:
-    """Describes a matrix to TMA, in swizzled rows of 128 bytes. Cached, as addresses recur."""
     stride = stride if rows > 1 else round_up(columns, 16)  # TMA checks it even for a single row
+    return tensor_map(gpu, pointer, item_bytes, columns, Axis(rows, stride, box_rows))
+
+
+@lru_cache(maxsize=4096)
+def tensor_map(gpu: Device, pointer: int, item_bytes: int, columns: int, *axes: Axis) -> bytes:
+    """Describes dense rows to TMA, to copy in swizzled lines of 128 bytes. Cached, as addresses recur."""
+    rank, (lengths, strides, box) = 1 + len(axes), zip(*axes, strict=True)
     space = ctypes.create_string_buffer(128 + 64)
     aligned = round_up(ctypes.addressof(space), 64)
     unsigned_type, no_interleave, swizzle_128, promote_128, zero_fill = item_bytes // 2, 0, 3, 2, 0
@@ -139,12 +151,12 @@ def tensor_map(
             "cuTensorMapEncodeTiled",
             c_void_p(aligned),
             unsigned_type,
-            2,
+            rank,
             c_void_p(pointer),
-            (c_uint64 * 2)(columns, rows),
-            (c_uint64 * 1)(stride * item_bytes),
-            (c_uint32 * 2)(128 // item_bytes, box_rows),
-            (c_uint32 * 2)(1, 1),
+            (c_uint64 * rank)(columns, *lengths),
+            (c_uint64 * rank)(*(stride * item_bytes for stride in strides)),
+            (c_uint32 * rank)(128 // item_bytes, *box),
+            (c_uint32 * rank)(*[1] * rank),
             no_interleave,
             swizzle_128,
             promote_128,

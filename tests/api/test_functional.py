@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from qlayers import get_config
+from shared_kernels.cuda.prepack import CudaPrepack
 from shared_kernels.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT8, WHOLE, Format, QuantTensors
 from tests import reference
 from tests.checks import DTYPES, assert_product
@@ -247,6 +248,24 @@ def test_fp8_gemm(kit, rng, a_format, b_format):
         y = kit.array(kit.ql.functional.fp8_gemm(*a, *b, kit.tensor(bias)))
         assert y.dtype == bias.dtype
         assert_product(y, x, weight, bias, False, fp8_sums=kit.on_gpu)
+
+
+@pytest.mark.gpu
+@every(B_FORMATS, "b_format")
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"), [(3, 16, 16), (20, 400, 4112), (256, 9008, 400), (2048, 2064, 272)]
+)
+@pytest.mark.parametrize("architecture", ["", "89"])
+def test_fp8_gemm_reads_b_where_it_lies(cuda_kit, rng, monkeypatch, architecture, b_format, tokens, n, k):
+    monkeypatch.setenv("QLAYERS_CUDA_ARCH", architecture)
+    monkeypatch.setattr(CudaPrepack, "pack", lambda *_: pytest.fail("it prepacked b"))
+    kit, (a, x) = cuda_kit, fp8_operand(cuda_kit, rng, GROUP, (tokens, k))
+    b, _ = fp8_operand(kit, rng, b_format, (n, k))
+    for _ in range(2):
+        new, weight = fp8_operand(kit, rng, b_format, (n, k))
+        for tensor, values in zip(b, new, strict=True):
+            tensor.data.copy_(values)  # which no version counter sees
+        assert_product(kit.array(kit.ql.functional.fp8_gemm(*a, *b)), x, weight, None, False, fp8_sums=True)
 
 
 def test_fp8_gemm_on_strided_operands_and_flat_scales(kit, rng):

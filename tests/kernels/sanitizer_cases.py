@@ -3,16 +3,19 @@
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m tests.kernels.sanitizer_cases
 """
 
+import os
 from dataclasses import replace
 from unittest.mock import patch
 
 import torch
 
 import qlayers.torch as ql
+from qlayers.cli.options import parse_scheme
 from shared_kernels.cuda import backend
 from shared_kernels.cuda.gemm import dense, mapped
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
-from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaTokensA
+from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
+from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
 
 K, TOKENS = 600, 267
 TOKENS_A = WgmmaTokensA(128, 2, 2, 2)
@@ -27,12 +30,21 @@ DENSE = [
     ("block_wise_fp8", TOKENS_A),
     ("block_wise_fp8", replace(TOKENS_A, tiles=1, multicast=2)),
     ("wfp8afp8", replace(TOKENS_A, multicast=2)),
+    ("wint4+fp8", MmaStream(4, 2, 2, 2)),
+    ("wint4+fp8", WgmmaGroups(32, 2, 1, 2, split=2)),
+    ("nvfp4+nvfp4", Wgmma16Bit(32, 2, 1, 2)),
+    ("wint4+int8", MmaTiles(32, 2, 2, 2, 2, 2)),
 ]
+# The many tokens of these take the floor.
+AS_SM_80 = [("wint4", MmaTiles(16, 3, 1, 4, 2, 2)), ("block_wise_fp8", MmaTiles(64, 2, 2, 2, 1, 2))]
+PLAIN = [Wgmma8Bit(32, 2, 1, 2, split=2), replace(TOKENS_A, multicast=2), MmaTiles(32, 2, 2, 2, 2, 2)]
 MAPPED = [
     ("wint8", MmaStream(16, 2, 2, 2)),
     (None, Wgmma16Bit(128, 2, 1, 2, multicast=2)),
     ("block_wise_fp8", Wgmma8Bit(32, 2, 1, 2, split=2)),
     ("wfp8afp8", TOKENS_A),
+    ("wint4", MmaTiles(16, 2, 2, 2, 1, 2)),
+    ("wint4+fp8", WgmmaGroups(32, 2, 1, 2)),
 ]
 
 
@@ -48,7 +60,8 @@ def linears(scheme):
     layer = ql.Linear.from_float(linear(), scheme)
     yield layer.dequantized_weight()
     yield layer(floats(TOKENS, K + 1)[:, 1:])
-    yield layer(floats(41, K))
+    # 3 tokens are quantized by one block. A repeated call takes the shortcut, and its bare scratch.
+    yield from (layer(floats(tokens, K)) for tokens in (41, 41, 3, 3))
     yield ql.Linear.from_float(linear(152), scheme)(floats(TOKENS, K))  # whose rows leave in wider stores
 
 
@@ -60,16 +73,30 @@ def experts(scheme):
     yield moe(floats(61, K), floats(61, 6))
 
 
+def plain_weights(_):
+    a = ql.functional.fp8_per_token_group_quant(floats(TOKENS, K + 8))
+    yield ql.functional.fp8_gemm(*a, *ql.functional.fp8_per_block_quant(floats(144, K + 8)))
+
+
 def main():
-    for cases, run in (DENSE, linears), (MAPPED, experts):
+    groups = [
+        (DENSE, linears, ""),
+        (AS_SM_80, linears, "80"),
+        ([(None, tiling) for tiling in PLAIN], plain_weights, ""),
+        (MAPPED, experts, ""),
+    ]
+    for cases, run, architecture in groups:
         for scheme, tiling in cases:
             mapped._plan.cache_clear()
+            dense._launches.cache_clear()
             with (
+                patch.dict(os.environ, QLAYERS_CUDA_ARCH=architecture),
                 patch.object(dense, "choose_tiling", return_value=tiling),
                 patch.object(mapped, "choose_tiling", return_value=tiling),
                 patch.object(backend, "tile_width", return_value=tiling.tokens),
+                patch.object(backend, "floor_tokens", return_value=TOKENS),
             ):
-                assert all(result.cpu().isfinite().all() for result in run(scheme))
+                assert all(result.cpu().isfinite().all() for result in run(scheme and parse_scheme(scheme)))
             print(run.__name__, scheme, tiling, flush=True)
 
 

@@ -9,14 +9,15 @@ import pytest
 from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
 from shared_kernels.cuda import compiler, conversion, dispatch
-from shared_kernels.cuda.backend import problem_of, x_values
+from shared_kernels.cuda.backend import first_on_floor, problem_of, x_values
 from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.mapped import tile_width
+from shared_kernels.cuda.prepack import layout_of
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import unquantized_format
-from shared_kernels.gpu.driver import Chip
+from shared_kernels.gpu.driver import Chip, posing
 from shared_kernels.mapping import ExpertLoad, Routing, most_tiles
 from tests.checks import CONFIGS, DTYPES
 
@@ -61,6 +62,7 @@ def problem_for(chip, config, dtype, n, k):
         ("block_wise_fp8", "bfloat16"),
         ("tensor_wise_fp8", "float16"),
         ("w8a8", "float16"),
+        ("w4afp8", "bfloat16"),
         ("mxfp6", "float16"),
         ("nvfp4", "bfloat16"),
     ],
@@ -78,6 +80,36 @@ def test_kernels_compile(chip, name, dtype):
     ]
     for program in programs:
         assert_compiles(program, chip)
+
+
+@pytest.mark.parametrize("chip", CHIPS[1:3], ids=["sm_89", "sm_90"])
+def test_kernels_for_plain_weights_compile(chip):
+    problem = problem_for(chip, CONFIGS["block_wise_fp8"], "bfloat16", 4096, 4096)._replace(plain=True)
+    for tokens in 16, 4096:
+        assert_compiles(choose_tiling(chip, problem, tokens).program(problem), chip)
+
+
+def test_the_floor_compiles_and_follows_the_card():
+    config = CONFIGS["nvfp4-a4"]
+    matrix = Matrix(weight_format(config, "float16"), 4096, 4096, activation_format(config))
+    a100, rtx_4090 = Chip(80, 108, 166912, 2048, 2048, 1446), Chip(89, 128, 101376, 512, 512, 400)
+    assert first_on_floor(CHIPS[2], matrix, "float16") is first_on_floor(a100, matrix, "float32") is None
+    tokens = [
+        first_on_floor(chip, matrix, "float16") for chip in (a100, a100._replace(memory_bytes=723), rtx_4090)
+    ]
+    assert 128 < tokens[0] < tokens[2] < tokens[1] and tokens[1] == pytest.approx(2 * tokens[0], abs=1)
+    team = conversion.team_for(a100, matrix.activations, "nothing", 1000, 4096)
+    assert_compiles(layout_of(matrix, a100).decoding_program("float16"), a100)
+    assert_compiles(
+        conversion.quantize_program(matrix.activations, "float16", "nothing", team, ("float16", True)), a100
+    )
+
+
+def test_a_card_poses_only_as_an_older_one():
+    assert posing(CHIPS[2], "80") == CHIPS[2]._replace(capability=80, shared_bytes=101376)
+    assert posing(CHIPS[2], "90") == posing(CHIPS[2], None) == CHIPS[2]
+    with pytest.raises(ValueError, match="QLAYERS_CUDA_ARCH must be one of 80, 86, 89 on this GPU, got '90'"):
+        posing(CHIPS[1], "90")
 
 
 def mapped_tiling(chip, problem, slots, experts):

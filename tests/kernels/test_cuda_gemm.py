@@ -98,6 +98,7 @@ CASES = [
             [*FOUR_BIT_PAIRS, "w8a8", "wfp8afp8", "block_wise_fp8", "block-pow2", "w8a8"]
         )
     ),
+    *((name, DTYPES[i % 3], FOR_FLOAT_X[i % 3]) for i, name in enumerate(FOUR_BIT_PAIRS)),
     *(("w4afp8", "bfloat16", tiling) for tiling in W4A8[1:]),
     *((name, DTYPES[i % 3], W4A8[i % 3]) for i, name in enumerate(FOUR_BIT_PAIRS)),
     *(

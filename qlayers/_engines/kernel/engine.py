@@ -180,6 +180,16 @@ class KernelEngine(Engine):
             stage, bound, partial(stage.quantized_input, x_format, x), bias, (tokens,), dtype
         )
 
+    def fp8_linear(
+        self, plain: QuantTensors[Tensor], x: QuantTensors[Tensor], bias: Tensor | None, dtype: str
+    ) -> Tensor:
+        stage, x_format = self._stage(), self.matrix.activations
+        assert x_format
+        if gemm := self._backend.plain_gemm(self.matrix, partial(stage.plain_weight, plain), dtype):
+            operand = stage.quantized_input(x_format, x, None)
+            return self._launch(stage, _Bound(gemm, None, None), operand, bias, (x.codes.shape[0],), dtype)
+        return super().fp8_linear(plain, x, bias, dtype)
+
     def product(self, request: ExpertRequest) -> ExpertMatmul:
         return KernelExpertMatmul(self, request, self._mapped)
 

@@ -48,6 +48,15 @@ class Operands:
         views = plain.map(self._framework.view)
         return views if views.codes.strides[1] == 1 else views._replace(codes=self.gather(views.codes))
 
+    def plain_weight(self, plain: QuantTensors[Tensor]) -> QuantTensors[View]:
+        """As `Backend.plain_gemm` wants it."""
+        codes, scales, *_ = plain.map(self._framework.view)
+        assert scales
+        if not scales.is_dense:
+            source, scales = scales, self._framework.view(self._new(scales.shape, scales.dtype))
+            self._backend.copy(source, scales, self.stream)
+        return QuantTensors(self.aligned_matrix(codes), scales)
+
     def gather(self, source: View) -> View:
         copy = self._padded(prod(source.shape[:-1]), source.shape[-1], source.dtype)
         self._backend.copy(source, copy, self.stream)

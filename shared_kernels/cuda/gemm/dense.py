@@ -5,9 +5,10 @@ from functools import cache, partial
 
 from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling, Variant
-from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.cuda.prepack import TILE_ROWS, separate
+from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import round_up
-from shared_kernels.gpu.driver import Device, tensor_map
+from shared_kernels.gpu.driver import Axis, Device, matrix_map, tensor_map
 
 # weights, x, x_stride, bias, y, stream, x's scales and their stride
 Launch = Callable[[int, int, int, int, int, int, int, int], None]
@@ -18,6 +19,7 @@ class CudaGemm:
 
     def __init__(self, device: Device, problem: Problem, weights: int) -> None:
         self._weights, self._launches = weights, _launches(device, problem)
+        self._separate: Callable[[int], None] | None = partial(separate, device, problem.layout)
         self.variants = partial(_variants, device, problem)
 
     def __call__(
@@ -31,7 +33,38 @@ class CudaGemm:
         scales: int = 0,
         stride: int = 0,
     ) -> None:
+        if self._separate:  # The framework may only just have copied the weights here.
+            self._separate(stream)
+            self._separate = None
         self._launches[tokens](self._weights, x, x_stride, bias, y, stream, scales, stride)
+
+
+def multiply_plain(
+    device: Device,
+    problem: Problem,
+    codes: View,
+    weight_scales: int,
+    x: int,
+    tokens: int,
+    x_stride: int,
+    bias: int,
+    y: int,
+    stream: int,
+    *scales: int,
+) -> None:
+    """After its first four arguments, a QuantizedGemm."""
+    n, k, stride = problem.n, problem.k, codes.strides[0]
+    tiling = choose_tiling(device.chip, problem, _rounded(tokens))
+    arguments = codes.pointer, n, k, x, bias, y, x_stride, *scales, tokens, weight_scales, stride
+    maps = []
+    if tiling.box_rows:
+        # As in the prepack, a tile has its even rows before its odd ones.
+        pairs, tiles = TILE_ROWS // 2, Axis(n // TILE_ROWS, TILE_ROWS * stride, tiling.box_tiles)
+        weights = tensor_map(
+            device, codes.pointer, 1, k, Axis(pairs, 2 * stride, pairs), Axis(2, stride, 2), tiles
+        )
+        maps = [matrix_map(device, x, 1, tokens, k, x_stride, tiling.box_rows) + weights]
+    tiling.variant(device, problem)()(*tiling.grid(device.chip, problem, tokens), stream, *arguments, *maps)
 
 
 class _Launches(dict[int, Launch]):
@@ -71,7 +104,7 @@ def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launc
     def launch_with_tensor_map(
         weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int
     ) -> None:
-        x_map = tensor_map(device, x, item_bytes, tokens, k, x_stride, box_rows)
+        x_map = matrix_map(device, x, item_bytes, tokens, k, x_stride, box_rows)
         kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, x_map)
 
     return launch_with_tensor_map if box_rows else launch

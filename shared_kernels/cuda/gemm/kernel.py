@@ -9,13 +9,14 @@ from pathlib import PurePath
 from typing import ClassVar, NamedTuple, Self
 
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
-from shared_kernels.cuda.prepack import Layout
+from shared_kernels.cuda.prepack import SLAB_ROWS, TILE_ROWS, Layout
 from shared_kernels.epilogue import Curve
 from shared_kernels.formats import Format, ceil_div
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
-_PROBLEM, _MAPPING, _NO_MAPPING, _TENSOR_MAP = "PiiPPPqPii", "PPPPqif", "48x", "128s"  # as in problem.cuh
+_PROBLEM, _MAPPING, _PLAIN, _NEITHER = "PiiPPPqPii", "PPPPqif", "Pq32x", "48x"  # as in problem.cuh
+_TENSOR_MAP_BYTES = 128
 _PTX_TYPES = {"bfloat16": "bf16", "float32": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
 
@@ -30,6 +31,7 @@ class Problem(NamedTuple):
     gate: Curve | None = None
     fanout: int = 1
     factors: bool = False
+    plain: bool = False  # The weights are FP8 in the plain layout, and are swizzled on their way in.
 
     @property
     def steps(self) -> int:
@@ -40,11 +42,11 @@ class Problem(NamedTuple):
         """The type that the tensor cores multiply, as PTX spells it."""
         return _PTX_TYPES[self.dtype]
 
-    @property
-    def mma(self) -> str:
-        """The shape and types of mma.sync, as a C string."""
-        depth, sums = 32 if self.layout.eight_bit else 16, "s32" if self.dtype == "int8" else "f32"
-        return f'"m16n8k{depth}.row.col.{sums}.{self.operand}.{self.operand}.{sums}"'
+
+def mma_instruction(operand: str) -> str:
+    """The shape and types of mma.sync, as a C string."""
+    depth, sums = {"s8": (32, "s32"), "e4m3": (32, "f32")}.get(operand, (16, "f32"))
+    return f'"m16n8k{depth}.row.col.{sums}.{operand}.{operand}.{sums}"'
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,11 @@ class Tiling(ABC):
         """The tokens that a block fetches through a tensor map, if it takes one."""
         return 0
 
+    @property
+    def box_tiles(self) -> int:
+        """The tiles of plain weights that one copy through a tensor map fetches."""
+        return SLAB_ROWS // TILE_ROWS
+
     def program(self, problem: Problem) -> Program:
         gate = {f"gate_{name}": value for name, value in (problem.gate or Curve())._asdict().items()}
         x = format_constants(problem.x_format) if problem.x_format else {}
@@ -102,6 +109,7 @@ class Tiling(ABC):
             "MAPPED": problem.mapped,
             "FANOUT": problem.fanout,
             "FACTORS": problem.factors,
+            "PLAIN": problem.plain,
             "SHARED_BYTES": self.shared_bytes(problem),
         }
         return Program(self.source, constants)
@@ -125,8 +133,8 @@ class Variant(NamedTuple):
 @cache
 def _load(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
     binary, symbol = tiling.program(problem).binary_for(device), PurePath(tiling.source).stem
-    signature = [_PROBLEM + (_MAPPING if problem.mapped else _NO_MAPPING)] + [_TENSOR_MAP] * bool(
-        tiling.box_rows
-    )
+    signature = [_PROBLEM + (_MAPPING if problem.mapped else _PLAIN if problem.plain else _NEITHER)]
+    if tiling.box_rows:
+        signature.append(f"{_TENSOR_MAP_BYTES * (1 + problem.plain)}s")
     sizes = tiling.threads, tiling.shared_bytes(problem), tiling.cluster
     return Kernel(device, binary, symbol, signature, *sizes, overlap=True)

@@ -11,7 +11,7 @@ from shared_kernels.cuda.gemm.kernel import Problem, Variant
 from shared_kernels.cuda.gemm.wgmma import WIDTHS, takes_wgmma, widest
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import QuantTensors, ceil_div
-from shared_kernels.gpu.driver import Chip, Device, tensor_map
+from shared_kernels.gpu.driver import Chip, Device, matrix_map
 from shared_kernels.gpu.launcher import Kernel
 from shared_kernels.mapping import ExpertLoad, Tiles
 
@@ -44,7 +44,7 @@ class CudaMappedGemm:
         operands = self._weights, problem.n, problem.k, codes.pointer, biases[0], y, codes.strides[0]
         experts = tiles.slots, tiles.experts, factors, biases[1], self._expert_bytes
         matrix = codes.pointer, ITEM_BYTES[problem.dtype], codes.shape[0], problem.k, codes.strides[0]
-        x_map = [tensor_map(self._device, *matrix, box_rows)] if box_rows else []
+        x_map = [matrix_map(self._device, *matrix, box_rows)] if box_rows else []
         kernel(*blocks, stream, *operands, *scales, 0, *experts, tiles.width, self._gate_limit, *x_map)
 
     def variants(self, most_tokens: int) -> set[Variant]:

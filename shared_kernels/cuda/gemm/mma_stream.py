@@ -6,7 +6,7 @@ from itertools import product
 from typing import Self
 
 from shared_kernels.cuda.compiler import Program
-from shared_kernels.cuda.gemm.kernel import Problem, Tiling
+from shared_kernels.cuda.gemm.kernel import Problem, Tiling, mma_instruction
 from shared_kernels.cuda.prepack import TILE_ROWS
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import ceil_div, round_up
@@ -15,7 +15,7 @@ from shared_kernels.gpu.driver import Chip
 
 def streams(problem: Problem, tokens: int) -> bool:
     """No other kernel takes float32."""
-    return problem.dtype == "float32" or (tokens <= 4 and not problem.layout.eight_bit)
+    return problem.dtype == "float32" or (tokens <= 4 and not problem.layout.swizzled)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class MmaStream(Tiling):
         layout = problem.layout
         group_bytes = max(layout.groups, 1) * (layout.scale_bytes + 1)
         stage = self.rows * (layout.step * layout.format.element.bits // 8 + group_bytes)
-        stage += self.tokens * (layout.step + 8) * ITEM_BYTES[problem.dtype]
+        stage += self.tokens * (layout.step + (16 if layout.eight_bit else 8)) * ITEM_BYTES[problem.dtype]
         return self.warps * (self.depth * stage + round_up(self.tokens * (self.rows + 2) * 4, 16))
 
     @property
@@ -68,4 +68,5 @@ class MmaStream(Tiling):
         return self.warps * 32
 
     def program(self, problem: Problem) -> Program:
-        return super().program(problem).given(MMA=problem.mma)
+        operand = "f16" if problem.layout.eight_bit else problem.operand
+        return super().program(problem).given(MMA=mma_instruction(operand))

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Self
 
 from shared_kernels.cuda.compiler import Program
-from shared_kernels.cuda.gemm.kernel import Problem, Tiling
+from shared_kernels.cuda.gemm.kernel import Problem, Tiling, mma_instruction
 from shared_kernels.cuda.gemm.mma_stream import streams
 from shared_kernels.cuda.gemm.wgmma import takes_wgmma
 from shared_kernels.cuda.prepack import SLAB_ROWS, TILE_ROWS
@@ -27,6 +27,7 @@ _SHAPES = (
     (3, 4, 2),
     (4, 4, 2),
     (2, 8, 1),
+    (2, 4, 1),
 )
 _BAND_ROWS = 2048
 
@@ -98,4 +99,4 @@ class MmaTiles(Tiling):
         return 32 * self.row_warps * self.k_warps
 
     def program(self, problem: Problem) -> Program:
-        return super().program(problem).given(MMA=problem.mma)
+        return super().program(problem).given(MMA=mma_instruction(problem.operand))

@@ -10,12 +10,13 @@ from typing import ClassVar, Self
 from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling
 from shared_kernels.cuda.gemm.mma_stream import streams
-from shared_kernels.cuda.prepack import SLAB_ROWS, STEP
+from shared_kernels.cuda.prepack import SLAB_ROWS, STEP, TILE_ROWS
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE, ceil_div
 from shared_kernels.gpu.driver import Chip
 
 WIDTHS = 16, 32, 48, 64, 96, 128, 160, 176, 192, 256
+FENCE = True
 _NARROW = 16  # as in ring.cuh
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
@@ -28,9 +29,10 @@ def widest(problem: Problem) -> int:
 
 
 def takes_wgmma(chip: Chip, problem: Problem, tokens: int) -> bool:
-    """No wgmma kernel applies group scales of x to unquantized weights."""
+    """No wgmma kernel applies group scales of x to unquantized weights, and TMA needs whole plain tiles."""
     wide_by_groups = problem.layout.step < STEP and _x_in_groups(problem)
-    return chip.capability == 90 and not streams(problem, tokens) and not wide_by_groups
+    ragged = problem.plain and problem.n % TILE_ROWS
+    return chip.capability == 90 and not (streams(problem, tokens) or wide_by_groups or ragged)
 
 
 def _x_in_groups(problem: Problem) -> bool:
@@ -125,6 +127,10 @@ class Pipeline(Tiling):
     def box_rows(self) -> int:
         return self.tokens if self.tokens_a else self.tokens // self.multicast
 
+    @property
+    def box_tiles(self) -> int:
+        return super().box_tiles // (self.multicast if self.tokens_a else 1)
+
     def stage_bytes(self, problem: Problem) -> int:
         x = self.tokens * (problem.layout.step * ITEM_BYTES[problem.dtype] + (4 if problem.x_format else 0))
         return x + self.rows // SLAB_ROWS * (problem.layout.record_bytes + 16) + 32  # with its barriers
@@ -141,7 +147,7 @@ class Pipeline(Tiling):
         return self.consumers * (self.rows // 2 if self.tokens_a else 1) * 16
 
     def program(self, problem: Problem) -> Program:
-        program = super().program(problem).given(TOKENS_A=self.tokens_a)
+        program = super().program(problem).given(TOKENS_A=self.tokens_a, FENCE=FENCE)
         functions = "".join(
             _wgmma_function(width, problem.operand, not problem.layout.swizzled)
             for width in sorted({self.tokens, _NARROW})

@@ -5,7 +5,7 @@ import numpy as np
 from qlayers import get_config
 from qlayers._config.config import activation_format
 from tests import reference
-from tests.checks import assert_product, seen_input, stored_weight
+from tests.checks import assert_product, seen_input, stored_weight, sums_in_fp8
 from tests.kits import random
 
 
@@ -56,6 +56,6 @@ def assert_rank(kit, rng, layer, weight, bias=None, tokens=5, before=0):
         skipped = before % format.block[1] if format.block[1] > 0 and config.group_size > 0 else 0
         static = {"input_scale": np.float32([config.input_scale])} if config.input_scale else {}
         seen = seen_input(static, config, np.pad(x, [(0, 0), (skipped, 0)]))[:, skipped:]
-    fp8_sums = layer.method.name == "cuda" and config.element == "e4m3" and "fp8_" in str(config.activations)
+    fp8_sums = sums_in_fp8(layer.method.name, config)
     assert_product(y, seen, weight, bias, kit.on_gpu, fp8_sums)
     return y

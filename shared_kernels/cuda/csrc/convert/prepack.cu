@@ -121,6 +121,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack(Plain plain, u8* da
   }
 }
 
-// The GEMMs read weights before the kernel ahead of them has finished. Launched after `pack`,
-// this makes sure that the kernel ahead is never the one that wrote them.
+// As overlap.cuh explains, this follows `pack`, and precedes the first use of a prepack that the framework has moved.
 extern "C" __global__ void separate() {}

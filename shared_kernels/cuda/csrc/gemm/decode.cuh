@@ -3,8 +3,8 @@
 #include "common/packed.cuh"
 
 using Activation = QL_Activation;
-// fp32 activations go through the tensor cores as sums of bf16 terms.
-using Half = Either<SAME<Activation, Float16>, Float16, BFloat16>;
+// fp32 activations go through the 16-bit tensor cores as sums of bf16 terms, and 8-bit ones as fp16.
+using Half = Either<SAME<Activation, Float16> || EIGHT_BIT, Float16, BFloat16>;
 
 using packed::LaneCodes;
 using packed::ScalePair;
@@ -65,7 +65,7 @@ struct FloatDecoder {
 
   // Too small by 2^(Half::BIAS - Element::BIAS).
   static u32 biased(const LaneCodes& codes, int pair) {
-    if constexpr (SAME<Element, E2M1>) {
+    if constexpr (SAME<Element, E2M1> && !EIGHT_BIT) {
       const u32 as_bf16 = packed::e2m1_pair(codes.words[pair / 4], pair % 4);
       return SAME<Half, BFloat16> ? as_bf16 : as_bf16 * 9 & both_halves(0x8E00);  // fp16 has it 3 bits higher
     }
@@ -228,7 +228,8 @@ struct BlockFloatDecoder {
 
 // For kernels that round no weight. Where scaling the codes first is not exact, a group's sum is scaled afterwards.
 constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES && SAME<Activation, BFloat16>, SCALED_AFTER = packed::GROUPED && !SCALED_FIRST;
-using ExactDecoder = Either<SCALED_FIRST, BlockFloatDecoder, CodeDecoder>;
+template <class Codes> using Exact = Either<SCALED_FIRST, BlockFloatDecoder, Codes>;
+using ExactDecoder = Exact<CodeDecoder>;
 
 // A decoder learns of its rows once, and then of each group.
 inline void load_row(CodeDecoder& decode, u32 zeros) { decode = CodeDecoder(zeros); }

@@ -1,5 +1,6 @@
 // y = x @ W^T on mma.sync, for sm_80 and up. It is built for few tokens, where the only job is to keep
 // memory streaming. A block walks down the rows; its warps split K, each with its own ring of copies.
+// It always takes the 16-bit tensor cores, for which nibbles decode fastest.
 #include "gemm/mma.cuh"
 #include "gemm/outputs.cuh"
 using namespace packed;
@@ -13,14 +14,14 @@ constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
 constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
 constexpr bool UNSCALED_SUMS = SCALED_FIRST && !X_BLOCK_COLUMNS;
 constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
-static_assert(SLAB_TILES % TILES == 0);
+static_assert(SLAB_TILES % TILES == 0 && !SWIZZLED);
 
 // One step of one warp. The padding spreads the rows of x over the banks.
 struct alignas(16) Stage {
   u8 codes[TILES * TILE_BYTES];
   ScalePair scales[GROUPED ? GROUPS : 1][ROWS / 2];
   u16 zeros[GROUPED ? GROUPS : 1][ROWS / 2];
-  Activation::Bits x[TOKENS][STEP + 8];
+  Activation::Bits x[TOKENS][STEP + (EIGHT_BIT ? 16 : 8)];
 };
 struct Shared {
   Stage stages[WARPS][DEPTH];
@@ -53,12 +54,28 @@ inline u32 take_term(float2& rest) {
   return low >> 16 | high;
 }
 
+// Two of four neighbouring codes, `first` and `first + 2`, as fp16. That is how nibbles in the 8-bit order pair up.
+inline u32 widen_codes(u32 codes, int first) {
+  if (SAME<Activation, Int8>) {  // In the mantissa of 1024, a byte counts in ones.
+    const u32 planted = (codes >> 8 * first & both_halves(0xFF)) ^ both_halves(0x6480);
+    return Float16::fma(planted, pair_of_two_to<Float16>(0), both_halves(0xE480));
+  }
+#if QL_ARCH >= 89
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(u16(__byte_perm(codes, 0, 0x20 + 0x11 * first))));
+#endif
+  return codes;
+}
+
 // The right operand for 32 columns of eight tokens.
 struct Activations {
   u32 terms[TERMS][4];
 
   Activations(const Stage& stage, int octet, int column, int lane) {
-    if constexpr (TERMS == 1) {
+    if constexpr (EIGHT_BIT) {
+      const u32* codes = reinterpret_cast<const u32*>(&stage.x[(octet * 8 + lane / 4) % TOKENS][column]) + lane % 4;
+#pragma unroll
+      for (int i = 0; i < 4; i++) terms[0][i] = widen_codes(codes[i / 2 * 4], i % 2);
+    } else if constexpr (TERMS == 1) {
       load_fragment(terms[0], &stage.x[(octet * 8 + lane % 8) % TOKENS][column + lane / 8 * 8]);
     } else {
 #pragma unroll
@@ -74,7 +91,7 @@ struct Activations {
 
 // Codes enter the tensor cores unscaled, and each group's sum is scaled in FP32, unless
 // scaling them first is exact and free.
-inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeDecoder (&decode)[TILES], const float (&x_scales)[OCTETS][2],
+inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, HalfDecoder (&decode)[TILES], const float (&x_scales)[OCTETS][2],
                      int lane) {
   LaneCodes codes[TILES];
 #pragma unroll
@@ -86,7 +103,7 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, CodeD
     float sum[TILES][OCTETS][4] = {}, small[TILES][OCTETS][4] = {};
 #pragma unroll
     for (int t = 0; t < TILES; t++)
-      if (GROUPED && ZERO_POINT) decode[t] = CodeDecoder(stage.zeros[group][t * 8 + lane / 4]);
+      if (GROUPED && ZERO_POINT) decode[t] = HalfDecoder(stage.zeros[group][t * 8 + lane / 4]);
 #pragma unroll
     for (int f = group * GROUP / 16; f < (group + 1) * GROUP / 16; f++) {
 #pragma unroll
@@ -203,9 +220,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
     Outputs output;
     if (first_token < TOKENS) output = Outputs(batch, first_row + 2 * pair);
     float token_scale = batch.token_scale(first_token % TOKENS);
-    CodeDecoder decode[TILES];
+    HalfDecoder decode[TILES];
 #pragma unroll
-    for (int t = 0; t < TILES; t++) decode[t] = CodeDecoder(batch.row_zeros(first_row + t * TILE_ROWS + lane / 4 * 2));
+    for (int t = 0; t < TILES; t++) decode[t] = HalfDecoder(batch.row_zeros(first_row + t * TILE_ROWS + lane / 4 * 2));
 
     float total[TILES][OCTETS][4] = {};
 #pragma unroll 1
@@ -241,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
 #pragma unroll
       for (const auto& sums : shared.sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
       if (token != first_token) token_scale = batch.token_scale(token);
-      output.store(problem, batch.slot(token), {sum.x, sum.y}, token_scale * ExactDecoder::UNIT);
+      output.store(problem, batch.slot(token), {sum.x, sum.y}, token_scale * Exact<HalfDecoder>::UNIT);
     }
   }
 }

@@ -73,7 +73,7 @@ template <int CHUNKS, int STRIDE> struct Copies {
 
 struct Fetcher {
   static constexpr int CODES = TILE_BYTES / 16, TAILS = GROUPED ? TAIL_CHUNKS : 1;
-  Copies<STEPS * BLOCK_TILES * CODES, STEPS * RECORD_BYTES> codes;
+  Copies<STEPS * BLOCK_TILES * CODES, STEPS*(PLAIN ? STEP : RECORD_BYTES)> codes;
   Copies<STEPS * BLOCK_TILES * TAILS, STEPS * RECORD_BYTES> tails;
   Copies<SLICES * TOKENS * 8, SLICES * 128> x;
   int columns_left;
@@ -92,8 +92,21 @@ struct Fetcher {
     return SCALES_AT + ((chunk / SCALE_CHUNKS * SLAB_TILES + tile) * SCALE_CHUNKS + chunk % SCALE_CHUNKS) * 16;
   }
 
+  // Plain codes land where the prepack has them.
+  static int plain_column(u32 chunk) { return chunk / CODES / BLOCK_TILES * STEP + (chunk ^ chunk / 8) % 8 * 16; }
+  static auto in_rows(const Problem& problem, int first_tile) {
+    return [&problem, first_tile](u32 chunk) {
+      const int line = chunk / 8 % TILE_ROWS, row = (first_tile + chunk / CODES % BLOCK_TILES) * TILE_ROWS + line % 8 * 2 + line / 8;
+      return problem.weights.data + min(row, problem.weights.n - 1) * problem.plain.stride + plain_column(chunk);
+    };
+  }
+  static auto codes_of(const Batch& batch, int first_tile) {
+    if constexpr (PLAIN) return in_rows(batch.problem, first_tile);
+    else return in_records<CODES>(batch.weights, first_tile, [](u32 tile, u32 chunk) { return tile * TILE_BYTES + chunk * 16; });
+  }
+
   Fetcher(const Batch& batch, int first_tile)
-      : codes(in_records<CODES>(batch.weights, first_tile, [](u32 tile, u32 chunk) { return tile * TILE_BYTES + chunk * 16; })),
+      : codes(codes_of(batch, first_tile)),
         tails(in_records<TAILS>(batch.weights, first_tile, place_of_tail)),
         x([&](u32 chunk) {
           const int row = batch.source(chunk / 8 % TOKENS);
@@ -104,12 +117,13 @@ struct Fetcher {
   void start(Stage& stage) {
     if (columns_left >= STEPS * STEP) {
       codes.start(stage.codes), x.start(stage.x);
-      if (GROUPED) tails.start(stage.tails);
+      if (GROUPED && !PLAIN) tails.start(stage.tails);
     } else if (columns_left > 0) {
       auto in_step = [&](u32 step) { return int(step) * STEP < columns_left ? 16 : 0; };
-      codes.start_ragged(stage.codes, [&](u32 chunk) { return in_step(chunk / CODES / BLOCK_TILES); });
+      codes.start_ragged(stage.codes,
+                         [&](u32 chunk) { return PLAIN ? columns_left - plain_column(chunk) : in_step(chunk / CODES / BLOCK_TILES); });
       x.start_ragged(stage.x, [&](u32 chunk) { return columns_left * ITEM - x_column(chunk); });
-      if (GROUPED) tails.start_ragged(stage.tails, [&](u32 chunk) { return in_step(chunk / TAILS / BLOCK_TILES); });
+      if (GROUPED && !PLAIN) tails.start_ragged(stage.tails, [&](u32 chunk) { return in_step(chunk / TAILS / BLOCK_TILES); });
     }
     columns_left -= STEPS * STEP;
     commit_copies();
@@ -142,7 +156,8 @@ struct Warp {
   ExactDecoder decode[TILES];
   Total totals[TILES][OCTETS][4] = {};
 
-  void multiply(const Stage& stage, const float (&x_scales)[STEPS][TOKENS], u32 slice) {
+  // `plain_scales(tile, step)` stands in for the stage's tails.
+  template <class Scales> void multiply(const Stage& stage, const float (&x_scales)[STEPS][TOKENS], u32 slice, Scales plain_scales) {
     // The fragments of a fresh sum are decoded together, and otherwise as few as one ldmatrix serves.
     constexpr int HELD = FRESH && GROUP_FRAGMENTS == 4 ? 4 : 2, RUN = GROUP_FRAGMENTS < HELD ? GROUP_FRAGMENTS : HELD;
     const int step = slice / STEP_SLICES, part = slice % STEP_SLICES;
@@ -160,7 +175,7 @@ struct Warp {
         if (GROUPED && f % RUN == 0) {
           const uint4* tail = stage.tails[step][first_tile + t];
           const int group = part * SLICE / GROUP + (first + f) / GROUP_FRAGMENTS, pair = group * 8 + lane / 4;
-          scales[f / RUN][t] = reinterpret_cast<const ScalePair*>(tail)[pair];
+          scales[f / RUN][t] = PLAIN ? plain_scales(t, step) : reinterpret_cast<const ScalePair*>(tail)[pair];
           load_group(decode[t], scales[f / RUN][t], ZERO_POINT ? reinterpret_cast<const u16*>(tail + GROUPS * SCALE_CHUNKS)[pair] : 0);
         }
 #pragma unroll
@@ -269,10 +284,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma_tiles(c
     __syncthreads();
     fetch.start(shared.stages[previous]);
     if (carries_scale) x_scale = load_x_scale(first_step + STEPS);
+    auto plain_scales = [&](int t, int step) {
+      ScalePair pair = {};
+#pragma unroll
+      for (int i = 0; PLAIN && i < 2 / SCALE_ROWS; i++)
+        pair.bits[i] = *problem.plain_scale(first_row + t * TILE_ROWS + i, first_step + step);
+      return pair;
+    };
 #pragma unroll
     for (int i = 0; i < SLICES / K_WARPS; i++) {
       const u32 slice = warp.k_rank * (SLICES / K_WARPS) + i;
-      if (STEPS == 1 || first_step + slice / STEP_SLICES < steps) warp.multiply(shared.stages[stage], x_scales, slice);
+      if (STEPS == 1 || first_step + slice / STEP_SLICES < steps) warp.multiply(shared.stages[stage], x_scales, slice, plain_scales);
     }
     previous = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
   }

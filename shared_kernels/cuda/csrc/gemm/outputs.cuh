@@ -39,7 +39,7 @@ struct RowTerms {
   RowTerms(const Batch& batch, int row) {
     // The prepack pads its rows, so these need no check once they are inside it.
     const int inside = row < batch.weights.n ? row : 0;
-    scales = batch.weights.scales_of_rows(inside);
+    scales = batch.row_scales(inside);
 #pragma unroll
     for (int i = 0; i < 2; i++)
       if (batch.bias && (ROW_MULTIPLE > 1 || inside + i < batch.weights.n)) biases[i] = batch.bias[batch.weights.plain_row(inside + i)];

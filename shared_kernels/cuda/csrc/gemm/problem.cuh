@@ -8,6 +8,8 @@ using Output = QL_Output;
 constexpr int TOKENS = QL_TOKENS, SHARED_BYTES = QL_SHARED_BYTES;  // Both are a block's.
 constexpr bool MAPPED = QL_MAPPED, FACTORS = QL_FACTORS;           // These and FANOUT are as in mapping.py's MappedGemm.
 constexpr int FANOUT = QL_FANOUT;
+constexpr bool PLAIN = QL_PLAIN;  // The weights are FP8 codes as their caller keeps them, and no prepack.
+static_assert(!PLAIN || (packed::SWIZZLED && !MAPPED));
 // Quantized x has scales, whether it comes as codes or as their values in 16 bits.
 using XScale = QL_XScale;
 constexpr bool X_SCALED = QL_X_SCALED;
@@ -23,6 +25,11 @@ struct Mapping {
   float gate_limit;
 };
 
+struct PlainWeights {
+  const float* scales;  // dense
+  i64 stride;           // of the codes' rows, a multiple of 16
+};
+
 struct Problem {
   packed::Weights weights;  // the first expert's, like the bias
   const Activation::Bits* x;
@@ -31,7 +38,16 @@ struct Problem {
   i64 x_stride;
   const XScale::Bits* x_scales;  // by columns
   int x_scales_stride, tokens;
-  Mapping mapping;
+  union {
+    Mapping mapping;
+    PlainWeights plain;
+  };
+
+  // Rows past the end repeat the last.
+  const float* plain_scale(int row, int step = 0) const {
+    const u32 block_row = BLOCK_ROWS ? u32(min(row, weights.n - 1)) / max(BLOCK_ROWS, 1) : 0;
+    return plain.scales + (packed::GROUPED ? block_row * weights.steps() + step : block_row);
+  }
 
   // A mapping comes from the previous kernel, so these wait for it.
   int batches() const { return MAPPED ? mapping.experts[0] * (mapping.width / TOKENS) : ceil_div(tokens, TOKENS); }
@@ -71,5 +87,8 @@ struct Batch {
   // x's scale, where one spans the token.
   float token_scale(int token) const { return X_SCALED && !X_BLOCK_COLUMNS ? XScale::decode(problem.x_scale(source(token))) : 1; }
 
+  float2 row_scales(int row) const {
+    return PLAIN && !packed::GROUPED ? float2{*problem.plain_scale(row), *problem.plain_scale(row + 1)} : weights.scales_of_rows(row);
+  }
   u32 row_zeros(int row) const { return row < weights.n ? weights.zeros_of_rows(row) : 0; }
 };

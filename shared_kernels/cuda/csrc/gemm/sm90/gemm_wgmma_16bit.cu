@@ -64,8 +64,8 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm_wgmma_16bit(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x) {
-  run_pipeline(problem, x, [](Consumer& consumer, const Tile& tile) {
+    gemm_wgmma_16bit(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps) {
+  run_pipeline(problem, maps, [](Consumer& consumer, const Tile& tile) {
     consumer.at_its_width(tile.batch, [&](auto width) { multiply<width>(consumer, tile); });
   });
 }

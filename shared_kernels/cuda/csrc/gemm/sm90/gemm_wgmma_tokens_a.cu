@@ -21,6 +21,7 @@ struct Step {
       : stage(consumer.at.stage),
         operands(consumer.shared.ring.x[stage][0][64 * warpgroup_of(consumer)], consumer.shared.ring.records[stage]) {
     consumer.shared.full[stage].wait_if(exists, consumer.at.phase);
+    fence_gathered_x();
     if (!exists) return;
 #pragma unroll
     for (int block = 0; block < TILES; block++)
@@ -117,6 +118,6 @@ inline void multiply(Consumer& consumer, const Tile& tile) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm_wgmma_tokens_a(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap x) {
-  run_pipeline(problem, x, [](Consumer& consumer, const Tile& tile) { multiply(consumer, tile); });
+    gemm_wgmma_tokens_a(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps) {
+  run_pipeline(problem, maps, [](Consumer& consumer, const Tile& tile) { multiply(consumer, tile); });
 }

@@ -4,8 +4,16 @@
 #include "common/cluster.cuh"
 #include "gemm/problem.cuh"
 
+constexpr bool FENCE = QL_FENCE;
+
 struct alignas(64) TensorMap {
   u8 opaque[128];
+};
+struct TensorMaps {
+  TensorMap maps[1 + PLAIN];
+
+  const TensorMap& x() const { return maps[0]; }
+  const TensorMap& plain_weights() const { return maps[PLAIN]; }
 };
 
 struct Barrier {
@@ -69,14 +77,19 @@ inline void multicast_bytes(void* to, const void* from, int bytes, Barrier& done
 }
 
 // What lies outside the tensor arrives as zeros. With two RECEIVERS, it is multicast.
+#define COPY(RANK, PLACE, HOW, MASK)                                                                                                   \
+  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes" HOW " [%0], [%1, " PLACE "], [%4]" MASK ";" \
+               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16(3)), "r"(0) : "memory")
 template <int RECEIVERS> void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& done) {
-#define COPY(HOW, MASK)                                                                                                              \
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" HOW " [%0], [%1, {%2, %3}], [%4]" MASK ";" \
-               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16(3)) : "memory")
-  if constexpr (RECEIVERS == 1) COPY("", "");
-  else COPY(".multicast::cluster", ", %5");
-#undef COPY
+  if constexpr (RECEIVERS == 1) COPY("2d", "{%2, %3}", "", "");
+  else COPY("2d", "{%2, %3}", ".multicast::cluster", ", %5");
 }
+// The same for tiles of plain weights, whose map gives even rows before odd ones. `row` counts in tiles.
+template <int RECEIVERS> void copy_tiles(void* to, const TensorMap& map, int column, int row, Barrier& done) {
+  if constexpr (RECEIVERS == 1) COPY("4d", "{%2, %6, %6, %3}", "", "");
+  else COPY("4d", "{%2, %6, %6, %3}", ".multicast::cluster", ", %5");
+}
+#undef COPY
 inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Rows of 128 bytes, swizzled as TMA wrote them. wgmma counts in 16 bytes.
@@ -90,6 +103,11 @@ struct Swizzled {
     return SWIZZLE_128 | EIGHT_ROWS | (start + bytes / 16);
   }
 };
+
+// wgmma reads through the async proxy. What cp.async wrote needs this between the barrier and the read.
+inline void fence_gathered_x() {
+  if (MAPPED && FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

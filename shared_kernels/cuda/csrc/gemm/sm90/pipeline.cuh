@@ -68,10 +68,12 @@ struct Consumer {
   }
   int row(const Tile& tile, int t) const { return tile.first_slab * SLAB_ROWS + (first_tile + t) * TILE_ROWS + lane / 4 * 2; }
 
-  void acquire() const { shared.full[at.stage].wait(at.phase); }
+  void acquire() const { shared.full[at.stage].wait(at.phase), fence_gathered_x(); }
   // For kernels that wait for the next stage while a wgmma runs, where that costs nothing.
-  void acquire_first(const Tile& tile) const { shared.full[at.stage].wait_if(tile.first_step < tile.end_step, at.phase); }
-  void acquire_next_if(bool exists) const { shared.full[at.next().stage].wait_if(exists, at.next().phase); }
+  void acquire_first(const Tile& tile) const {
+    shared.full[at.stage].wait_if(tile.first_step < tile.end_step, at.phase), fence_gathered_x();
+  }
+  void acquire_next_if(bool exists) const { shared.full[at.next().stage].wait_if(exists, at.next().phase), fence_gathered_x(); }
   // Every thread speaks for itself, which costs nothing. To the other block of a multicast pair, one lane speaks for its warp.
   static constexpr int RELEASES = CONSUMER_THREADS + (MULTICAST - 1) * CONSUMER_THREADS / 32;
   void release(int stage, bool held = true) const {
@@ -127,7 +129,7 @@ struct Consumer {
 };
 
 // `multiply(consumer, tile)` is each kernel's own part.
-template <class Multiply> void run_pipeline(const Problem& problem, const TensorMap& x, Multiply multiply) {
+template <class Multiply> void run_pipeline(const Problem& problem, const TensorMaps& maps, Multiply multiply) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x < STAGES) {
     shared.full[threadIdx.x].init(Producer::ARRIVALS);
@@ -139,7 +141,7 @@ template <class Multiply> void run_pipeline(const Problem& problem, const Tensor
 
   if (__shfl_sync(~0u, threadIdx.x / 128, 0) == CONSUMERS) {
     if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
-    Producer{problem, x, shared}.run();
+    Producer{problem, maps, shared}.run();
   } else {
     if constexpr (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
     wait_for_previous_kernel();

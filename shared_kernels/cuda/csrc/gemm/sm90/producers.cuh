@@ -7,25 +7,27 @@
 
 struct Producer {
   static constexpr int WEIGHT_WARPS = 2, SCALE_WARP = 2, X_WARP = 3;
-  static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1);  // that fill a stage
+  static constexpr bool PLAIN_TAILS = PLAIN && GROUPED;
+  static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1) + 32 * PLAIN_TAILS;  // that fill a stage
   static constexpr int SCALE = sizeof(XScale::Bits), ITEM = sizeof(Activation::Bits);
   static constexpr bool TOKEN_SCALES = X_BLOCK_COLUMNS || (SWIZZLED && X_BLOCK_ROWS && !TOKENS_A);
   static constexpr bool READ_ONCE = TOKENS <= 32;  // A narrow tile is nearly always the only one across.
 
   const Problem& problem;
-  const TensorMap& x;
+  const TensorMaps& maps;
   Shared& shared;
   const int thread = threadIdx.x - CONSUMER_THREADS, warp = __shfl_sync(~0u, thread / 32, 0);
   Cursor at;
 
   void run() {
-    if (warp == X_WARP) prefetch(x);
+    if (warp == X_WARP) prefetch(maps.x());
     if constexpr (MAPPED) {
       wait_for_previous_kernel();
       for_each_tile(problem, [&](const Tile& tile) { fetch_mapped(tile); });
       commit_copies();
       wait_for_copies<0>();
-    } else if (warp < WEIGHT_WARPS) {  // weights stream while x still waits for the previous kernel
+    } else if (warp < WEIGHT_WARPS) {  // A prepack streams while x still waits for the previous kernel.
+      if (PLAIN) prefetch(maps.plain_weights()), wait_for_previous_kernel();
       for_each_tile(problem, [&](const Tile& tile) { for_each_step(tile, [&](int step) { fetch_weights(tile, step); }); });
     } else if (warp == X_WARP) {
       wait_for_previous_kernel();
@@ -33,6 +35,11 @@ struct Producer {
         const int first = tile.batch.first, scale_bytes = min(TOKENS, max(problem.x_scales_stride - first, 0)) * SCALE;
         for_each_step(tile, [&](int step) { fetch_x(first, step, needs_scales(tile, step) ? scale_bytes : 0); });
       });
+    } else if (PLAIN_TAILS) {
+      wait_for_previous_kernel();
+      for_each_tile(problem, [&](const Tile& tile) { for_each_step(tile, [&](int step) { fetch_plain_scales(tile, step); }); });
+      commit_copies();
+      wait_for_copies<0>();
     }
   }
 
@@ -58,14 +65,30 @@ struct Producer {
     const int first = warp * SHARE, count = SLABS % WEIGHT_WARPS ? min(SHARE, SLABS - first) : SHARE;
     const Weights& weights = tile.batch.weights;
     Barrier& full = shared.full[at.stage];
-    full.arrive_expecting(count * RECORD_BYTES);
+    full.arrive_expecting(count * (PLAIN ? HEAD_BYTES : RECORD_BYTES));
 #pragma unroll
     for (int i = 0; i < SHARE; i++) {
       if (i >= count) break;
-      const u8* record = weights.record(min(tile.first_slab + first + i, weights.slabs() - 1), step);
-      copy_head(shared.ring.records[at.stage][first + i] + mine, record + mine, PART, full);
-      if (TAIL_BYTES) copy_bytes(shared.ring.tails[at.stage][first + i], record + HEAD_BYTES, TAIL_BYTES, full);
+      const int slab = min(tile.first_slab + first + i, weights.slabs() - 1);
+      u8* const head = shared.ring.records[at.stage][first + i] + mine;
+      if constexpr (PLAIN) {
+        copy_tiles<WEIGHT_MULTICAST>(head, maps.plain_weights(), step * STEP, slab * SLAB_TILES + mine / TILE_BYTES, full);
+      } else {
+        const u8* record = weights.record(slab, step);
+        copy_head(head, record + mine, PART, full);
+        if (TAIL_BYTES) copy_bytes(shared.ring.tails[at.stage][first + i], record + HEAD_BYTES, TAIL_BYTES, full);
+      }
     }
+  }
+
+  void fetch_plain_scales(const Tile& tile, int step) {
+    float* tails = reinterpret_cast<float*>(shared.ring.tails[at.stage]);
+#pragma unroll
+    for (int first = 0; first < ROWS / SCALE_ROWS; first += 32) {
+      const int index = first + thread % 32;
+      copy_word_async(tails + index, problem.plain_scale(tile.first_slab * SLAB_ROWS + index * SCALE_ROWS, step));
+    }
+    shared.full[at.stage].arrive_after_copies<false>();
   }
 
   void fetch_x(int first, int step, int scale_bytes) {
@@ -75,7 +98,7 @@ struct Producer {
     full.arrive_expecting(sizeof(shared.ring.x[0]) + scale_bytes);
 #pragma unroll
     for (int box = 0; box < STEP / BOX; box++)
-      copy_box<X_MULTICAST>(shared.ring.x[at.stage][box][mine], x, step * STEP + box * BOX, first + mine, full);
+      copy_box<X_MULTICAST>(shared.ring.x[at.stage][box][mine], maps.x(), step * STEP + box * BOX, first + mine, full);
     if (scale_bytes) copy_bytes(shared.ring.x_scales[at.stage], x_scales(step, first), scale_bytes, full);
   }
 
@@ -117,7 +140,6 @@ struct Producer {
   }
 
   // Rows land swizzled as TMA would leave them. A gap's pointer is negative, and it gets zeros.
-  // The barrier alone hands them to wgmma, as is the practice with cp.async: a proxy fence costs up to 5%.
   template <int COUNT> void gather(const Tile& tile, const int (&sources)[PASSES]) {
     constexpr int CHUNK = BOX / 8;
     const int token = thread / 8, chunk = thread % 8;
