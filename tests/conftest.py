@@ -94,7 +94,8 @@ def make_kit(kind, device, forced, monkeypatch):
     def poisoned_scratch(self, device):
         def take(size, stream):
             address = bare.take(size, stream)
-            driver.call("cuMemsetD8Async", c_uint64(address), 255, c_size_t(size), c_void_p(stream))
+            with driver.device(device.number).current():
+                driver.call("cuMemsetD8Async", c_uint64(address), 255, c_size_t(size), c_void_p(stream))
             return address
 
         bare = scratch(self, device)

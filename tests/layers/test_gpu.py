@@ -12,7 +12,7 @@ import pytest
 
 from shared_kernels.gpu import driver
 from shared_kernels.gpu.launcher import Kernel
-from tests.checks import assert_layer, assert_product, run_python, seen_input, stored_weight
+from tests.checks import CONFIGS, assert_layer, assert_product, run_python, seen_input, stored_weight
 from tests.kits import random, same_bytes
 
 pytestmark = pytest.mark.gpu
@@ -243,3 +243,11 @@ def test_a_real_model_matches_its_cpu_result(torch_gpu, torch, scheme, dtype, to
         expected = on_cpu.float()(**tokens).last_hidden_state.numpy()
         got = on_gpu(**tokens.to("cuda")).last_hidden_state.float().cpu().numpy()
     assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", ["tensor_wise_fp8", "block_wise_fp8", "w4afp8", "nvfp4-a4", "nvfp4-static"])
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_a_repeated_call_relies_on_nothing_in_its_scratch(torch_gpu, rng, name, tokens):
+    layer = torch_gpu.layer(random(rng, (72, 400), "bfloat16"), CONFIGS[name])
+    for scale in 1, 8:
+        assert_layer(torch_gpu, layer, random(rng, (tokens, 400), "bfloat16", scale))
