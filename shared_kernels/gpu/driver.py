@@ -16,6 +16,7 @@ _DYNAMIC_SHARED_LIMIT = 8  # CUfunction_attribute
 
 ARCH_VARIABLE = "QLAYERS_CUDA_ARCH"
 _LEAST_SHARED_BYTES = 101376  # of any card from sm_80 on
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 # 16-bit FLOPs with FP32 sums for an SM and cycle: with the card's best instruction, and with mma.sync.
 _FLOPS = {80: (2048, 2048), 90: (4096, 2560), 100: (8192, 2048), 103: (8192, 2048)}
 _WORKSTATION_FLOPS, _GEFORCE_FLOPS = (1024, 1024), (512, 512)
@@ -56,6 +57,12 @@ class Chip(NamedTuple):
     flops: int = _FLOPS[90][0]
     mma_flops: int = _FLOPS[90][1]
     memory_bytes: int = 2424
+    posed_from_bytes: int = 0  # The card's own `shared_bytes`, if it poses as a smaller one.
+
+    def shared_bytes_each(self, blocks: int) -> int:
+        """The most that each of so many blocks on one SM can have."""
+        whole = (self.posed_from_bytes or self.shared_bytes) + _RESERVED_SHARED_BYTES
+        return min(whole // blocks - _RESERVED_SHARED_BYTES, self.shared_bytes)
 
     @property
     def flops_per_byte(self) -> float:
@@ -115,7 +122,11 @@ def posing(chip: Chip, pose: str | None) -> Chip:
     if pose not in older:
         choices = ", ".join([*older, str(chip.capability)])
         raise ValueError(f"{ARCH_VARIABLE} must be one of {choices} on this GPU, got {pose!r}")
-    return chip._replace(capability=int(pose), shared_bytes=min(chip.shared_bytes, _LEAST_SHARED_BYTES))
+    return chip._replace(
+        capability=int(pose),
+        shared_bytes=min(chip.shared_bytes, _LEAST_SHARED_BYTES),
+        posed_from_bytes=chip.shared_bytes,
+    )
 
 
 def device(index: int) -> Device:

@@ -22,7 +22,7 @@ class Path(NamedTuple):
 PATHS = {
     "hopper": Path("`cuda`", {}, rivals=(("Humming", "wint4+fp8"),)),
     "sm80": Path("`cuda` as sm_80", {"QLAYERS_CUDA_ARCH": "80"}, rivals=(MARLIN, ("Marlin", "wint8"))),
-    "triton": Path("`triton`, no PTX", {"QLAYERS_METHOD": "triton", "QLAYERS_TRITON_PTX": "0"}),
+    "triton": Path("`triton`", {"QLAYERS_METHOD": "triton"}),
     "native": Path("`native`", {"QLAYERS_METHOD": "native"}, ("wint4",)),
     "framework": Path("`framework`", {"QLAYERS_METHOD": "framework"}),
 }

@@ -106,7 +106,8 @@ def test_the_floor_compiles_and_follows_the_card():
 
 
 def test_a_card_poses_only_as_an_older_one():
-    assert posing(CHIPS[2], "80") == CHIPS[2]._replace(capability=80, shared_bytes=101376)
+    posed = posing(CHIPS[2], "80")
+    assert (posed.capability, posed.shared_bytes, posed.shared_bytes_each(1)) == (80, 101376, 101376)
     assert posing(CHIPS[2], "90") == posing(CHIPS[2], None) == CHIPS[2]
     with pytest.raises(ValueError, match="QLAYERS_CUDA_ARCH must be one of 80, 86, 89 on this GPU, got '90'"):
         posing(CHIPS[1], "90")

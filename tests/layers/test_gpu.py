@@ -146,7 +146,7 @@ def test_another_context_being_current(cuda_kit, rng, tokens):
     x = random(rng, (tokens, 1024), "bfloat16")
     tensor, y = cuda_kit.tensor(x), cuda_kit.lib.zeros(tokens, 1024, device="cuda").bfloat16()
     expected = assert_layer(cuda_kit, layer, x)
-    ((gemm, _),), seen = layer._weight._engine._bound.values(), []
+    ((gemm, *_),), seen = layer._weight._engine._bound.values(), []
 
     def elsewhere():
         other = driver.fetch("cuCtxCreate_v2", ctypes.c_void_p, 0, 0)

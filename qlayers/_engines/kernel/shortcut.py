@@ -13,6 +13,8 @@ from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Matrix, NeedsS
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import Format, round_up, spans_rows
 
+_LINE_BYTES = 256  # Rows that straddle the cache's lines take twice as long to fetch.
+
 # From the addresses of x, which is aligned, and of the bias and the static scale, to y.
 Shortcut = Callable[[int, int, int], Tensor]
 
@@ -46,8 +48,9 @@ def shortcut_for(
 
     # One allocation holds the codes and scales, the quantizer's scratch, and any decoded values.
     size, tensors = input_layout(format, tokens, matrix.k, x.device)
-    scratch_at = round_up(size, 16) if spans_rows(format) and not static else 0
-    size, values = round_up(size, 16) + (SCRATCH_FLOATS * ITEM_BYTES["float32"] if scratch_at else 0), None
+    size = round_up(size, _LINE_BYTES)
+    scratch_at = size if spans_rows(format) and not static else 0
+    size, values = size + (SCRATCH_FLOATS * ITEM_BYTES["float32"] if scratch_at else 0), None
     if decoded:
         row = round_up(matrix.k, 16)
         view = View(size, x.device, dtype_of(decoded), (tokens, matrix.k), (row, 1))

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, Self
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.prepack import SLAB_ROWS, TILE_ROWS, Layout
 from shared_kernels.epilogue import Curve
-from shared_kernels.formats import Format, ceil_div
+from shared_kernels.formats import WHOLE, Format, ceil_div
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
@@ -36,6 +36,10 @@ class Problem(NamedTuple):
     @property
     def steps(self) -> int:
         return ceil_div(self.k, self.layout.step)
+
+    @property
+    def x_in_groups(self) -> bool:
+        return bool(self.x_format and self.x_format.block[1] != WHOLE)
 
     @property
     def operand(self) -> str:

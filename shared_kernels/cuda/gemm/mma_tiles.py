@@ -1,6 +1,6 @@
 """The mma.sync kernel for more than a few tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
@@ -17,17 +17,9 @@ from shared_kernels.gpu.driver import Chip
 WIDTHS = 8, 16, 32, 64, 128
 # A warp's tiles, the warps down a block's rows, and those along K.
 _SHAPES = (
-    (1, 1, 8),
-    (2, 1, 8),
-    (3, 1, 8),
-    (2, 2, 4),
-    (3, 2, 4),
-    (2, 4, 2),
-    (4, 2, 4),
-    (3, 4, 2),
-    (4, 4, 2),
-    (2, 8, 1),
-    (2, 4, 1),
+    *((tiles, 1, k_warps) for tiles in (1, 2, 3) for k_warps in (4, 8)),
+    *((tiles, 2, k_warps) for tiles in (2, 3) for k_warps in (2, 4)),
+    *((tiles, 4, 1) for tiles in (1, 2, 4)),
 )
 _BAND_ROWS = 2048
 
@@ -46,22 +38,18 @@ class MmaTiles(Tiling):
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
         if streams(problem, tokens) or takes_wgmma(chip, problem, tokens):
             return
-        step_slices = problem.layout.step * ITEM_BYTES[problem.dtype] // 128
-        for across, (tiles, row_warps, k_warps) in product([width] if width else WIDTHS, _SHAPES):
-            tiling = cls(across, tiles, row_warps, k_warps, ceil_div(k_warps, step_slices), 0)
-            tiling = tiling.filling(problem, chip.shared_bytes)
-            if (
-                across * tiles <= 256
-                and tiling.stages >= 2
-                and tiling.shared_bytes(problem) <= chip.shared_bytes
-            ):
-                yield tiling
+        yield from cls.fitting(chip, problem, [width] if width else WIDTHS)
 
-    def filling(self, problem: Problem, shared_bytes: int) -> Self:
-        """With as many stages as fit."""
-        return replace(
-            self, stages=min((shared_bytes - self._x_scale_bytes) // self._stage_bytes(problem), 8)
-        )
+    @classmethod
+    def fitting(cls, chip: Chip, problem: Problem, widths: Sequence[int]) -> Iterator[Self]:
+        step_slices = problem.layout.step * ITEM_BYTES[problem.dtype] // 128
+        for across, (tiles, row_warps, k_warps), resident in product(widths, _SHAPES, (1, 2, 3)):
+            tiling = cls(across, tiles, row_warps, k_warps, ceil_div(k_warps, step_slices), 0, resident)
+            budget, registers = chip.shared_bytes_each(resident), across * tiles // 2 + 20 * tiles + 56
+            if registers <= min(65536 // (tiling.threads * resident), 264):
+                tiling = replace(tiling, stages=min(budget // tiling._stage_bytes(problem), 8))
+                if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
+                    yield tiling
 
     def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
         blocks = ceil_div(problem.n, self.rows) * ceil_div(tokens, self.tokens)
@@ -79,16 +67,14 @@ class MmaTiles(Tiling):
 
     def shared_bytes(self, problem: Problem) -> int:
         partial_sums = (self.k_warps - 1) * self.rows * self.tokens * 4
-        return max(self.stages * self._stage_bytes(problem), partial_sums) + self._x_scale_bytes
+        return max(self.stages * self._stage_bytes(problem), partial_sums)
 
     def _stage_bytes(self, problem: Problem) -> int:
         layout = problem.layout
         weights = self.rows * (layout.record_bytes // SLAB_ROWS + (not layout.groups))
-        return round_up(self.steps * (weights + self.tokens * layout.step * ITEM_BYTES[problem.dtype]), 128)
-
-    @property
-    def _x_scale_bytes(self) -> int:
-        return round_up(8 * self.steps * self.tokens, 128)
+        x_scales = 4 * self.tokens if problem.x_in_groups else 8
+        x = self.tokens * layout.step * ITEM_BYTES[problem.dtype] + x_scales
+        return round_up(self.steps * (weights + x), 128)
 
     @property
     def rows(self) -> int:

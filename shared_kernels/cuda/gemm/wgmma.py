@@ -16,9 +16,7 @@ from shared_kernels.formats import FLOAT_DTYPES, WHOLE, ceil_div
 from shared_kernels.gpu.driver import Chip
 
 WIDTHS = 16, 32, 48, 64, 96, 128, 160, 176, 192, 256
-FENCE = True
 _NARROW = 16  # as in ring.cuh
-_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
 def widest(problem: Problem) -> int:
@@ -30,13 +28,9 @@ def widest(problem: Problem) -> int:
 
 def takes_wgmma(chip: Chip, problem: Problem, tokens: int) -> bool:
     """No wgmma kernel applies group scales of x to unquantized weights, and TMA needs whole plain tiles."""
-    wide_by_groups = problem.layout.step < STEP and _x_in_groups(problem)
+    wide_by_groups = problem.layout.step < STEP and problem.x_in_groups
     ragged = problem.plain and problem.n % TILE_ROWS
     return chip.capability == 90 and not (streams(problem, tokens) or wide_by_groups or ragged)
-
-
-def _x_in_groups(problem: Problem) -> bool:
-    return bool(problem.x_format and problem.x_format.block[1] != WHOLE)
 
 
 def _takes_group_sums(problem: Problem) -> bool:
@@ -44,9 +38,7 @@ def _takes_group_sums(problem: Problem) -> bool:
     layout = problem.layout
     inexact = layout.groups and layout.format.scale_dtype in FLOAT_DTYPES
     exact_wanted = problem.x_format or problem.out_dtype == "float32"
-    return not layout.swizzled and bool(
-        layout.eight_bit or _x_in_groups(problem) or (inexact and exact_wanted)
-    )
+    return not layout.swizzled and bool(layout.eight_bit or problem.x_in_groups or (inexact and exact_wanted))
 
 
 @dataclass(frozen=True)
@@ -72,7 +64,7 @@ class Pipeline(Tiling):
             # Only when needed: blocks that can share an SM do so even while others stand empty.
             room = 1 if sums > 32 or consumers * tiles > 2 else 4 - consumers
             resident = min(room, ceil_div(tiling.blocks(problem, tokens), _usable(chip, split)))
-            budget = (chip.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+            budget = chip.shared_bytes_each(resident)
             tiling = replace(tiling, stages=min(tiling.stages_in(problem, budget), 16), resident=resident)
             if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
                 yield tiling
@@ -147,7 +139,7 @@ class Pipeline(Tiling):
         return self.consumers * (self.rows // 2 if self.tokens_a else 1) * 16
 
     def program(self, problem: Problem) -> Program:
-        program = super().program(problem).given(TOKENS_A=self.tokens_a, FENCE=FENCE)
+        program = super().program(problem).given(TOKENS_A=self.tokens_a)
         functions = "".join(
             _wgmma_function(width, problem.operand, not problem.layout.swizzled)
             for width in sorted({self.tokens, _NARROW})
@@ -204,8 +196,11 @@ class Wgmma8Bit(Pipeline):
         )
 
 
+@dataclass(frozen=True)
 class WgmmaGroups(Pipeline):
     source = "gemm/sm90/gemm_wgmma_groups.cu"
+    turns: bool = False
+    ahead: int = 8
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:

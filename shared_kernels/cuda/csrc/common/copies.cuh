@@ -16,10 +16,10 @@ template <class Layout> Layout& shared_memory() {
 inline void copy_async(void* to, const void* from, int valid = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid));
 }
-// Copies 16 bytes at offsets that go into the instruction, or zeros if `from` is negative.
-template <int TO, int FROM> void copy_async_at(u32 to, const void* from) {
-  asm volatile("{ .reg .pred gap; setp.lt.s64 gap, %1, 0; cp.async.cg.shared.global [%0+%2], [%1+%3], 16, gap; }"
-               ::"r"(to), "l"(from), "n"(TO), "n"(FROM));
+// Copies 16 bytes at offsets that go into the instruction, or with GAPS zeros if `from` is negative.
+template <int TO, int FROM, bool GAPS = true> void copy_async_at(u32 to, const void* from) {
+  asm volatile("{ .reg .pred gap; setp.lt.s64 gap, %4, 0; cp.async.cg.shared.global [%0+%2], [%1+%3], 16, gap; }"
+               ::"r"(to), "l"(from), "n"(TO), "n"(FROM), "l"(GAPS ? u64(from) : 0));
 }
 inline void copy_word_async(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from));

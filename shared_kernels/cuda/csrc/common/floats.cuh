@@ -24,6 +24,14 @@ template <class Float> struct alignas(16) RunOf {
       if (column + i < k) set(i, matrix(row, column + i));
   }
 
+  template <class Values> explicit RunOf(Values value_at) {
+#pragma unroll
+    for (int i = 0; i < RUN; i += PER_WORD) {
+      if constexpr (PER_WORD == 2) words[i / 2] = Float::pair(value_at(i), value_at(i + 1));
+      else words[i] = Float::encode(value_at(i));
+    }
+  }
+
   void store(const Floats& matrix, int row, int column, int k) const {
     if (moves_whole(matrix, row, column, k)) {
       reinterpret_cast<RunOf&>(matrix(row, column)) = *this;

@@ -100,7 +100,8 @@ template <int WIDTH, int LOWEST, int FLIP> struct Integer {
   static constexpr int MANTISSA = 0, BIAS = 0;
   static constexpr float LOW = LOWEST, HIGH = MIDDLE - 1;
   static float decode(u32 code) { return __uint_as_float(code ^ FLIP | __float_as_uint(IN_ONES)) - (IN_ONES + MIDDLE); }
-  // Of a whole number in range.
+  // Both are of a whole number in range.
+  static float round(float value) { return value; }
   static u32 encode(float value) { return (__float_as_uint(value + (IN_ONES + MIDDLE)) ^ FLIP) & (1 << BITS) - 1; }
 };
 using Int8 = Integer<8, -127, 0x80>;
@@ -120,13 +121,18 @@ template <int EXPONENT, int FRACTION> struct SmallFloat {
     if (HAS_NAN && (code & MAGNITUDE) == NOT_A_NUMBER) return __uint_as_float(Float32::NOT_A_NUMBER);
     return __uint_as_float(code >> (BITS - 1) << 31 | (code & MAGNITUDE) << (23 - MANTISSA)) * REBIAS;
   }
-  // To nearest even, saturating, for a value that is not NaN. The sum is a float that counts in this type's steps.
-  static u32 encode(float value) {
-    constexpr u32 LOWEST = 128 - BIAS << 23, SHIFT = 23 - MANTISSA;
+  // Both go to nearest even, saturating, for a value that is not NaN. Floats near `carrier` count in this type's steps.
+  static constexpr u32 LOWEST = 128 - BIAS << 23, SHIFT = 23 - MANTISSA;
+  static u32 binade(float size) { return max(__float_as_uint(size) & 0x7F800000, LOWEST); }
+  static float carrier(float size) { return __uint_as_float(binade(size) + (SHIFT << 23)); }
+  static float round(float value) {
     const float size = fminf(fabsf(value), HIGH);
-    const u32 binade = max(__float_as_uint(size) & 0x7F800000, LOWEST);
-    const u32 steps = __float_as_uint(__fadd_rn(size, __uint_as_float(binade + (SHIFT << 23))));
-    return __float_as_uint(value) >> 31 << (BITS - 1) | steps + (binade - LOWEST >> SHIFT) & MAGNITUDE;
+    return copysignf(__fadd_rn(size, carrier(size)) - carrier(size), value);
+  }
+  static u32 encode(float value) {
+    const float size = fminf(fabsf(value), HIGH);
+    const u32 steps = __float_as_uint(__fadd_rn(size, carrier(size)));
+    return __float_as_uint(value) >> 31 << (BITS - 1) | steps + (binade(size) - LOWEST >> SHIFT) & MAGNITUDE;
   }
 };
 using E4M3 = SmallFloat<4, 3>;

@@ -51,8 +51,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_range(Floats source, 
   let_next_kernel_start();
   wait_for_previous_kernel();
   Range range;
-  for (int row = blockIdx.x; row < n; row += gridDim.x)
-    for (int column = threadIdx.x * RUN; column < k; column += THREADS * RUN) include(range, FloatRun(source, row, column, k));
+  // From the last row up, so that L2 still holds the first ones for the second pass.
+  for (int row = n - 1 - blockIdx.x; row >= 0; row -= gridDim.x) {
+    for (int first = threadIdx.x * RUN; first < k; first += KEPT * THREADS * RUN) {
+      FloatRun runs[KEPT] = {};  // All are in flight together.
+#pragma unroll
+      for (int i = 0; i < KEPT; i++)
+        if (const int column = first + i * THREADS * RUN; column < k) runs[i] = FloatRun(source, row, column, k);
+#pragma unroll
+      for (const FloatRun& run : runs) include(range, run);
+    }
+  }
   merge<THREADS>(range);
   if (threadIdx.x == 0) ranges[blockIdx.x] = range;
 }
@@ -107,12 +116,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   const Encoder encode(scale, zero, outer, FINDS_SCALES);
   for_each_run([&](int slot, int row, int column) {
-    const u64 codes = encode(slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k));
-    if (!DECODED) return plain.store_run(row, column, codes);
+    const FloatRun run = slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k);
+    if (!DECODED) return plain.store_run(row, column, encode(run));
     const float factor = SCALED || sizeof(scale) == 1 ? Scale::decode(scale) : 1;
-    RunOf<Value> values = {};
-#pragma unroll
-    for (int i = 0; i < RUN; i++) values.set(i, Value::encode(value_in_run(codes, i, zero, factor, SCALED ? outer : 1)));
+    float rounded[RUN];
+    encode.round(run, rounded);
+    const RunOf<Value> values([&](int i) { return rounded[i] * factor * (SCALED ? outer : 1); });
     values.store({reinterpret_cast<Value::Bits*>(plain.codes.data), plain.codes.row_stride, 1}, row, column, plain.k);
   });
 }

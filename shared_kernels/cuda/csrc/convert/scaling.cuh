@@ -73,12 +73,31 @@ struct Encoder {
     if (!ordinary) return carefully(*this, run);
     float scaled[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; i++) {
-      // This is IEEE division, less its range checks. A power of two has an exact reciprocal.
-      const float guess = __fmul_rn(run[i], reciprocal);
-      scaled[i] = MULTIPLIES || SAME<Scale, E8M0> ? guess : fmaf(-fmaf(guess, scale, -run[i]), reciprocal, guess);
-    }
+    for (int i = 0; i < RUN; i++) scaled[i] = divided(run[i]);
     return codes(scaled);
+  }
+
+  // What its codes stand for, less their zero point and without their scale.
+  void round(const FloatRun& run, float (&values)[RUN]) const {
+    if (ordinary) {
+#pragma unroll
+      for (int i = 0; i < RUN; i++) values[i] = Element::round(in_range(divided(run[i]))) - (ZERO_POINT ? zero : 0);
+    } else {
+      const u64 run_of_codes = carefully(*this, run);
+#pragma unroll
+      for (int i = 0; i < RUN; i++) values[i] = value_in_run(run_of_codes, i, zero, 1, 1);
+    }
+  }
+
+  // This is IEEE division, less its range checks. A power of two has an exact reciprocal.
+  float divided(float value) const {
+    const float guess = __fmul_rn(value, reciprocal);
+    return MULTIPLIES || SAME<Scale, E8M0> ? guess : fmaf(-fmaf(guess, scale, -value), reciprocal, guess);
+  }
+
+  // Only integers need this.
+  float in_range(float scaled) const {
+    return Element::IS_INTEGER ? clamp(__fadd_rn(scaled, IN_ONES) - (IN_ONES - zero), LOWEST_CODE, Element::HIGH) : scaled;
   }
 
   // By value, so that the call costs the ordinary path no memory.
@@ -113,11 +132,7 @@ struct Encoder {
     }
 #endif
 #pragma unroll
-    for (int i = 0; i < RUN; i++) {
-      const float value =
-          Element::IS_INTEGER ? clamp(__fadd_rn(scaled[i], IN_ONES) - (IN_ONES - zero), LOWEST_CODE, Element::HIGH) : scaled[i];
-      run |= u64(Element::encode(value)) << i * BITS;
-    }
+    for (int i = 0; i < RUN; i++) run |= u64(Element::encode(in_range(scaled[i]))) << i * BITS;
     return run;
   }
 };

@@ -116,7 +116,8 @@ inline u32 add_one_where(u32 bytes, u32 mask) { return bytes + mask * 0xFEFEFEFF
 // Four nibbles become INT8 or E4M3. Up to 16, a byte read as E4M3 counts in 2^-9.
 struct NibbleDecoder {
   static constexpr bool TO_INTEGER = SAME<Activation, Int8>;
-  static constexpr float UNIT = Element::IS_INTEGER ? (TO_INTEGER ? 1 : 512) : TO_INTEGER ? 0.5 : 64;
+  static constexpr bool SIXTEENFOLD = Element::IS_INTEGER && TO_INTEGER && !ZERO_POINT;  // The nibble's sign is the byte's.
+  static constexpr float UNIT = SIXTEENFOLD ? 0x1p-4f : Element::IS_INTEGER ? (TO_INTEGER ? 1 : 512) : TO_INTEGER ? 0.5 : 64;
   u32 offsets[2];
 
   NibbleDecoder() = default;
@@ -131,6 +132,7 @@ struct NibbleDecoder {
   u32 operator()(const LaneCodes& codes, int pair) const {
     const int row = pair % 2;
     const u32 low = codes.words[pair / 2] >> 4 * row, high = codes.words[pair / 2] << 4 * (1 - row);
+    if (SIXTEENFOLD) return high & each_byte(0xF0) ^ each_byte(0x80);
     if (Element::IS_INTEGER && TO_INTEGER) return (low & each_byte(0x0F)) + offsets[row] ^ each_byte(0x80);
     if (Element::IS_INTEGER) {  // 127 - value is one short of a negative value's byte, and the complement of any other's.
       const u32 flipped = offsets[row] - (low & each_byte(0x0F)), negative = spread_signs(flipped);

@@ -32,22 +32,20 @@ struct alignas(128) Stage {
   uint4 x[SLICES][TOKENS][8];  // A token's chunks are swizzled, for ldmatrix.
   u8 codes[STEPS][BLOCK_TILES][TILE_BYTES];
   uint4 tails[STEPS][BLOCK_TILES][GROUPED ? TAIL_CHUNKS : 1];
+  uint2 x_scales[STEPS][X_BLOCK_COLUMNS ? TOKENS / 2 : 1];  // For each token, the aligned word that holds its scale.
 };
-struct Shared {
-  union {
-    Stage stages[STAGES];
-    float4 partial_sums[K_WARPS > 1 ? K_WARPS - 1 : 1][K_WARPS > 1 ? BLOCK_TILES * OCTETS : 1][32];
-  };
-  alignas(8) float x_scales[2][STEPS][TOKENS];
+union Shared {
+  Stage stages[STAGES];
+  float4 partial_sums[K_WARPS > 1 ? K_WARPS - 1 : 1][K_WARPS > 1 ? BLOCK_TILES * OCTETS : 1][32];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // A thread's share of copying one part of each stage, which advances by STRIDE bytes from stage to stage.
 // Its chunk of pass p is the (threadIdx.x + p * THREADS)th. Running pointers cannot be derived anew by the
 // compiler, which would spend more instructions on that than on the tensor cores.
-template <int CHUNKS, int STRIDE> struct Copies {
+template <int CHUNKS, int STRIDE, bool GAPS = false> struct Copies {
   static constexpr int PASSES = ceil_div(CHUNKS, THREADS);
-  const u8* sources[PASSES];  // A negative one gets zeros.
+  const u8* sources[PASSES];  // With GAPS, a negative one gets zeros.
 
   template <class Source> explicit Copies(Source source_of) {
 #pragma unroll
@@ -57,7 +55,7 @@ template <int CHUNKS, int STRIDE> struct Copies {
   void start(void* to) {
     for_each_index<PASSES>([&](auto pass) {
       if ((pass + 1) * THREADS <= CHUNKS || threadIdx.x < CHUNKS % THREADS)
-        copy_async_at<pass * THREADS * 16, 0>(shared_address(to) + threadIdx.x * 16, sources[pass]);
+        copy_async_at<pass * THREADS * 16, 0, GAPS>(shared_address(to) + threadIdx.x * 16, sources[pass]);
       sources[pass] += STRIDE;
     });
   }
@@ -71,14 +69,11 @@ template <int CHUNKS, int STRIDE> struct Copies {
   }
 };
 
-struct Fetcher {
+struct WeightFetcher {
   static constexpr int CODES = TILE_BYTES / 16, TAILS = GROUPED ? TAIL_CHUNKS : 1;
   Copies<STEPS * BLOCK_TILES * CODES, STEPS*(PLAIN ? STEP : RECORD_BYTES)> codes;
   Copies<STEPS * BLOCK_TILES * TAILS, STEPS * RECORD_BYTES> tails;
-  Copies<SLICES * TOKENS * 8, SLICES * 128> x;
   int columns_left;
-
-  static int x_column(u32 chunk) { return (chunk / 8 / TOKENS * 8 + (chunk ^ chunk / 8) % 8) * 16; }  // in bytes
 
   // `place(tile, chunk)` is where one of a tile's COUNT chunks lies in its record. Tiles past the end repeat the last.
   template <int COUNT, class Place> static auto in_records(const Weights& weights, int first_tile, Place place) {
@@ -105,28 +100,56 @@ struct Fetcher {
     else return in_records<CODES>(batch.weights, first_tile, [](u32 tile, u32 chunk) { return tile * TILE_BYTES + chunk * 16; });
   }
 
-  Fetcher(const Batch& batch, int first_tile)
+  WeightFetcher(const Batch& batch, int first_tile)
       : codes(codes_of(batch, first_tile)),
         tails(in_records<TAILS>(batch.weights, first_tile, place_of_tail)),
-        x([&](u32 chunk) {
-          const int row = batch.source(chunk / 8 % TOKENS);
-          return reinterpret_cast<const u8*>(row < 0 ? 1ull << 63 : u64(batch.problem.x + row * batch.problem.x_stride) + x_column(chunk));
-        }),
         columns_left(batch.weights.k) {}
 
   void start(Stage& stage) {
     if (columns_left >= STEPS * STEP) {
-      codes.start(stage.codes), x.start(stage.x);
+      codes.start(stage.codes);
       if (GROUPED && !PLAIN) tails.start(stage.tails);
     } else if (columns_left > 0) {
       auto in_step = [&](u32 step) { return int(step) * STEP < columns_left ? 16 : 0; };
       codes.start_ragged(stage.codes,
                          [&](u32 chunk) { return PLAIN ? columns_left - plain_column(chunk) : in_step(chunk / CODES / BLOCK_TILES); });
-      x.start_ragged(stage.x, [&](u32 chunk) { return columns_left * ITEM - x_column(chunk); });
       if (GROUPED && !PLAIN) tails.start_ragged(stage.tails, [&](u32 chunk) { return in_step(chunk / TAILS / BLOCK_TILES); });
     }
     columns_left -= STEPS * STEP;
-    commit_copies();
+  }
+};
+
+constexpr int X_SCALES_IN_WORD = 4 / sizeof(XScale::Bits);  // cp.async cannot gather single bytes.
+
+struct TokenFetcher {
+  static constexpr int SCALE_PASSES = ceil_div(STEPS * TOKENS, THREADS);
+  const Problem& problem;
+  Copies<SLICES * TOKENS * 8, SLICES * 128, true> x;
+  int scaled_sources[SCALE_PASSES], first_step = 0;
+
+  static int column(u32 chunk) { return (chunk / 8 / TOKENS * 8 + (chunk ^ chunk / 8) % 8) * 16; }  // in bytes
+
+  explicit TokenFetcher(const Batch& batch)
+      : problem(batch.problem), x([&](u32 chunk) {
+          const int row = batch.source(chunk / 8 % TOKENS);
+          return reinterpret_cast<const u8*>(row < 0 ? 1ull << 63 : u64(batch.problem.x + row * batch.problem.x_stride) + column(chunk));
+        }) {
+#pragma unroll
+    for (int pass = 0; X_BLOCK_COLUMNS && pass < SCALE_PASSES; pass++)
+      scaled_sources[pass] = max(batch.source((threadIdx.x + pass * THREADS) % TOKENS), 0) & -X_SCALES_IN_WORD;
+  }
+
+  void start(Stage& stage) {
+    const int columns_left = problem.weights.k - first_step * STEP;
+    if (columns_left >= STEPS * STEP) x.start(stage.x);
+    else if (columns_left > 0) x.start_ragged(stage.x, [&](u32 chunk) { return columns_left * ITEM - column(chunk); });
+#pragma unroll
+    for (int pass = 0; X_BLOCK_COLUMNS && pass < SCALE_PASSES; pass++) {
+      const int index = threadIdx.x + pass * THREADS, step = index / TOKENS;
+      const auto* scale = problem.x_scales + i64(first_step + step) * problem.x_scales_stride + scaled_sources[pass];
+      if (step < STEPS && step * STEP < columns_left) copy_word_async(reinterpret_cast<u32*>(stage.x_scales) + index, scale);
+    }
+    first_step += STEPS;
   }
 };
 
@@ -151,13 +174,30 @@ inline LaneCodes load_slice(const u8* tile, int part, int lane) {
 }
 
 struct Warp {
-  const int lane = threadIdx.x % 32, index = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int first_block_tile, lane = threadIdx.x % 32, index = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int first_tile = index % ROW_WARPS * TILES, k_rank = index / ROW_WARPS;
+  const int first_row = (first_block_tile + first_tile) * TILE_ROWS + lane / 4 * 2;
   ExactDecoder decode[TILES];
   Total totals[TILES][OCTETS][4] = {};
 
-  // `plain_scales(tile, step)` stands in for the stage's tails.
-  template <class Scales> void multiply(const Stage& stage, const float (&x_scales)[STEPS][TOKENS], u32 slice, Scales plain_scales) {
+  // The scales of a lane's two tokens in one octet.
+  float2 x_scales(const Batch& batch, const Stage& stage, int step, int octet) const {
+    if (!X_BLOCK_COLUMNS) return {1, 1};
+    auto decode = [&](u32 word, int i) {
+      return XScale::decode(XScale::Bits(word >> u32(batch.source(8 * octet + lane % 4 * 2 + i)) % X_SCALES_IN_WORD * 8));
+    };
+    const uint2 words = stage.x_scales[step][4 * octet + lane % 4];
+    return {decode(words.x, 0), decode(words.y, 1)};
+  }
+
+  ScalePair plain_scales(const Problem& problem, int tile, int step) const {
+    ScalePair pair;
+#pragma unroll
+    for (int i = 0; i < 2 / SCALE_ROWS; i++) pair.bits[i] = Scale::encode(*problem.plain_scale(first_row + tile * TILE_ROWS + i, step));
+    return pair;
+  }
+
+  void multiply(const Batch& batch, const Stage& stage, int first_step, u32 slice) {
     // The fragments of a fresh sum are decoded together, and otherwise as few as one ldmatrix serves.
     constexpr int HELD = FRESH && GROUP_FRAGMENTS == 4 ? 4 : 2, RUN = GROUP_FRAGMENTS < HELD ? GROUP_FRAGMENTS : HELD;
     const int step = slice / STEP_SLICES, part = slice % STEP_SLICES;
@@ -175,7 +215,7 @@ struct Warp {
         if (GROUPED && f % RUN == 0) {
           const uint4* tail = stage.tails[step][first_tile + t];
           const int group = part * SLICE / GROUP + (first + f) / GROUP_FRAGMENTS, pair = group * 8 + lane / 4;
-          scales[f / RUN][t] = PLAIN ? plain_scales(t, step) : reinterpret_cast<const ScalePair*>(tail)[pair];
+          scales[f / RUN][t] = PLAIN ? plain_scales(batch.problem, t, first_step + step) : reinterpret_cast<const ScalePair*>(tail)[pair];
           load_group(decode[t], scales[f / RUN][t], ZERO_POINT ? reinterpret_cast<const u16*>(tail + GROUPS * SCALE_CHUNKS)[pair] : 0);
         }
 #pragma unroll
@@ -187,7 +227,7 @@ struct Warp {
         u32 x[HELD / 2][4];
 #pragma unroll
         for (int f = 0; f < HELD; f += 2) load_fragment(x[f / 2], &stage.x[slice][8 * o + lane % 8][2 * (first + f) + lane / 8 ^ lane % 8]);
-        const float2 tokens = X_BLOCK_COLUMNS ? reinterpret_cast<const float2*>(x_scales[step])[4 * o + lane % 4] : float2{1, 1};
+        const float2 tokens = x_scales(batch, stage, step, o);
 #pragma unroll
         for (int run = 0; run < HELD / RUN; run++) {
 #pragma unroll
@@ -203,6 +243,7 @@ struct Warp {
               const float rows = SCALED_AFTER ? scales[run][t][i / 2] : 1;
               totals[t][o][i] += value_of_fresh(fresh[i]) * (rows * (i % 2 ? tokens.y : tokens.x));
             }
+            if (FRESH) pin(totals[t][o]);  // Or the compiler would put that off, and spill the fresh sums.
           }
         }
       }
@@ -210,7 +251,7 @@ struct Warp {
   }
 
   // The warps that split K take the fragments of y in turns, and add them up in a fixed order.
-  void finish(Shared& shared, const Batch& batch, int first_row) const {
+  void finish(Shared& shared, const Batch& batch) const {
     Outputs outputs[TILES];
     int slots[OCTETS][2];
     float units[OCTETS][2];
@@ -249,54 +290,47 @@ struct Warp {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma_tiles(const __grid_constant__ Problem problem) {
   Shared& shared = shared_memory<Shared>();
+  constexpr bool WEIGHTS_FIRST = QL_ARCH >= 90 && !MAPPED && !PLAIN;  // They stream while x waits for the previous kernel.
   let_next_kernel_start();
-  wait_for_previous_kernel();
+  if (!WEIGHTS_FIRST) wait_for_previous_kernel();
   // Tiles go by bands of rows, so that the blocks running together share weights and x through L2.
   const u32 band = ceil_div(ceil_div(problem.weights.n, ROWS), gridDim.y);
   const int first_tile = (blockIdx.y * band + blockIdx.x % band) * BLOCK_TILES, steps = problem.weights.steps();
   if (first_tile * TILE_ROWS >= problem.weights.n || blockIdx.x / band >= problem.batches()) return;
   const Batch batch(problem, blockIdx.x / band);
 
-  Fetcher fetch(batch, first_tile);
+  WeightFetcher weights(batch, first_tile);
+  TokenFetcher tokens(batch);
+  if (WEIGHTS_FIRST) {
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; stage++) fetch.start(shared.stages[stage]);
+    for (int stage = 0; stage < STAGES - 1; stage++) weights.start(shared.stages[stage]);
+    wait_for_previous_kernel();
+  }
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES - 1; stage++) {
+    if (!WEIGHTS_FIRST) weights.start(shared.stages[stage]);
+    tokens.start(shared.stages[stage]);
+    commit_copies();
+  }
 
-  // x's group scales may be single bytes, which cp.async cannot gather. They pass through a register, a stage ahead.
-  static_assert(!X_BLOCK_COLUMNS || STEPS * TOKENS <= THREADS);
-  const bool carries_scale = X_BLOCK_COLUMNS && threadIdx.x < STEPS * TOKENS;
-  const int scaled_source = carries_scale ? batch.source(threadIdx.x % TOKENS) : 0;
-  auto load_x_scale = [&](int first_step) {
-    return problem.x_scale(scaled_source, min(first_step + int(threadIdx.x / TOKENS), steps - 1));
-  };
-  XScale::Bits x_scale = carries_scale ? load_x_scale(0) : 0;
-
-  Warp warp;
-  const int first_row = (first_tile + warp.first_tile) * TILE_ROWS + warp.lane / 4 * 2;
+  Warp warp{first_tile};
 #pragma unroll
-  for (int t = 0; t < TILES; t++) load_row(warp.decode[t], batch.row_zeros(first_row + t * TILE_ROWS));
+  for (int t = 0; t < TILES; t++) load_row(warp.decode[t], batch.row_zeros(warp.first_row + t * TILE_ROWS));
 
   int stage = 0, previous = STAGES - 1;
 #pragma unroll 1
   for (int first_step = 0; first_step < steps; first_step += STEPS) {
-    auto& x_scales = shared.x_scales[u32(first_step) / STEPS % 2];
-    if (carries_scale) x_scales[threadIdx.x / TOKENS][threadIdx.x % TOKENS] = XScale::decode(x_scale);
     wait_for_copies<STAGES - 2>();
     __syncthreads();
-    fetch.start(shared.stages[previous]);
-    if (carries_scale) x_scale = load_x_scale(first_step + STEPS);
-    auto plain_scales = [&](int t, int step) {
-      ScalePair pair = {};
-#pragma unroll
-      for (int i = 0; PLAIN && i < 2 / SCALE_ROWS; i++)
-        pair.bits[i] = *problem.plain_scale(first_row + t * TILE_ROWS + i, first_step + step);
-      return pair;
-    };
-#pragma unroll
+    weights.start(shared.stages[previous]);
+    tokens.start(shared.stages[previous]);
+    commit_copies();
+#pragma unroll(TILES* TOKENS >= 128 ? 1 : SLICES)  // Two wide slices at once would spill.
     for (int i = 0; i < SLICES / K_WARPS; i++) {
       const u32 slice = warp.k_rank * (SLICES / K_WARPS) + i;
-      if (STEPS == 1 || first_step + slice / STEP_SLICES < steps) warp.multiply(shared.stages[stage], x_scales, slice, plain_scales);
+      if (STEPS == 1 || first_step + slice / STEP_SLICES < steps) warp.multiply(batch, shared.stages[stage], first_step, slice);
     }
     previous = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
-  warp.finish(shared, batch, first_row);
+  warp.finish(shared, batch);
 }

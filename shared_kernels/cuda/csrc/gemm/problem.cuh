@@ -15,6 +15,16 @@ using XScale = QL_XScale;
 constexpr bool X_SCALED = QL_X_SCALED;
 constexpr int X_BLOCK_ROWS = QL_X_BLOCK_ROWS, X_BLOCK_COLUMNS = QL_X_BLOCK_COLUMNS;
 
+// Keeps the compiler from moving uses of these registers past this point, such as a wgmma fence or wait.
+template <int COUNT> void pin(float (&values)[COUNT]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+template <class Integer, int COUNT> void pin(Integer (&values)[COUNT]) {
+#pragma unroll
+  for (Integer& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
 // As mapping.py describes it.
 struct Mapping {
   const int *slots, *experts;

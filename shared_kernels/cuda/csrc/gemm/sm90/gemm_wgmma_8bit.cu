@@ -22,7 +22,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
     operands = operands_at(consumer.at.next());
     consumer.acquire_next_if(step + 1 < tile.end_step);
 
-    const auto* x_scales = reinterpret_cast<const TokenScales*>(consumer.shared.ring.x_scales[consumer.at.stage]) + consumer.lane % 4;
+    const auto* x_scales = consumer.x_scales(consumer.at.stage);
     float scale[2] = {1, 1};
     if (GROUPED) {
       const ScalePair pair =
@@ -43,7 +43,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
           sums[0][4 * octet + i] += float(partial[4 * octet + i]) * (scale[i / 2] * (X_BLOCK_COLUMNS ? tokens[i % 2] : 1));
       }
     }
-    if (X_BLOCK_ROWS && !X_BLOCK_COLUMNS && last) {
+    if (SCALES_LAST && last) {
 #pragma unroll
       for (int i = 0; i < WIDTH / 2; i++) sums[0][i] *= x_scales[i / 4 * 4][i % 2];
     }

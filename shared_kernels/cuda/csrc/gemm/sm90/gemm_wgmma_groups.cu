@@ -7,6 +7,9 @@ static_assert(TILES == 1 && !SWIZZLED && !WIDE);
 constexpr int DEPTH = 32 / sizeof(Activation::Bits);  // The columns of a fragment.
 // A run of fragments shares a fresh sum.
 constexpr int RUN = SCALED_AFTER ? GROUP : STEP, RUNS = STEP / RUN, RUN_FRAGMENTS = RUN / DEPTH;
+constexpr bool TURNS = QL_TURNS && CONSUMERS > 1;
+// These fragments are decoded before a run starts, and each of the others while the one before it multiplies.
+constexpr int AHEAD = QL_AHEAD < RUN_FRAGMENTS ? QL_AHEAD : RUN_FRAGMENTS;
 using Fresh = Either<SAME<Activation, Int8>, int, float>;
 
 // A thread's weights for one step, and the fragments of one run.
@@ -22,15 +25,29 @@ struct Step {
     for (int group = 0; group < GROUPS; group++) scales[group] = consumer.scales(0, group), zeros[group] = consumer.zeros(0, group);
   }
 
-  void decode(ExactDecoder& decoder, int run) {
+  void decode(ExactDecoder& decoder, int run, int first, int end) {
 #pragma unroll
-    for (int f = 0; f < RUN_FRAGMENTS; f++) {
+    for (int f = first; f < end; f++) {
       if (const int column = run * RUN + f * DEPTH; GROUPED && column % GROUP == 0)
         load_group(decoder, scales[column / GROUP], zeros[column / GROUP]);
 #pragma unroll
       for (int i = 0; i < 4; i++) fragments[f][i] = decoder(codes, 4 * (run * RUN_FRAGMENTS + f) + i);
       pin(fragments[f]);
     }
+  }
+};
+
+// One warpgroup multiplies while the others add their fresh sums and decode. Left alone, they would
+// share the tensor cores, finish together, and leave them idle.
+struct Turns {
+  const int mine;
+
+  explicit Turns(const Consumer& consumer) : mine(consumer.first_tile / SLAB_TILES) {}
+  void take() const {
+    if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(OF_FIRST_WARPGROUP + mine) : "memory");
+  }
+  void pass() const {
+    if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(OF_FIRST_WARPGROUP + (mine + 1) % CONSUMERS) : "memory");
   }
 };
 
@@ -44,20 +61,25 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
   Step step = {};
   consumer.acquire_first(tile);
   if (tile.first_step < tile.end_step) step.load(consumer);
-  step.decode(decoder, 0);
-  // The warpgroups fall into turns: one adds its fresh sums and decodes its next run while the other multiplies.
+  step.decode(decoder, 0, 0, AHEAD);
+  const Turns turns(consumer);
 #pragma unroll 1
   for (int left = tile.end_step - tile.first_step; left; left--) {
     const int stage = consumer.at.stage;
     const Swizzled x(consumer.shared.ring.x[stage]);
-    const auto* x_scales = reinterpret_cast<const TokenScales*>(consumer.shared.ring.x_scales[stage]) + consumer.lane % 4;
+    const auto* x_scales = consumer.x_scales(stage);
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
       pin(fresh);
-      wgmma_begin();
+      turns.take();
 #pragma unroll
-      for (int f = 0; f < RUN_FRAGMENTS; f++) wgmma(fresh, step.fragments[f], x.from(x_offset(run * RUN + f * DEPTH)), f > 0);
+      for (int f = 0; f < RUN_FRAGMENTS; f++) {
+        if (f && f % AHEAD == 0) wgmma_commit(), wgmma_wait<1>(), step.decode(decoder, run, f, f + AHEAD);
+        if (f % AHEAD == 0) wgmma_begin();
+        wgmma(fresh, step.fragments[f], x.from(x_offset(run * RUN + f * DEPTH)), f > 0);
+      }
       wgmma_commit();
+      turns.pass();
       const float rows[] = {SCALED_AFTER ? step.scales[run][0] : 1, SCALED_AFTER ? step.scales[run][1] : 1};
       if (run == RUNS - 1) {
         consumer.acquire_next_if(left > 1);
@@ -66,21 +88,31 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
       }
       wgmma_wait<0>();
       pin(fresh);
-      if (!X_BLOCK_COLUMNS && run == RUNS - 1) consumer.release(stage);
-      step.decode(decoder, (run + 1) % RUNS);
+      if (!X_BLOCK_COLUMNS && run == RUNS - 1) consumer.release(stage, !SCALES_LAST || left > 1);
+      step.decode(decoder, (run + 1) % RUNS, 0, AHEAD);
 #pragma unroll
       for (int i = 0; i < WIDTH / 2; i++)
         sums[0][i] += float(fresh[i]) * (rows[i % 4 / 2] * (X_BLOCK_COLUMNS ? x_scales[i / 4 * 4][i % 2] : 1));
     }
     if (X_BLOCK_COLUMNS) consumer.release(stage);
   }
-  consumer.scale_tokens(tile.batch, sums);
+  if (!SCALES_LAST) {
+    consumer.scale_tokens(tile.batch, sums);
+  } else if (tile.first_step < tile.end_step) {
+    const int stage = (consumer.at.stage ? consumer.at.stage : STAGES) - 1;
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; i++) sums[0][i] *= consumer.x_scales(stage)[i / 4 * 4][i % 2];
+    consumer.release(stage);
+  }
   consumer.finish(tile.batch, sums, outputs, ExactDecoder::UNIT);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm_wgmma_groups(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps) {
-  run_pipeline(problem, maps, [](Consumer& consumer, const Tile& tile) {
+  bool started = false;
+  run_pipeline(problem, maps, [&](Consumer& consumer, const Tile& tile) {
+    if (const Turns turns(consumer); !started && turns.mine == CONSUMERS - 1) turns.pass();
+    started = true;
     consumer.at_its_width(tile.batch, [&](auto width) { multiply<width>(consumer, tile); });
   });
 }

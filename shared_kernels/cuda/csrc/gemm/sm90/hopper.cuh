@@ -4,8 +4,6 @@
 #include "common/cluster.cuh"
 #include "gemm/problem.cuh"
 
-constexpr bool FENCE = QL_FENCE;
-
 struct alignas(64) TensorMap {
   u8 opaque[128];
 };
@@ -106,22 +104,12 @@ struct Swizzled {
 
 // wgmma reads through the async proxy. What cp.async wrote needs this between the barrier and the read.
 inline void fence_gathered_x() {
-  if (MAPPED && FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if (MAPPED) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-
-// Keeps the compiler from moving uses of these registers across a wgmma fence or wait.
-template <int COUNT> void pin(float (&values)[COUNT]) {
-#pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
-}
-template <class Integer, int COUNT> void pin(Integer (&values)[COUNT]) {
-#pragma unroll
-  for (Integer& value : values) asm volatile("" : "+r"(value)::"memory");
-}
 
 template <int COUNT> void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

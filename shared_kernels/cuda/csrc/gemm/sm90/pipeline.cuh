@@ -66,6 +66,8 @@ struct Consumer {
   u32 zeros(int t, int group) const {
     return ZERO_POINT ? reinterpret_cast<const u16*>(record(t) + ZEROS_AT)[group * 32 + pair_in_slab(t)] : 0;
   }
+  // Those of each octet lie four further.
+  const TokenScales* x_scales(int stage) const { return reinterpret_cast<const TokenScales*>(shared.ring.x_scales[stage]) + lane % 4; }
   int row(const Tile& tile, int t) const { return tile.first_slab * SLAB_ROWS + (first_tile + t) * TILE_ROWS + lane / 4 * 2; }
 
   void acquire() const { shared.full[at.stage].wait(at.phase), fence_gathered_x(); }

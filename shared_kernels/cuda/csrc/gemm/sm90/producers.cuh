@@ -10,7 +10,7 @@ struct Producer {
   static constexpr bool PLAIN_TAILS = PLAIN && GROUPED;
   static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1) + 32 * PLAIN_TAILS;  // that fill a stage
   static constexpr int SCALE = sizeof(XScale::Bits), ITEM = sizeof(Activation::Bits);
-  static constexpr bool TOKEN_SCALES = X_BLOCK_COLUMNS || (SWIZZLED && X_BLOCK_ROWS && !TOKENS_A);
+  static constexpr bool TOKEN_SCALES = X_BLOCK_COLUMNS || SCALES_LAST;
   static constexpr bool READ_ONCE = TOKENS <= 32;  // A narrow tile is nearly always the only one across.
 
   const Problem& problem;
@@ -51,7 +51,6 @@ struct Producer {
     }
   }
 
-  // A scale that spans the token is used once, at the end.
   static bool needs_scales(const Tile& tile, int step) { return TOKEN_SCALES && (X_BLOCK_COLUMNS || step + 1 == tile.end_step); }
   const XScale::Bits* x_scales(int step, int token) const {
     return problem.x_scales + (X_BLOCK_COLUMNS ? i64(step) * problem.x_scales_stride : 0) + token;

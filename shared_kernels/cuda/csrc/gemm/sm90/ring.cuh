@@ -27,6 +27,9 @@ inline int split_rank() { return blockIdx.x % SPLIT; }
 // Codes that wgmma reads in place must follow each other, so their scales are copied apart.
 constexpr int HEAD_BYTES = SWIZZLED ? SCALES_AT : RECORD_BYTES, TAIL_BYTES = RECORD_BYTES - HEAD_BYTES;
 
+// A scale that spans a token of codes is used once, and so comes with a tile's last step.
+constexpr bool SCALES_LAST = EIGHT_BIT && X_BLOCK_ROWS && !X_BLOCK_COLUMNS && !TOKENS_A;
+
 struct Ring {
   Activation::Bits x[STAGES][STEP / BOX][TOKENS][BOX];
   u8 records[STAGES][SLABS][HEAD_BYTES];
