@@ -17,6 +17,7 @@ from qlayers._checkpoints.fused import PackedModules, packed_modules
 from qlayers._config.config import activation_format
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Module, Tensor
+from qlayers._layers.foreign import described
 from qlayers._layers.linear import LinearMixin
 from qlayers._models.quantize import check_module
 from qlayers._parity.excerpts import Excerpt, Sketch
@@ -170,16 +171,22 @@ class _Recorder:
         """Its weights are read after its first call, which may have finished loading them."""
         if isinstance(module, WeightHolder):
             return self._own_layer(module)
-        sides = (inputs[0].width, outputs[0].width) if inputs and inputs[0].is_float else None
         weights = {}
         for name, tensor in {**module._buffers, **module._parameters}.items():
             if (array := self._array(tensor)) is not None and array.size:
-                # A linear of any class is compared as [N, K]. Only a square one hides how it is held.
-                is_turned = name == "weight" and array.shape == sides
-                if is_turned and (self._framework.transposed or len(set(array.shape)) == 2):
+                if name == "weight" and self._is_k_by_n(module, array.shape, inputs, outputs):
                     array = array.T
                 weights[_TORCH_NAMES.get(name, name)] = Sketch.of(array, array.dtype.name)
         return Layer(type(module).__name__, is_leaf, weights)
+
+    def _is_k_by_n(
+        self, module: Module, shape: tuple[int, ...], inputs: list[Excerpt], outputs: list[Excerpt]
+    ) -> bool:
+        """A linear of any class is compared as [N, K]. Only a square one of an unknown class is a guess."""
+        if known := described(self._layer_type._models, module):
+            return self._framework.transposed != known.transposed
+        fits = bool(inputs) and inputs[0].is_float and shape == (inputs[0].width, outputs[0].width)
+        return fits and (self._framework.transposed or shape[0] != shape[1])
 
     def _own_layer(self, layer: Any) -> Layer:
         config, weights = layer.quant_config, self._own_weights(layer)

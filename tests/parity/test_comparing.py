@@ -219,3 +219,9 @@ def test_a_record_of_format_1_compares_with_no_framework(paddle_cpu, recorded):
     old, new = ROOT / "tests/data/record-v1.safetensors", recorded(paddle_cpu, build(paddle_cpu, fused=True))
     code = f"from qlayers.cli import main; sys.exit(main(['compare', {str(old)!r}, {str(new)!r}]))"
     assert "No divergence in 19 calls" in run_python(code, blocked=["torch", "paddle"])
+
+
+def test_a_square_linear_that_holds_its_weight_the_other_way_round(torch_cpu, paddle_cpu, rng, recorded):
+    weight, gpt2 = random(rng, (64, 64)), pytest.importorskip("transformers.pytorch_utils").Conv1D(64, 64)
+    gpt2.weight.data = torch_cpu.tensor(weight.T)
+    assert_parity(recorded(torch_cpu, gpt2), recorded(paddle_cpu, paddle_cpu.float_linear(weight)))
