@@ -11,7 +11,7 @@ from shared_kernels.backend import Matrix
 from shared_kernels.cuda import compiler, conversion, dispatch
 from shared_kernels.cuda.backend import first_on_floor, problem_of, x_values
 from shared_kernels.cuda.compiler import Program
-from shared_kernels.cuda.gemm.choice import choose_tiling
+from shared_kernels.cuda.gemm.choice import KERNELS, choose_tiling
 from shared_kernels.cuda.gemm.mapped import tile_width
 from shared_kernels.cuda.prepack import layout_of
 from shared_kernels.dlpack import ITEM_BYTES
@@ -21,7 +21,7 @@ from shared_kernels.gpu.driver import Chip, posing
 from shared_kernels.mapping import ExpertLoad, Routing, most_tiles
 from tests.checks import CONFIGS, DTYPES
 
-pytest.importorskip("cuda.bindings")
+nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
 CHIPS = [Chip(80, 108, 166912), Chip(89, 128, 101376), Chip(90, 132, 232448), Chip(120, 170, 101376)]
 LLAMA = [
@@ -39,6 +39,8 @@ every_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm_{chip.
 
 
 def assert_compiles(program, chip):
+    if chip.capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        pytest.skip("this NVRTC is older than the chip")
     declared = re.findall(r"\bQL_(\w+)", "".join(program.files().values()))
     assert set(declared) - {"ARCH"} == set(program.constants), (
         f"{program.source} must declare what it is given"
@@ -131,6 +133,17 @@ def test_mapping_kernels_compile(chip):
         programs += [problem.layout.program(), mapped_tiling(chip, problem, 8000, 8).program(problem)]
     for program in programs:
         assert_compiles(program, chip)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.__name__)
+def test_each_gemm_kernel_compiles_whichever_is_cheapest(kernel):
+    offers = (
+        (tiling.program(problem), chip)
+        for chip, config, tokens in itertools.product(CHIPS, CONFIGS.values(), (1, 300))
+        for problem in [problem_for(chip, config, "bfloat16", 4096, 4096)]
+        for tiling in kernel.candidates(chip, problem, tokens, None)
+    )
+    assert_compiles(*next(offers))
 
 
 def test_more_experts_than_the_kernel_can_count_are_refused():
