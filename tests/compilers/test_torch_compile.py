@@ -88,6 +88,7 @@ def test_autocast(torch_cpu, rng, compiler, name):
     assert_same(torch_cpu, compiled(*inputs), case.layer(*inputs))
 
 
+@pytest.mark.full
 def test_a_recorded_moe_result_may_change_in_place(torch_cpu, rng):
     case = CASES["moe"](torch_cpu, rng, "float32")
     (x, logits), found = (tensor[None] for tensor in case.inputs(torch_cpu, rng, 3)), []

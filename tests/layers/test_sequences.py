@@ -193,9 +193,9 @@ def test_every_layer_class_has_a_case(host_kit):
 
 
 @pytest.mark.parametrize("config", [None, "wint4-g32-zeros", "mxfp4", "nvfp4-static"])
-@pytest.mark.alike("replicated", "column", "row")
-@pytest.mark.alike("mot", "mot-row")
-@pytest.mark.alike("mot-merged", "mot-qkv")
+@pytest.mark.alike("replicated", "column", "row", "merged", "qkv")
+@pytest.mark.alike("mot", "mot-row", "mot-merged", "mot-qkv")
+@pytest.mark.alike("moe-copies", "moe-rank")
 @pytest.mark.parametrize("case", LAYERS)
 def test_any_sequence_of_changes(storage_kit, rng, tmp_path, case, config):
     history = History(storage_kit, rng, case, config and CONFIGS[config], tmp_path)

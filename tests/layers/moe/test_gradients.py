@@ -202,6 +202,7 @@ def test_a_second_derivative_is_refused(host_kit, rng):
         host_kit.lib.autograd.grad(mixture.layer()(x, logits).sum(), x, create_graph=True)
 
 
+@pytest.mark.full
 def test_an_adapter_and_a_router_train(host_kit, rng):
     kit, mixture = host_kit, small(host_kit, rng)
     layer, x = mixture.layer(COUNT), kit.tensor(mixture.inputs(32)[0])
