@@ -32,7 +32,13 @@ class TorchOps:
         return tensor[rows]
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tensor.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
+        target = getattr(torch, dtype)
+        if tensor.dtype in (torch.int8, torch.uint8) and target.itemsize > 1:
+            # On a GPU, `to` looks up both dtypes for every element. This has a kernel for each pair.
+            wide = torch.empty(tensor.shape, dtype=target, device=tensor.device)
+            torch._foreach_copy_([wide], [tensor])
+            return wide
+        return tensor.to(target, copy=True, memory_format=torch.contiguous_format)
 
     def write(self, target: Tensor, source: Tensor, at: Index = ()) -> None:
         if target.itemsize == 1:  # Not every device knows every one-byte dtype.

@@ -236,6 +236,17 @@ def test_other_devices_multiply_in_the_dtype_of_x(torch_cpu, rng, monkeypatch, f
     assert_product(kit.array(y), x, weight, bias, format.block[1] != WHOLE, floor=tokens > FEW_TOKENS)
 
 
+@every_format
+def test_few_tokens_scale_each_groups_sums(kit, rng, monkeypatch, format):
+    """The CPU is made to take this path too. A token that is not finite spoils no other."""
+    monkeypatch.setattr(decoder, "FLOAT32_PLATFORMS", ())
+    tensors, x = random_planes(format, 300, 151, rng), random(rng, (3, 151))
+    x[2, 150] = np.inf
+    y = kit.array(engine(kit, format, 300, 151).linear(tensors.map(kit.tensor), kit.tensor(x), None))
+    assert_product(y[:2], x[:2], reference.dequantize(format, tensors, 151))
+    assert not np.isfinite(y[2]).any()
+
+
 @pytest.mark.parametrize("activations", ACTIVATIONS.values(), ids=ACTIVATIONS)
 def test_activations_are_quantized_as_on_the_cpu(kit, rng, activations):
     tensors, x = random_planes(WINT4, 70, 151, rng), random(rng, (60, 151))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from qlayers._engines import floor
 from qlayers._engines.fallback.codecs import look_up, unpack
-from qlayers._framework.arrays import Array, Workspace
+from qlayers._framework.arrays import Array, Workspace, concat
 from qlayers._framework.protocol import Device, Tensor
 from shared_kernels.formats import (
     E4M3,
@@ -20,6 +20,7 @@ from shared_kernels.formats import (
 
 SLICE_VALUES = 2**22  # 16 MB of float32: enough work to hide a launch, and little memory.
 FLOAT32_PLATFORMS = ("cpu",)  # Its 16-bit products are slow, and Paddle has none.
+FREE_ROWS = 256  # Off the CPU, a product with so many rows takes about as long as reading the weight.
 
 
 def row_slices(format: Format, n: int, row_values: int) -> Iterator[slice]:
@@ -91,21 +92,34 @@ class Decoder:
             return SLICE_VALUES
         return floor.SCRATCH_VALUES // (4 if self._exact_dtype(dtype) == "float32" else 1)
 
-    def scales_sums(self, x: Array) -> bool:
-        """Whether each row has one scale, and a product with x leaves float32 sums to apply it to."""
-        format = self._format
-        by_row = format.block in ((1, WHOLE), (WHOLE, WHOLE)) and not format.outer_scale
-        return by_row and (x.dtype == "float32" or x.space.widens)
-
-    def sums(self, x: Array, rows: slice) -> Array:
-        """The product of x with these rows, in float32. A scale on the sums spares a pass over the weight."""
-        if not self.scales_sums(x):
-            return x @ self.values(rows, x.dtype)
-        format, scales = self._format, self._tensors.scales
+    def sums(self, x: Array) -> Array:
+        """`x @ W^T` in float32. Where it can, it scales the sums, which spares a pass over the weight."""
+        format, (codes, scales, _, _), k = self._format, self._tensors, self._k
         assert scales
-        tiling = Tiling(format, rows, self._k)
-        sums = x @ tiling.join(self._tiles(tiling, rows, x.dtype))
-        return sums * decode_scales(format, tiling.share(scales)).column().T
+        (tokens, _), n, groups = x.shape, codes.shape[0], scales.shape[1]
+        parts = floor.row_parts(n, k, self.most_values(x.dtype))
+        if not self._scales_sums(x, n, groups):
+            return concat([x @ self.values(rows, x.dtype) for rows in parts], 1)
+        if groups > 1:
+            x = _by_group(x, groups, format.block[1])
+        sums = concat([x @ self._unscaled(rows, x.dtype) for rows in parts], 1).reshape(tokens, groups, n)
+        sums *= decode_scales(format, scales).T
+        return (sums.sum(1) if groups > 1 else sums).reshape(tokens, n)
+
+    def _scales_sums(self, x: Array, n: int, groups: int) -> bool:
+        format, space = self._format, x.space
+        if format.block[0] not in (1, WHOLE) or format.outer_scale or format.element.name in WIDE_ELEMENTS:
+            return False
+        if x.dtype == "float16" and not space.widens:  # Unscaled sums could overflow.
+            return False
+        is_worthwhile = n * self._k > SLICE_VALUES and space.device.platform not in FLOAT32_PLATFORMS
+        return groups == 1 or (is_worthwhile and x.shape[0] * groups <= FREE_ROWS)
+
+    def _unscaled(self, rows: slice, dtype: str) -> Array:
+        tiling = Tiling(self._format, rows, self._k)
+        if self._tensors.zeros:
+            return tiling.join(self._tiles(tiling, rows, dtype))
+        return self._codes(rows, dtype).resized(rows.stop - rows.start, self._k)
 
     def _exact_dtype(self, dtype: str) -> str:
         """Codes are exact in any dtype. If the scales are too, only their product is rounded."""
@@ -127,6 +141,13 @@ class Decoder:
 
     def _stored(self, rows: slice) -> Array:
         return self._tensors.codes[rows]
+
+
+def _by_group(x: Array, groups: int, width: int) -> Array:
+    """A row for each token and group, which is zero outside that group."""
+    (tokens, k), space = x.shape, x.space
+    inside = (space.arange(k) // width).equals(space.arange(groups).column())
+    return x.like(0).replaced(inside, x.reshape(tokens, 1, k)).reshape(tokens * groups, k)
 
 
 def decode(format: Format, x: QuantTensors[Array], k: int) -> Array:

@@ -12,8 +12,8 @@ from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, operan
 from qlayers._engines.fallback.dispatcher import FrameworkDispatcher
 from qlayers._engines.fallback.experts import FrameworkExpertMatmul
 from qlayers._engines.fallback.quantizer import Quantizer, round_trip
-from qlayers._engines.floor import decoded_linear, row_parts
-from qlayers._framework.arrays import Array, Workspace, concat, workspace
+from qlayers._engines.floor import decoded_linear
+from qlayers._framework.arrays import Array, Workspace, workspace
 from qlayers._framework.protocol import Tensor
 from shared_kernels.formats import Format, QuantTensors
 
@@ -133,20 +133,20 @@ class FrameworkEngine(Engine):
 
     def _multiply(self, resident: QuantTensors[Tensor], x: Array, bias: Tensor | None, dtype: str) -> Tensor:
         """x has `dtype`, or is float32 that quantizing left."""
-        space, (_, n, k) = x.space, self.matrix[:3]
-        decoder, few = self._decoder(space, resident), x.shape[0] <= FEW_TOKENS
-        x = x.as_dtype(operand_dtype(self.device, x.dtype if few else dtype))
-        offsets = None if bias is None else space.array(bias).as_dtype("float32" if few else x.dtype)
-        most_values = decoder.most_values(x.dtype)
-        if few:
-            sums = concat([decoder.sums(x, rows) for rows in row_parts(n, k, most_values)], 1)
-            return (sums + offsets if offsets else sums).as_dtype(dtype).tensor
-
-        def weights(rows: slice) -> Tensor:
-            return decoder.values(rows, x.dtype).tensor
-
-        y = decoded_linear(self.framework, x.tensor, n, weights, offsets and offsets.tensor, most_values)
-        return space.array(y).as_dtype(dtype).tensor
+        decoder, offsets = self._decoder(x.space, resident), None if bias is None else x.space.array(bias)
+        if x.shape[0] <= FEW_TOKENS:
+            sums = decoder.sums(x.as_dtype(operand_dtype(self.device, x.dtype)))
+            return (sums + offsets.as_dtype("float32") if offsets else sums).as_dtype(dtype).tensor
+        operand = operand_dtype(self.device, dtype)
+        y = decoded_linear(
+            self.framework,
+            x.as_dtype(operand).tensor,
+            self.matrix.n,
+            lambda rows: decoder.values(rows, operand).tensor,
+            offsets and offsets.as_dtype(operand).tensor,
+            decoder.most_values(operand),
+        )
+        return x.space.array(y).as_dtype(dtype).tensor
 
     def _empty_product(self, leading: tuple[int, ...], bias: Tensor | None, dtype: str) -> Tensor:
         """For no tokens or outputs, or for no inputs, which sum to zero."""

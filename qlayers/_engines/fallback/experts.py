@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from math import inf, prod
 
 from qlayers._engines.engine import Engine, ExpertMatmul, ExpertRequest, QuantizedRows, RowMap
-from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, operand_dtype, row_slices
+from qlayers._engines.fallback.decoder import Decoder, as_arrays, decode, operand_dtype
 from qlayers._engines.fallback.dispatcher import sigmoid
 from qlayers._engines.fallback.quantizer import round_trip
 from qlayers._framework.arrays import Array, Workspace, concat, workspace
@@ -36,7 +36,7 @@ class FrameworkExpertMatmul(ExpertMatmul):
         fanout: int = 1,
         factors: Tensor | None = None,
     ) -> None:
-        (format, n, k), gate = self._engine.matrix[:3], self._request.gate
+        (format, _, k), gate = self._engine.matrix[:3], self._request.gate
         count, places = rows.ids.shape[0], rows.capacity * rows.width
         with workspace(self._engine.framework, y) as space:
             values = self._values(space, x, rows, fanout)
@@ -45,8 +45,7 @@ class FrameworkExpertMatmul(ExpertMatmul):
             results = []
             for run, tensors, bias in self._runs(space, rows):
                 slots = table[run].at_least(0)
-                inputs, decoder = values.pick(slots // fanout), Decoder(format, tensors, k)
-                sums = concat([decoder.sums(inputs, part) for part in row_slices(format, n, k)], 1)
+                sums = Decoder(format, tensors, k).sums(values.pick(slots // fanout))
                 if factors is not None:
                     sums *= space.array(factors).column().pick(slots)
                 if bias:
