@@ -22,13 +22,15 @@ def fused_kernel(framework: Framework, matrix: Matrix, device: Device) -> FusedK
 class _XpuKernel:
     """It takes plain INT8 codes, and for each channel the float32 value that a code of 127 stands for."""
 
+    columns = None
+
     def __init__(self, matrix: Matrix) -> None:
         self.scale_spec, self._dtype = ((matrix.n,), "float32"), matrix.format.scale_dtype
 
     def pack_codes(self, codes: Tensor) -> Tensor:
         return codes
 
-    unpack_codes = pack_codes
+    unpack_codes = unpack_rows = pack_codes
 
     def pack_scales(self, scales: Tensor) -> Tensor:
         """The product is exact, as scales have 16 bits."""
@@ -44,6 +46,8 @@ class _XpuKernel:
 class _GpuKernel:
     """It takes unsigned codes in CUTLASS's order, and scales with the channels last."""
 
+    columns = None
+
     def __init__(self, framework: Framework, matrix: Matrix) -> None:
         format, n, self._k = matrix[:3]
         self._framework, self._bits, self._group = framework, format.element.bits, format.block[1]
@@ -55,6 +59,8 @@ class _GpuKernel:
 
     def unpack_codes(self, codes: Tensor) -> Tensor:
         return from_paddle_layout(Workspace(self._framework, codes).array(codes), self._bits, _ARCH).tensor
+
+    unpack_rows = unpack_codes
 
     def pack_scales(self, scales: Tensor) -> Tensor:
         return self._framework.reshape(views.contiguous(scales.T), self.scale_spec[0])

@@ -1,12 +1,15 @@
 """PyTorch's packed INT4 and INT8 products."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qlayers._framework.fused import BAND, FusedKernel
 from shared_kernels.backend import Matrix
+
+_GROUP = 32  # the smallest that the ops take
 
 
 def fused_kernel(matrix: Matrix, device: torch.device) -> FusedKernel:
@@ -16,13 +19,15 @@ def fused_kernel(matrix: Matrix, device: torch.device) -> FusedKernel:
 class _Int8Kernel:
     """It takes the plain layout."""
 
+    columns = None
+
     def __init__(self, matrix: Matrix) -> None:
         self.scale_spec = ((matrix.n,), matrix.format.scale_dtype)
 
     def pack_codes(self, codes: Tensor) -> Tensor:
         return codes
 
-    unpack_codes = pack_codes
+    unpack_codes = unpack_rows = pack_codes
 
     def pack_scales(self, scales: Tensor) -> Tensor:
         return scales[:, 0]
@@ -39,7 +44,8 @@ class _Int4Kernel:
 
     def __init__(self, matrix: Matrix, device: torch.device) -> None:
         format, n, k = matrix[:3]
-        self._group, self._places = format.block[1], _places(device, k)
+        self._group = format.block[1]
+        self._places, self._words, self.columns = _layout(device, k)
         self.scale_spec = ((k // self._group, n, 2), format.scale_dtype)
         tiles = _inner_tiles(k)
         self._tiled_shape = n // 8, k // (16 * tiles), 32, tiles // 2
@@ -51,6 +57,12 @@ class _Int4Kernel:
         bands = _fields(codes).view(-1, len(self._places))
         fields = bands.index_select(1, self._places).view(*codes.shape, 2)
         return torch.add(fields[..., 0], fields[..., 1], alpha=16)
+
+    def unpack_rows(self, codes: Tensor) -> Tensor:
+        if self._words is None:
+            return self.unpack_codes(codes)
+        bands = codes.view(torch.int32).view(-1, len(self._words))
+        return bands.index_select(1, self._words).view(torch.uint8).view(codes.shape)
 
     def pack_scales(self, scales: Tensor) -> Tensor:
         return torch.stack([scales.T, torch.zeros_like(scales.T)], -1)
@@ -87,16 +99,28 @@ def _convert(fields: Tensor) -> Tensor:
     return packed.view(torch.uint8).view(n, k // 2)
 
 
-@cache
-def _places(device: torch.device, k: int) -> Tensor:
-    """Where the prepack puts each field of a band.
+class _Layout(NamedTuple):
+    """Of one band. On GPUs a word of eight fields stays within a row and a group, so it can move whole."""
 
-    That differs between vendors and even between CPUs, and torch has no inverse. So each field's own
-    index goes through the prepack, one hexadecimal digit at a time.
+    places: Tensor  # where each field is stored
+    words: Tensor | None = None  # the order of the words that gives rows
+    columns: Tensor | None = None  # and the order of the columns in those rows
+
+
+@cache
+def _layout(device: torch.device, k: int) -> _Layout:
+    """It differs between vendors and even between CPUs, and torch has no inverse of its prepack.
+
+    So each field's own index goes through the prepack, one hexadecimal digit at a time.
     """
     indices = torch.arange(BAND * k, dtype=torch.int32, device=device).view(BAND, k)
     sources = torch.zeros_like(indices)
     for shift in range(0, (BAND * k - 1).bit_length(), 4):
         sources += _fields(_convert((indices >> shift & 15).to(torch.uint8))).int() << shift
-    # Passing through the host makes it ready for any stream.
-    return sources.flatten().cpu().argsort().int().to(device)
+    # Passing through the host makes the tables ready for any stream.
+    by_word, indices = sources.cpu().view(-1, 8), indices.cpu()
+    words = by_word.amin(1).argsort()
+    rows = by_word[words].view(BAND, k)
+    keeps_groups = rows.equal(rows[0] + indices[:, :1]) and (rows // _GROUP).equal(indices // _GROUP)
+    tables = [by_word.flatten().argsort(), *([words, rows[0]] if keeps_groups else [])]
+    return _Layout(*(table.int().to(device) for table in tables))

@@ -142,6 +142,8 @@ def _first_that_serves(methods: tuple[str, ...], request: _Request, remark: str 
         op, obstacle = None, _obstacle(name, target)
         if name == "native":
             found = fused_op(framework.name if framework else None, target.platform, matrix, layer)
+            if isinstance(found, FusedOp) and found.is_slow and "framework" in methods:
+                found = f"{found.name} is slower than framework on {target.platform}"
             if isinstance(found, str):  # Most layers have no fused op, which is no cause for a warning.
                 refusals.append(f"native cannot serve: {found}")
                 continue

@@ -24,7 +24,7 @@ INT4, INT8 = get_config("wint4", group_size=32), get_config("wint8")
 def fresh_choices(monkeypatch):
     monkeypatch.delenv("QLAYERS_METHOD", raising=False)
     monkeypatch.setitem(platforms._TABLE, ("cpu", None, None), ("native", "framework"))
-    monkeypatch.setitem(platforms._TABLE, ("gpu", None, None), ("native", "framework"))
+    monkeypatch.setitem(platforms._TABLE, ("gpu", None, None), ("native",))
     monkeypatch.setattr(selection, "_warned", set())
     yield
     choice._trial.cache_clear()
@@ -57,7 +57,8 @@ def check_layer(kit, rng, config, k, dtype, token_counts):
 )
 def test_torch_ops_take_our_codes_and_scales(served, rng, config, k):
     for dtype in ("bfloat16",) if served.on_gpu else ("bfloat16", "float16", "float32"):
-        check_layer(served, rng, config, k, dtype, (0, 1, 2, 17, 200))
+        held = check_layer(served, rng, config, k, dtype, (0, 1, 2, 17, 100, 200))
+    assert (held._engine._kernel.columns is not None) == (served.on_gpu and config != INT8)
 
 
 @pytest.mark.parametrize("config", [INT4, INT8], ids=["wint4", "wint8"])
@@ -120,6 +121,33 @@ def test_the_variable_leaves_quantizers_working(torch_cpu, rng, monkeypatch):
     expected = torch_cpu.array(quantize(x)[0])
     monkeypatch.setenv("QLAYERS_METHOD", "native")
     assert same_bytes(torch_cpu.array(quantize(x)[0]), expected)
+
+
+def test_a_slow_op_serves_only_when_it_is_asked_for(torch_cpu, rng, monkeypatch):
+    monkeypatch.setattr(choice, "FUSED_OPS", [op._replace(is_slow=True) for op in FUSED_OPS])
+    weight = torch_cpu.weight(random(rng, (N, 96)))
+    assert "slower than framework" in torch_cpu.ql.quantize(weight, INT8).method.reason
+    assert torch_cpu.ql.quantize(weight, INT8, method="native").method.name == "native"
+
+
+def test_a_layout_of_whole_words_is_decoded_with_x_reordered(torch_cpu, rng, monkeypatch):
+    """A stand-in for a GPU's prepack, and for an op that reads it."""
+    from torch_impl import fused
+
+    def convert(fields):
+        n, k = fields.shape
+        tiled = fields.view(n // 8, 8, k // 32, 4, 4, 2).permute(0, 2, 1, 4, 5, 3).reshape(n, k)
+        return tiled[:, ::2] + tiled[:, 1::2] * 16
+
+    def multiply(kernel, x, codes, scales):
+        steps = kernel.unpack_scales(scales).repeat_interleave(64, 1)
+        return x @ ((fused._fields(kernel.unpack_codes(codes)).float() - 8) * steps).T
+
+    monkeypatch.setattr(fused, "_convert", convert)
+    monkeypatch.setattr(fused, "_layout", fused._layout.__wrapped__)
+    monkeypatch.setattr(fused._Int4Kernel, "__call__", multiply)
+    held = check_layer(torch_cpu, rng, get_config("wint4", group_size=64), 192, "float32", (1, 200))
+    assert held._engine._kernel.columns.tolist()[:4] == [0, 8, 16, 24]
 
 
 def test_named_platforms_say_which_op_they_would_take():

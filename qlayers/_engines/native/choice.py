@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from qlayers._engines.engine import Method
-from qlayers._engines.fallback.engine import FrameworkEngine
+from qlayers._engines.fallback.engine import FEW_TOKENS, FrameworkEngine
 from qlayers._engines.native.engine import NativeEngine
 from qlayers._framework.fused import BAND, FUSED_OPS, FusedOp
 from qlayers._framework.host import to_array, to_tensor
@@ -47,7 +47,8 @@ def _trial(framework: Framework, device: Device, op: FusedOp, format: Format, k:
     )
     plain = arrays.map(lambda array: to_tensor(framework, array, device))
     reference = FrameworkEngine(framework, device, matrix, _TRIAL)
-    for tokens in (1, 20):  # Ops tend to have one kernel for a few tokens and another for more.
+    # Ops tend to have one kernel for a few tokens and another for more. The last count may pass the op by.
+    for tokens in (1, 20, int(min(op.most_tokens, FEW_TOKENS)) + 1):
         x = to_tensor(framework, rng.standard_normal((tokens, k)).astype(scales.dtype), device)
         expected = to_array(framework, reference.linear(plain, x, None)).astype(np.float64)
         try:

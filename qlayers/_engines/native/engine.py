@@ -64,6 +64,11 @@ class NativeEngine(FrameworkEngine):
                 y += space.array(dense(framework, bias))
             return y.reshape(*x.shape[:-1], n).tensor
 
+    def _multiply(self, resident: QuantTensors[Tensor], x: Array, bias: Tensor | None, dtype: str) -> Tensor:
+        if (columns := self._kernel.columns) is not None:
+            x = x.space.array(self.framework.take(x.tensor, columns, 1))
+        return super()._multiply(resident, x, bias, dtype)
+
     def _decoder(self, space: Workspace, resident: QuantTensors[Tensor]) -> Decoder:
         tensors = QuantTensors(resident.codes, self._kernel.unpack_scales(resident.scales))
         return _UnpackingDecoder(self.matrix, tensors.map(space.array), self._kernel)
@@ -82,4 +87,4 @@ class _UnpackingDecoder(Decoder):
 
     def _stored(self, rows: slice) -> Array:
         bands = super()._stored(rows)  # The parts of a product are whole bands.
-        return bands.space.array(self._kernel.unpack_codes(bands.tensor))
+        return bands.space.array(self._kernel.unpack_rows(bands.tensor))
