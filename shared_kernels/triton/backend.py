@@ -183,8 +183,8 @@ class TritonBackend(MappingBackend):
         # Extremes are too few to deserve a variant of their own.
         aligned = source.pointer != scratch and _are_aligned(source, out, values)
         program = programs.find_scales(format, rule, source.dtype, aligned, _kind(values))
-        grid = ceil_div(ceil_div(n, height) * ceil_div(k, width), program.constants["BLOCKS"])
-        self._launch(program, grid, stream, *_operands(source, out, values), height, width, eps)
+        grid = ceil_div(n, height) * ceil_div(k, width * program.constants["BLOCKS"])
+        self._launch(program, grid, stream, *_operands(source, out, values), eps)
 
     def _find_extremes(self, source: View, stream: int, scratch: int) -> View:
         """A short row with the same range as `source`. It takes the whole device to read a large block."""

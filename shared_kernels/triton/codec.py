@@ -27,6 +27,7 @@ class Number:
     bias: int = 0  # of a float's exponent, or of a stored integer
     middle: int = 0  # the field that `decode` takes for zero
     unit: float = 1.0  # what `decode` gives for one
+    has_nan: bool = False  # in the place of its largest magnitude
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def number(element: Element) -> Number:
     if element.is_integer:
         return Number(*common, bias=element.offset, middle=1 << element.bits - 1, unit=2.0**-9)
     layout = float_layout(element.name)
-    return Number(*common, layout.exponent, layout.mantissa, layout.bias)
+    return Number(*common, layout.exponent, layout.mantissa, layout.bias, has_nan=element == E4M3)
 
 
 @cache

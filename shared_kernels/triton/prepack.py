@@ -7,6 +7,7 @@ from shared_kernels.backend import Matrix
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import Format, QuantTensors, ceil_div, round_up
 from shared_kernels.triton import programs
+from shared_kernels.triton.codec import codec
 from shared_kernels.triton.device import Device
 from shared_kernels.triton.operands import SPAN, is_aligned, quantized
 
@@ -17,14 +18,15 @@ def _layout(format: Format, n: int, k: int, device: tuple[int, int]) -> tuple[in
     codes, scales, zeros, outer = format.tensor_specs(n, k)
     bits, size = format.element.bits, 0
 
-    def place(dtype: str, lines: int, length: int) -> View:
+    def place(dtype: str, lines: int, length: int, extra_bytes: int = 0) -> View:
         nonlocal size
         view = View(size, device, dtype, (lines, length), (round_up(length, 16), 1))
-        size += round_up(lines * view.strides[0] * ITEM_BYTES[dtype], 128)
+        size += round_up(lines * view.strides[0] * ITEM_BYTES[dtype] + extra_bytes, 128)
         return view
 
+    lines, length = codes.shape if bits > 8 else (ceil_div(k, SPAN) * bits, n * 16)
     tensors = QuantTensors(
-        place("uint8", *(codes.shape if bits > 8 else (ceil_div(k, SPAN) * bits, n * 16))),
+        place("uint8", lines, length, n if codec(format).element.has_nan else 0),
         scales and place(scales.dtype, *scales.shape[::-1]).T,
         zeros and place(zeros.dtype, *zeros.shape[::-1]).T,
         outer and place(outer.dtype, 1, *outer.shape)._replace(shape=outer.shape, strides=(1,)),
@@ -58,7 +60,7 @@ class TritonPrepack:
         if format.element.bits <= 8:
             del copies[0]
             program = programs.repack(way, format, is_aligned(plain.codes, k))
-            grid = ceil_div(n, program.constants["HEIGHT"]) * ceil_div(k, SPAN)
+            grid = ceil_div(n, program.constants["HEIGHT"])
             self._device.launch(program, grid, stream, *quantized(plain, n, k), *quantized(packed, n, k))
         for views in copies:
             source, target = views if way == "pack" else views[::-1]

@@ -49,11 +49,8 @@ def find_scales(
     width = min(columns, items)
     height = min(rows, items // width)
     tile = {"BLOCKS": items // (height * width), "HEIGHT": height, "WIDTH": width}
-    width_type = "i32:16" if aligned and (format.block[1] == WHOLE or format.block[1] % 16 == 0) else "i32"
     types, constants = _quantizing(format, rule, dtype, aligned, values)
-    return Program(
-        "quantize.find_scales", (*types, "i32", width_type, "fp32"), constants | tile, items // 256
-    )
+    return Program("quantize.find_scales", (*types, "fp32"), constants | tile, items // 256)
 
 
 @cache
@@ -92,7 +89,7 @@ def copy(item_bytes: int, axes: int) -> Program:
 def repack(way: str, format: Format, aligned: bool) -> Program:
     """`way` is "pack" or "unpack"."""
     types = quantized_type(format, aligned), packed_type(format)
-    return Program(f"packed.{way}", types, {"CODEC": codec(format), "HEIGHT": 32})
+    return Program(f"packed.{way}", types, {"CODEC": codec(format), "HEIGHT": 16})
 
 
 @cache

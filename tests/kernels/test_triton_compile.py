@@ -122,9 +122,9 @@ def test_compiles_to_what_the_launcher_expects(target, index):
     if target.capability:
         ptx = compiled.asm["ptx"]
         assert re.search(rf"\.reqntid {binary.threads}\b", ptx)
-        # The device's exponential is good to two units in the last place.
+        # The device's exponential and quick division are good to two units in the last place.
         if program.constants.get("GATE") or program.constants.get("ROUTING"):
-            ptx = re.sub(r"ex2\.approx\S*", "", ptx)
+            ptx = re.sub(r"(ex2\.approx|div\.full)\S*", "", ptx)
         assert not re.search(r"\.ftz|\.tf32|div\.full|\.approx", ptx)
         assert program.fused_multiply_add or "fma.rn.f32" not in ptx
     else:

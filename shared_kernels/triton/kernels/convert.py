@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shared_kernels.triton.kernels.numbers import decode
+from shared_kernels.triton.kernels.numbers import NAN_BITS, bits_of, decode, float_of
 from shared_kernels.triton.kernels.plain import (
     at,
     inside,
@@ -28,9 +28,10 @@ def dequantize(
 ) -> None:
     rows, start = own_tile(matrix.columns, HEIGHT, WIDTH)
     columns = start + tl.arange(0, WIDTH)[None, :]
-    values = decode(load_pairs(matrix, rows, start, WIDTH, CODEC), CODEC, tl.float32) * (
-        1.0 / CODEC.element.unit
-    )
+    values = decode(load_pairs(matrix, rows, start, WIDTH, CODEC), CODEC, tl.float32)
+    values *= 1.0 / CODEC.element.unit
+    if CODEC.element.has_nan:
+        values = float_of(tl.where(tl.abs(values) > CODEC.element.high, NAN_BITS, bits_of(values)))
     if CODEC.zero_point:
         values -= load_zeros(matrix, rows, columns, CODEC)
     if SCALED:

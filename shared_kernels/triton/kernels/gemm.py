@@ -9,8 +9,8 @@ import triton.language as tl
 
 from shared_kernels.mapping import Tiles
 from shared_kernels.triton.kernels.numbers import bits_of, clamp
-from shared_kernels.triton.kernels.packed import load_step_scales, load_weights
-from shared_kernels.triton.kernels.plain import load_floats, load_outer, load_scales
+from shared_kernels.triton.kernels.packed import load_row_factors, load_step_scales, load_weights
+from shared_kernels.triton.kernels.plain import load_floats, load_scales
 from shared_kernels.triton.operands import Mapping, Quantized, Strided
 
 
@@ -62,7 +62,9 @@ def mapped_gemm(
         slots = tl.load(tiles.slots + tile * PLAN.tokens + tl.arange(0, PLAN.tokens))
         rows = tl.where(slots < 0, x.rows, slots // mapping.fanout)
         lanes = tl.arange(0, PLAN.outputs)[:, None]
-        outputs = strip * WIDTH + lanes % WIDTH + lanes // WIDTH * n  # The gates, then their ups.
+        if GATE is not None:  # Eight gates, then their ups: the tensor cores leave both in one thread.
+            lanes = lanes // 16 * 8 + lanes % 8 + lanes // 8 % 2 * n
+        outputs = strip * WIDTH + lanes
         weight = _moved_matrix(first, expert * mapping.weight_distance)
         total = _product(x, rows, weight, outputs, 0, tl.cdiv(weight.columns, PLAN.span), PLAN)
 
@@ -71,7 +73,8 @@ def mapped_gemm(
         bias = mapping.bias + expert * mapping.bias_distance
         total += tl.load(bias.to(y.dtype) + outputs, (outputs < weight.rows) & (bias != 0), other=0.0)
         if GATE is not None:
-            gates, ups = tl.split(tl.permute(tl.reshape(total, (2, WIDTH, slots.shape[0])), (1, 2, 0)))
+            pairs = tl.permute(tl.reshape(total, (WIDTH // 8, 2, 8, slots.shape[0])), (0, 2, 3, 1))
+            gates, ups = tl.split(tl.reshape(pairs, (WIDTH, slots.shape[0], 2)))
             total = _join(tl.where(gates > limit, limit, gates), clamp(ups, -limit, limit), GATE)
         columns = strip * WIDTH + tl.arange(0, WIDTH)[:, None]
         tl.store(y + slots.to(tl.int64) * n + columns, total, (slots >= 0) & (columns < n))
@@ -126,9 +129,7 @@ def _product(
         total *= load_scales(x, rows, 0, X)
     if W.block_columns == 0:
         total *= load_scales(weight, outputs, 0, W)
-    if W.outer_scale:
-        total *= load_outer(weight, outputs)
-    return total
+    return total * load_row_factors(weight, outputs, W)
 
 
 @triton.jit
@@ -183,5 +184,5 @@ def _moved(pointer: tl.tensor, distance: tl.tensor) -> tl.tensor:
 @triton.jit
 def _join(gates: tl.tensor, ups: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     logits = GATE.slope * (gates + GATE.cubic * gates * gates * gates if GATE.cubic != 0 else gates)
-    active = gates * 0.5 * (1 + tl.erf(logits)) if GATE.erf else tl.div_rn(gates, 1 + tl.exp(-logits))
+    active = gates * 0.5 * (1 + tl.erf(logits)) if GATE.erf else gates / (1 + tl.exp(-logits))
     return active * (ups + GATE.up_offset)

@@ -46,6 +46,7 @@ def decode(pairs: tl.tensor, CODEC: tl.constexpr, DTYPE: tl.constexpr) -> tl.ten
 
     The fields are moved to the low end of two 16-bit floats, whose subnormals continue the scale of
     integers and small floats alike. One multiplication then gives the exact value.
+    The code of NaN comes out as a number above the largest.
     """
     NUMBER: tl.constexpr = CODEC.element
     MANTISSA: tl.constexpr = 10 if tl.float16 == DTYPE else 7
@@ -54,10 +55,7 @@ def decode(pairs: tl.tensor, CODEC: tl.constexpr, DTYPE: tl.constexpr) -> tl.ten
     if NUMBER.exponent != 0:
         SIGN: tl.constexpr = 1 << NUMBER.bits - 1
         SHIFT: tl.constexpr = MANTISSA - NUMBER.mantissa
-        magnitudes = (pairs & (SIGN - 1) * BOTH) << SHIFT
-        pairs = (pairs & SIGN * BOTH) << 16 - NUMBER.bits | magnitudes
-        if NUMBER.bits == 8:  # Only NaN carries out of the magnitude, and the carry fills the exponent.
-            pairs |= (magnitudes + (BOTH << SHIFT) & SIGN * BOTH << SHIFT) * ((1 << 8 - SHIFT) - 1)
+        pairs = (pairs & SIGN * BOTH) << 16 - NUMBER.bits | (pairs & (SIGN - 1) * BOTH) << SHIFT
     if tl.float32 == DTYPE:
         values = float_of(tl.interleave(pairs << 16, pairs >> 16 << 16))
     else:
@@ -76,7 +74,17 @@ def encode_float(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
     subnormal = bits_of(magnitude + SMALLEST_NORMAL * 2.0**DROPPED) & 0xFF
     sign = bits_of(value) >> 31 & 1 << NUMBER.bits - 1
     fields = tl.where(magnitude < SMALLEST_NORMAL, subnormal, normal) | sign
-    return tl.where(value != value, 0x7F if NUMBER.bits == 8 else 0, fields)
+    return tl.where(value != value, 0x7F if NUMBER.has_nan else 0, fields)
+
+
+@triton.jit
+def nearest_float(value: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """What `encode_float` stands for, in fewer steps."""
+    magnitude = tl.where(tl.abs(value) > NUMBER.high, NUMBER.high, tl.abs(value))
+    binade = tl.maximum(float_of(bits_of(magnitude) & INFINITY_BITS), 2.0 ** (1 - NUMBER.bias))
+    anchor = binade * 2.0 ** (23 - NUMBER.mantissa)
+    nearest = float_of(bits_of(magnitude + anchor - anchor) | bits_of(value) & -(1 << 31))
+    return nearest if NUMBER.has_nan else tl.where(value != value, 0.0, nearest)
 
 
 @triton.jit

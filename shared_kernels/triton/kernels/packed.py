@@ -7,14 +7,15 @@ pairs w, w + W and so on. Every vendor's tensor cores want those in one thread, 
 Four words of a row are a vector, and a line is the same vector of every row: `[spans, lines, rows, 4]`
 words in all. Six-bit codes are a plane of four bits, then one of two. A plane has a line for each bit.
 
-Scales and zero points are only transposed, so that those of neighbouring rows are neighbours.
+E4M3's NaN would double the cost of decoding, so a byte for each row, after the last line, marks those that
+hold one. Scales and zero points are only transposed, so that those of neighbouring rows are neighbours.
 """
 
 import triton
 import triton.language as tl
 
 from shared_kernels.triton import operands
-from shared_kernels.triton.kernels.numbers import BOTH, decode, decode_scale
+from shared_kernels.triton.kernels.numbers import BOTH, NAN_BITS, decode, decode_scale, float_of
 from shared_kernels.triton.kernels.plain import (
     at,
     block_of,
@@ -39,13 +40,14 @@ def _plane_at(
     FIRST: tl.constexpr,
     PLANE: tl.constexpr,
 ) -> tl.tensor:
-    """Addresses of the `[PLANE, rows, 4]` words that hold bits from FIRST of a span's codes."""
-    lines = start // SPAN * BITS + FIRST + tl.arange(0, PLANE)[:, None, None]
-    return (
-        (packed.codes + lines * packed.code_stride).to(tl.pointer_type(tl.uint32))
-        + rows * 4
-        + tl.arange(0, 4)
-    )
+    """Addresses of the `[PLANE, rows * 4]` words that hold bits from FIRST of a span's codes.
+
+    With an axis for rows, Triton would give neighbouring threads different lines, which share memory banks.
+    """
+    lines = start // SPAN * BITS + FIRST + tl.arange(0, PLANE)[:, None]
+    words = tl.reshape(tl.minimum(rows, packed.rows - 1) * 4 + tl.arange(0, 4), (rows.shape[0] * 4,))
+    starts = (packed.codes + lines * packed.code_stride).to(tl.pointer_type(tl.uint32))
+    return starts + tl.max_contiguous(tl.multiple_of(words, 4), 4)
 
 
 @triton.jit
@@ -57,7 +59,7 @@ def _load_plane(
     FIRST: tl.constexpr,
     PLANE: tl.constexpr,
 ) -> tl.tensor:
-    words = tl.load(_plane_at(packed, rows, start, BITS, FIRST, PLANE), rows < packed.rows)
+    words = tl.load(_plane_at(packed, rows, start, BITS, FIRST, PLANE))
     # Shifts by a range would be shorter, but Triton then moves the codes through shared memory.
     for level in tl.static_range(3):
         if 8 >> level >= PLANE:
@@ -78,9 +80,8 @@ def _store_plane(
 ) -> None:
     fields = tl.reshape(pairs >> FIRST & ((1 << PLANE) - 1) * BOTH, (rows.shape[0], 16 // PLANE, PLANE, 4))
     words = tl.sum(fields << PLANE * tl.arange(0, 16 // PLANE)[:, None, None], 1)
-    tl.store(
-        _plane_at(packed, rows, start, BITS, FIRST, PLANE), tl.permute(words, (1, 0, 2)), rows < packed.rows
-    )
+    words = tl.reshape(tl.permute(words, (1, 0, 2)), (PLANE, rows.shape[0] * 4))
+    tl.store(_plane_at(packed, rows, start, BITS, FIRST, PLANE), words)
 
 
 @triton.jit
@@ -92,23 +93,45 @@ def _load_span(packed: Quantized, rows: tl.tensor, start: tl.tensor, BITS: tl.co
 
 
 @triton.jit
+def _nan_marks_at(packed: Quantized, rows: tl.tensor) -> tl.tensor:
+    lines = tl.cdiv(packed.columns, SPAN) * 8
+    return packed.codes + lines * packed.code_stride + tl.minimum(rows, packed.rows - 1)
+
+
+@triton.jit
 def pack(plain: Quantized, packed: Quantized, CODEC: tl.constexpr, HEIGHT: tl.constexpr) -> None:
     BITS: tl.constexpr = CODEC.element.bits
-    rows, start = own_tile(plain.columns, HEIGHT, SPAN)
-    left = plain.columns - start - 2 * tl.arange(0, SPAN // 2)
-    exists = tl.where(left > 1, 0xFF * BOTH, tl.where(left > 0, 0xFF, 0))
-    pairs = load_pairs(plain, rows, start, SPAN, CODEC) & exists | CODEC.element.middle * BOTH & ~exists
-    _store_plane(packed, rows, start, pairs, BITS, 0, BITS // 4 * 4)
-    if BITS == 6:
-        _store_plane(packed, rows, start, pairs, BITS, 4, 2)
+    rows = tl.minimum(tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None], plain.rows - 1)
+    carries = tl.zeros((HEIGHT, SPAN // 2), tl.uint32)
+    for start in range(0, plain.columns, SPAN):
+        left = plain.columns - start - 2 * tl.arange(0, SPAN // 2)
+        exists = tl.where(left > 1, 0xFF * BOTH, tl.where(left > 0, 0xFF, 0))
+        pairs = load_pairs(plain, rows, start, SPAN, CODEC) & exists | CODEC.element.middle * BOTH & ~exists
+        carries |= (pairs & 0x7F * BOTH) + BOTH & 0x80 * BOTH  # Only NaN carries out of its magnitude.
+        _store_plane(packed, rows, start, pairs, BITS, 0, BITS // 4 * 4)
+        if BITS == 6:
+            _store_plane(packed, rows, start, pairs, BITS, 4, 2)
+    if CODEC.element.has_nan:
+        tl.store(_nan_marks_at(packed, rows), (tl.max(carries, 1)[:, None] != 0).to(tl.uint8))
 
 
 @triton.jit
 def unpack(plain: Quantized, packed: Quantized, CODEC: tl.constexpr, HEIGHT: tl.constexpr) -> None:
-    rows, start = own_tile(plain.columns, HEIGHT, SPAN)
-    pairs = flipped(_load_span(packed, rows, start, CODEC.element.bits), CODEC)
-    fields = tl.where(start + tl.arange(0, SPAN) < plain.columns, tl.interleave(pairs & 0xFF, pairs >> 16), 0)
-    store_fields(plain, rows, start, fields, CODEC.element.bits)
+    rows = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    for start in range(0, plain.columns, SPAN):
+        pairs = flipped(_load_span(packed, rows, start, CODEC.element.bits), CODEC)
+        fields = tl.interleave(pairs & 0xFF, pairs >> 16)
+        fields = tl.where(start + tl.arange(0, SPAN) < plain.columns, fields, 0)
+        store_fields(plain, rows, start, fields, CODEC.element.bits)
+
+
+@triton.jit
+def load_row_factors(packed: Quantized, rows: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """Any outer scale, and NaN for a row that holds one."""
+    factors = load_outer(packed, rows) if CODEC.outer_scale else 1.0
+    if CODEC.element.has_nan:
+        factors += float_of(tl.load(_nan_marks_at(packed, rows)).to(tl.int32) * NAN_BITS)
+    return factors
 
 
 @triton.jit
@@ -177,6 +200,5 @@ def dequantize(
     rows, start = own_tile(packed.columns, HEIGHT, SPAN)
     columns = start + tl.arange(0, SPAN)[None, :]
     values = load_weights(packed, first + rows, start, CODEC, tl.float32, RUN, True)
-    if CODEC.outer_scale:
-        values *= load_outer(packed, first + rows)
+    values *= load_row_factors(packed, first + rows, CODEC)
     tl.store(at(out, rows, columns, True), values, (rows < count) & inside(packed, first + rows, columns))

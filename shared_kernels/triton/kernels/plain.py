@@ -113,11 +113,6 @@ def load_pairs(
         evens = tl.interleave(low, middle >> 4 | high << 4)
         odds = tl.interleave(low >> 6 | middle << 2, high >> 2)
         fields = tl.interleave(evens, odds) & 63
-    return paired(fields, CODEC)
-
-
-@triton.jit
-def paired(fields: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     evens, odds = _deinterleave(fields.to(tl.uint32))
     return flipped(evens | odds << 16, CODEC)
 

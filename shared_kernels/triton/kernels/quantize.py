@@ -11,11 +11,11 @@ from shared_kernels.triton.kernels.numbers import (
     INFINITY_BITS,
     bits_of,
     clamp,
-    decode,
     decode_scale,
     encode_float,
     encode_scale,
     float_of,
+    nearest_float,
     nearest_integer,
 )
 from shared_kernels.triton.kernels.plain import (
@@ -25,7 +25,6 @@ from shared_kernels.triton.kernels.plain import (
     load_scales,
     load_zeros,
     own_tile,
-    paired,
     store_fields,
 )
 from shared_kernels.triton.operands import Quantized, Strided
@@ -99,8 +98,6 @@ def find_scales(
     source: Strided,
     out: Quantized,
     values: Strided,
-    height: tl.tensor,
-    width: tl.tensor,
     eps: tl.tensor,
     CODEC: tl.constexpr,
     RULE: tl.constexpr,
@@ -110,26 +107,27 @@ def find_scales(
     WIDTH: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """A program takes BLOCKS blocks of `height` by `width`, and reads HEIGHT by WIDTH of each at a time.
+    """A program takes BLOCKS blocks that lie side by side, and reads HEIGHT by WIDTH of each at a time.
 
     Blocks of one row may go on to their VALUES, which saves a launch.
     """
-    across = tl.cdiv(out.columns, width)
-    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
-    band, block = (blocks // across).to(tl.int32), (blocks % across).to(tl.int32)
+    height = out.rows if CODEC.block_rows == 0 else CODEC.block_rows
+    width = out.columns if CODEC.block_columns == 0 else CODEC.block_columns
+    across = tl.cdiv(out.columns, width * BLOCKS)
+    band, block = tl.program_id(0) // across, tl.program_id(0) % across * BLOCKS + tl.arange(0, BLOCKS)
     lanes = tl.arange(0, HEIGHT * WIDTH)[None, :]
     aboves = tl.zeros((BLOCKS, HEIGHT * WIDTH), tl.int32)
     belows = tl.zeros((BLOCKS, HEIGHT * WIDTH), tl.int32)
     for top in range(0, height, HEIGHT):
         for left in range(0, width, WIDTH):
             down, right = top + lanes // WIDTH, left + lanes % WIDTH
-            rows, columns = band[:, None].to(tl.int64) * height + down, block[:, None] * width + right
+            rows, columns = band * height + down, block[:, None] * width + right
             mask = (down < height) & (right < width) & inside(out, rows, columns)
             aboves, belows = _widen(aboves, belows, _load(source, rows, columns, mask, DENSE_ROWS))
     above, below = tl.maximum(tl.max(aboves, 1), bits_of(eps)), tl.max(belows, 1)
 
-    exists = band < tl.cdiv(out.rows, height)
-    outer = load_outer(out, tl.where(exists, band, 0) * height) if CODEC.outer_scale else 1.0
+    exists = block * width < out.columns
+    outer = load_outer(out, band * height) if CODEC.outer_scale else 1.0
     finite = tl.maximum(above, below) < INFINITY_BITS
     stored = encode_scale(_choose_scale(above, below, outer, RULE), finite, CODEC)
     tl.store(at(out.scales, band, block, False), stored, exists)
@@ -139,12 +137,11 @@ def find_scales(
         tl.store(at(out.zeros, band, block, False), tl.where(finite, tl.minimum(zero, HALF - 1), 0), exists)
     if VALUES is not None:
         scale = decode_scale(stored, CODEC)[:, None]
-        outer = tl.expand_dims(outer, 1) if CODEC.outer_scale else 1.0
         for left in range(0, width, WIDTH):
-            rows, columns = band[:, None], block[:, None] * width + left + lanes
-            mask = (left + lanes < width) & inside(out, rows, columns)
-            fields = _fields(_load(source, rows, columns, mask, DENSE_ROWS), scale, 0, outer, CODEC, RULE)
-            tl.store(at(values, rows, columns, True), _values(fields, scale, outer, CODEC, VALUES), mask)
+            columns = block[:, None] * width + left + lanes
+            mask = (left + lanes < width) & (columns < out.columns)
+            tile = _values(_load(source, band, columns, mask, DENSE_ROWS), scale, outer, CODEC, RULE, VALUES)
+            tl.store(at(values, band, columns, True), tile, mask)
 
 
 @triton.jit
@@ -184,12 +181,19 @@ def _fields(
 
 @triton.jit
 def _values(
-    fields: tl.tensor, scale: tl.tensor, outer: tl.tensor, CODEC: tl.constexpr, VALUES: tl.constexpr
+    source: tl.tensor,
+    scale: tl.tensor,
+    outer: tl.tensor,
+    CODEC: tl.constexpr,
+    RULE: tl.constexpr,
+    VALUES: tl.constexpr,
 ) -> tl.tensor:
-    """What the codes of activations stand for. Unless VALUES is "scaled", they lack the float32 scale."""
-    values = decode(paired(fields & (1 << CODEC.element.bits) - 1, CODEC), CODEC, tl.float32) * (
-        1.0 / CODEC.element.unit
-    )
+    """What the codes of activations would stand for. Unless VALUES is "scaled", without the float32 scale."""
+    ELEMENT: tl.constexpr = CODEC.element
+    if ELEMENT.exponent != 0:
+        values = tl.where(scale != scale, 0.0, nearest_float(_unscale(source, scale, outer, RULE), ELEMENT))
+    else:
+        values = (_fields(source, scale, 0, outer, CODEC, RULE) - CODEC.element.bias).to(tl.float32)
     if VALUES == "scaled":
         values = values * scale * outer
     elif CODEC.outer_scale:
@@ -214,9 +218,10 @@ def find_codes(
     columns = start + tl.arange(0, WIDTH)[None, :]
     mask, scale = inside(out, rows, columns), load_scales(out, rows, columns, CODEC)
     outer = load_outer(out, rows) if CODEC.outer_scale else 1.0
-    zero = load_zeros(out, rows, columns, CODEC) if CODEC.zero_point else 0
-    fields = _fields(_load(source, rows, columns, mask, DENSE_ROWS), scale, zero, outer, CODEC, RULE)
+    tile = _load(source, rows, columns, mask, DENSE_ROWS)
     if VALUES is None:
+        zero = load_zeros(out, rows, columns, CODEC) if CODEC.zero_point else 0
+        fields = _fields(tile, scale, zero, outer, CODEC, RULE)
         store_fields(out, rows, start, tl.where(mask, fields, 0), CODEC.element.bits)
     else:
-        tl.store(at(values, rows, columns, True), _values(fields, scale, outer, CODEC, VALUES), mask)
+        tl.store(at(values, rows, columns, True), _values(tile, scale, outer, CODEC, RULE, VALUES), mask)
