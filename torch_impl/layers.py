@@ -18,7 +18,7 @@ from torch_impl.graphs.ops import FRAMEWORK
 from torch_impl.lazy import TorchLazy
 from torch_impl.models import TorchModels
 from torch_impl.modes import TorchModes, finish_loading
-from torch_impl.weight import WeightTensor
+from torch_impl.weight import WeightTensor, traced_operands
 
 _SHARDED = (
     "FSDP and other tools that shard or replace parameters cannot take a quantized layer. Leave its "
@@ -105,11 +105,12 @@ class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
         return tensors | floats if is_built_empty(self) else floats
 
     def _current_weight(self) -> QuantizedWeight[Tensor]:
-        if not is_compiling():
-            parameters = self._parameters
-            for name, tensor in self._registered.items():
-                if parameters.get(name) is not tensor:
-                    self._check_parameters()
+        parameters = self._parameters
+        if is_compiling():
+            return traced_operands(parameters["weight"], self._weight)
+        for name, tensor in self._registered.items():
+            if parameters.get(name) is not tensor:
+                self._check_parameters()
         return self._weight
 
     def __getattr__(self, name: str) -> Any:

@@ -30,7 +30,8 @@ class TorchModels:
         return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
     def address(self, tensor: Tensor) -> int:
-        return 0 if tensor.is_sparse or nn.parameter.is_lazy(tensor) else tensor.data_ptr()
+        # On the meta device a view's address is its offset.
+        return 0 if tensor.is_sparse or nn.parameter.is_lazy(tensor) or tensor.is_meta else tensor.data_ptr()
 
     def obstacle(self, linear: nn.Module) -> str | None:
         if linear._forward_hooks or linear._forward_pre_hooks or is_parametrized(linear):
@@ -42,6 +43,9 @@ class TorchModels:
 
     def replace(self, parent: nn.Module, name: str, layer: nn.Module) -> None:
         parent._modules[name] = layer
+        if name == "base_layer":  # peft has noted which way round the weight was.
+            for module in (module for module in parent.modules() if hasattr(module, "fan_in_fan_out")):
+                vars(module)["fan_in_fan_out"] = False
 
     def finish(self, model: nn.Module) -> None:
         # The model may be a transformers one or a part of one, whose `save_pretrained` must know our layers.

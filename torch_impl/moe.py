@@ -16,7 +16,7 @@ from qlayers._layers.moe.tables import TABLES
 from qlayers._ops.steps import Mixture, Router
 from torch_impl.graphs.moe import traced_mix, traced_route
 from torch_impl.layers import Loadable
-from torch_impl.weight import WeightTensor
+from torch_impl.weight import WeightTensor, traced_operands
 
 
 class FusedMoE(MoEMixin[Tensor], Loadable):
@@ -29,14 +29,17 @@ class FusedMoE(MoEMixin[Tensor], Loadable):
             for module in [module for module, layers in _layers_in.items() if self in layers]:
                 _find_owners([self], module)
 
+    def _traced(self, stem: str) -> Any:
+        return traced_operands(self._parameters[f"{stem}weight"], self._sharded[stem].weight)
+
     def _route(self, engine: Engine, router: Router, *operands: Any) -> tuple[Tensor, Tensor]:
         if is_compiling():
-            return traced_route(self._sharded["w13_"].weight, router, *operands)
+            return traced_route(self._traced("w13_"), router, *operands)
         return super()._route(engine, router, *operands)
 
     def _mix(self, mixture: Mixture, *operands: Any) -> Tensor:
         if is_compiling():
-            stacks = [sharded.weight for sharded in self._sharded.values()]
+            stacks = [self._traced(stem) for stem in self._sharded]
             return traced_mix(stacks, self._mix_is_recorded(mixture, *operands), mixture, *operands)
         return super()._mix(mixture, *operands)
 

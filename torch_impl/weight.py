@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from math import prod
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qlayers._framework.modes import follow_autocast
-from qlayers._weight.weight import QuantizedWeight
+from qlayers._weight.weight import QuantizedWeight, _unpickle
 from qlayers._weight.writing import FROZEN, check_floats, is_built_empty, write_floats
 from torch_impl.graphs.linear import Operands
 from torch_impl.graphs.ops import FRAMEWORK
@@ -18,7 +19,8 @@ from torch_impl.modes import TorchModes
 
 _MODES, _aten = TorchModes(), torch.ops.aten
 _MOST_OPERANDS = 8
-_NO_MEMORY = "a quantized weight has no floats in memory; use its .clone(), which has"
+_NO_MEMORY = "a quantized weight has no floats in memory to share, save or offload; its .clone() has"
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # torch 2.6 lacks it.
 _MATMULS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm
 
 
@@ -30,7 +32,7 @@ class WeightTensor(Tensor):
     """
 
     _held: Any  # the QuantizedWeight
-    _whole: Tensor  # the whole matrix on the meta device, for its shape and dtype
+    _whole_dtype: torch.dtype  # which a view may not have
     _layers: "weakref.WeakSet[Any]"  # those that hold the weight, which follow a write
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
@@ -40,32 +42,24 @@ class WeightTensor(Tensor):
     @classmethod
     def over(cls, held: Any, dtype: torch.dtype, device: torch.device, part: Tensor | None = None) -> Self:
         """`part` has the shape and strides of a view."""
-        spec = held._spec
         with torch.inference_mode(False):
-            whole = torch.empty(
-                *[spec.experts] * bool(spec.experts), spec.n, spec.k, dtype=dtype, device="meta"
-            )
-            part = whole if part is None else part
+            part = _outline(held, dtype) if part is None else part
             tensor: Any = Tensor._make_wrapper_subclass(
                 cls, part.shape, part.stride(), part.storage_offset(), dtype=part.dtype, device=device
             )
-        vars(tensor).update(_held=held, _whole=whole, _layers=weakref.WeakSet())
+        vars(tensor).update(_held=held, _whole_dtype=dtype, _layers=weakref.WeakSet())
         return tensor
 
     @classmethod
     def of(cls, layer: Any, weight: Any, own: Any) -> "WeightTensor":
         """A layer's parameter for this weight. Layers that share a weight and a dtype share it too."""
-        dtype, device = getattr(torch, layer._input_dtype), weight._tensors["weight"].device
+        kind = getattr(torch, layer._input_dtype), weight._tensors["weight"].device
         shared = vars(weight).get("_parameter", lambda: None)()
         for tensor in (shared, own):
-            if isinstance(tensor, cls) and (tensor._held, tensor.dtype, tensor.device) == (
-                weight,
-                dtype,
-                device,
-            ):
+            if isinstance(tensor, cls) and tensor._held is weight and (tensor.dtype, tensor.device) == kind:
                 break
         else:
-            tensor = cls.over(weight, dtype, device)
+            tensor = cls.over(weight, *kind)
             vars(tensor)["_is_param"], weight._parameter = True, weakref.ref(tensor)
         if tensor is not own and isinstance(own, cls):
             own._layers.discard(layer)
@@ -73,21 +67,23 @@ class WeightTensor(Tensor):
         return tensor
 
     def _is_whole(self) -> bool:
-        whole = self._whole
-        return (self.shape, self.stride(), self.dtype) == (whole.shape, whole.stride(), whole.dtype)
+        return (self.shape, self.dtype) == (_shape(self._held), self._whole_dtype) and self.is_contiguous()
 
     def _within(self, whole: Tensor) -> Tensor:
         """The same view of another tensor."""
         return whole.view(-1).view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
 
     def _decode_whole(self) -> Tensor:
-        held, dtype = self._held, FRAMEWORK.dtype(self._whole)
+        held, dtype = self._held, FRAMEWORK.dtype_name(self._whole_dtype)
         if not held._spec.experts:
             return held._dequantize(dtype).to(self.device).contiguous()
         return torch.stack([held._dequantize(dtype, e) for e in range(held._spec.experts)]).to(self.device)
 
     def _decode(self) -> Tensor:
-        return self._within(self._whole if self.is_meta else self._decode_whole())
+        return self._outline() if self.is_meta else self._within(self._decode_whole())
+
+    def _outline(self) -> Tensor:
+        return self._within(_outline(self._held, self._whole_dtype))
 
     def _times(self, x: Any, bias: Tensor | None) -> Tensor | None:
         """`x @ self.T + bias` on the kernels, unless the operands are not theirs."""
@@ -96,7 +92,7 @@ class WeightTensor(Tensor):
             return None
         if _MODES.any():
             dtype, (x, bias) = follow_autocast(FRAMEWORK, _MODES, dtype, x, bias)
-            held = _MODES.traceable(held)
+            held = _MODES.traceable(traced_operands(self, held))
         fits = FRAMEWORK.dtype(x) == dtype and (bias is None or bias.shape == self.shape[:1])
         return held._linear(x, bias) if fits else None
 
@@ -120,7 +116,7 @@ class WeightTensor(Tensor):
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # as under `inference_mode`
             return result
         if func.is_view:
-            return tree_map_only(Tensor, first._view, func(first._within(first._whole), *args[1:], **kwargs))
+            return tree_map_only(Tensor, first._view, func(first._outline(), *args[1:], **kwargs))
         if func is _aten._to_copy.default and first._moves_whole(**kwargs):
             return cls.over(first._held.to(kwargs["device"]), first.dtype, kwargs["device"])
         if func is _aten.record_stream.default:
@@ -133,7 +129,7 @@ class WeightTensor(Tensor):
         return func(*args, **kwargs)
 
     def _view(self, part: Tensor) -> Self:
-        view = self.over(self._held, self._whole.dtype, self.device, part)
+        view = self.over(self._held, self._whole_dtype, self.device, part)
         view._layers = self._layers
         return view
 
@@ -192,7 +188,7 @@ class WeightTensor(Tensor):
         """The memory behind it, apart from tensors that its layer has as parameters of their own."""
         listed = {id(tensor) for layer in self._layers for tensor in layer._parameters.values()}
         held = sum(t.nbytes for t in self._held._tensors.values() if id(t) not in listed)
-        return held * self.numel() // self._whole.numel()
+        return held * self.numel() // prod(_shape(self._held))
 
     def element_size(self) -> Any:
         """A fraction, so that `numel() * element_size()` still measures a model's memory."""
@@ -202,6 +198,13 @@ class WeightTensor(Tensor):
         for tensor in self._held._operands:
             tensor.share_memory_()
         return self
+
+    def pin_memory(self, device: Any = None) -> Self:
+        """A move packs the codes anew, so there is nothing to pin. Floats would take far more memory."""
+        return self
+
+    def is_pinned(self, device: Any = None) -> bool:
+        return False
 
     def is_shared(self) -> bool:
         return self._held._operands[0].is_shared()
@@ -221,7 +224,7 @@ class WeightTensor(Tensor):
         raise RuntimeError(_NO_MEMORY)
 
     # These go around torch's ops, straight to the memory.
-    apply_ = map_ = __dlpack__ = _refuse
+    apply_ = map_ = storage = __dlpack__ = _refuse
     __dlpack_c_exchange_api__: Any = None
 
     def __format__(self, spec: str) -> str:
@@ -231,12 +234,16 @@ class WeightTensor(Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+        """A parameter keeps its codes, so that an exported program stays small."""
+        if not isinstance(self, nn.Parameter):
+            return self.clone().__reduce_ex__(protocol)
+        version, _, *saved = self._held.__reduce__()[1]
+        return _reopen, (self.dtype, version, *saved)
 
     # Compilers take it apart into the operands of its products.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        notes = self._held._form, self._whole.dtype, self.dtype, self.storage_offset()
+        notes = self._held._form, self._whole_dtype, self.dtype, self.storage_offset()
         return [f"_operand{index}" for index in range(len(self._held._operands))], notes
 
     @staticmethod
@@ -246,8 +253,37 @@ class WeightTensor(Tensor):
         return WeightTensor.over(Operands(tensors, form), whole_dtype, tensors[0].device, part)
 
 
+def _shape(held: Any) -> tuple[int, ...]:
+    spec = held._spec
+    return (spec.experts, spec.n, spec.k) if spec.experts else (spec.n, spec.k)
+
+
+def _outline(held: Any, dtype: torch.dtype) -> Tensor:
+    """The whole matrix, without memory."""
+    return torch.empty(_shape(held), dtype=dtype, device="meta")
+
+
+def _reopen(dtype: torch.dtype, version: int, *saved: Any) -> WeightTensor:
+    """Pickles name this function, so it stays here."""
+    held = _unpickle(version, FRAMEWORK, *saved)
+    return nn.Parameter(WeightTensor.over(held, dtype, held._tensors["weight"].device), False)  # type: ignore[return-value]
+
+
+torch.serialization.add_safe_globals([_reopen])
+
+
+def traced_operands(parameter: Tensor, weight: Any) -> Any:
+    """`torch.export` knows only a module's parameters, so there a product takes its operands from one."""
+    if not (_is_exporting() and isinstance(parameter, WeightTensor)):
+        return weight
+    return Operands([getattr(parameter, f"_operand{i}") for i in range(len(weight._operands))], weight._form)
+
+
 def _operand(index: int) -> property:
-    return property(lambda tensor: tensor._held._operands[index])
+    """Compilers would take a Parameter for another subclass to look inside."""
+    return property(
+        lambda tensor: held.data if type(held := tensor._held._operands[index]) is nn.Parameter else held
+    )
 
 
 for _index in range(_MOST_OPERANDS):

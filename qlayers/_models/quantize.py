@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from tqdm.auto import tqdm
 
 from qlayers._config.config import ConfigLike, QuantConfig, get_config
-from qlayers._framework.protocol import Models, Module, Tensor
+from qlayers._framework.protocol import Models, Module, Tensor, some_of
 from qlayers._layers.foreign import (
     described,
     float_matrix,
@@ -88,7 +88,6 @@ def quantize_model(
         conversion.check(places[0].module(models))
     experts = [partial(_swap_experts, models, *mixture) for mixture in mixtures]
     work = plan(models, model, users, default, rules, bool(experts))
-    report_floats(models, model, default, rules)
 
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
     swaps = [
@@ -149,6 +148,8 @@ def plan(
             work.append((places, chosen))
     if default and not work and not has_other_work:
         _warn("no layer was quantized: the model has no float linear that is neither skipped nor tied")
+    if default and (note := _other_matrices(models, model, default, configs)):
+        _warn(note)
     return work
 
 
@@ -224,8 +225,8 @@ def _is_router(place: Place, linear: Module) -> bool:
     return any(type(module).__name__.endswith("Router") for module in (linear, place.parent))
 
 
-def report_floats(models: Models, model: Module, default: QuantConfig | None, rules: Rules) -> None:
-    """Names the kinds of matrix that are a large part of the model, and that no layer of ours takes."""
+def _other_matrices(models: Models, model: Module, default: QuantConfig, rules: Rules) -> str | None:
+    """Names the kinds of matrix that no layer of ours takes, if they are a large part of the model."""
     sizes: Counter[str] = Counter()
     total = sum(prod(parameter.shape) for parameter in model.parameters())
     for place, module in _find(models, model, lambda module: True):
@@ -235,11 +236,10 @@ def report_floats(models: Models, model: Module, default: QuantConfig | None, ru
         for name, tensor in module._parameters.items():
             if tensor is not None and tensor.ndim > 1 and _config_for([place], default, rules):
                 sizes[f"{type(module).__name__}.{name}"] += prod(tensor.shape)
-    for kind, size in sizes.items():
-        if size >= _LARGE_SHARE * total:
-            _warn(
-                f"{kind}, {size / total:.0%} of the model, stays float because it is no linear layer's weight"
-            )
+    if not sizes or sizes.total() < _LARGE_SHARE * total:
+        return None
+    kinds = some_of([kind for kind, _ in sizes.most_common()])
+    return f"{sizes.total() / total:.0%} of the model stays float because it is in no linear layer: {kinds}"
 
 
 def _check(

@@ -73,7 +73,8 @@ class WeightHolder:
         for name, tensor in self._registered.items():
             if self._parameters.get(name) is not tensor:
                 raise RuntimeError(
-                    f"a quantized layer's {name} cannot be assigned; load a state dict into it"
+                    f"a quantized layer's {name} cannot be assigned, or offloaded by the layer's parent; "
+                    "load a state dict into the layer"
                 )
 
     def _other_parameters(self) -> dict[str, Tensor]:

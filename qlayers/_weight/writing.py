@@ -7,7 +7,10 @@ from qlayers._framework.protocol import Framework, Module, Tensor, check_shape, 
 from qlayers._weight.weight import QuantizedWeight, quantize
 from shared_kernels.formats import FLOAT_DTYPES
 
-FROZEN = "a quantized layer's weight is frozen, so it cannot take gradients; train an adapter beside it"
+FROZEN = (
+    "a quantized layer's weight is frozen, so it cannot take gradients. Train an adapter beside it or a "
+    ".clone() of it, or name the layer in `skip`"
+)
 _NAME = "the new value of a quantized weight"
 
 

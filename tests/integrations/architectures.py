@@ -1,8 +1,6 @@
 """Tiny instances of many transformers architectures, with random weights, and inputs for them."""
 
-import pytest
-
-torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+from tests.integrations.tiny_transformers import held_exactly, torch, transformers
 
 # Each config takes those of these sizes that it has a field for.
 SIZES = {
@@ -121,14 +119,10 @@ def small(config, options):
     }
 
 
-def build(name):
+def build(name, scheme):
     kind = getattr(transformers, name)
     torch.manual_seed(0)
-    model = kind(kind.config_class(**small(kind.config_class(), ARCHITECTURES[name]))).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():  # Biases and some matrices begin as zeros, which hide mistakes.
-            parameter += 0.05 * torch.randn_like(parameter)
-    return model
+    return held_exactly(kind(kind.config_class(**small(kind.config_class(), ARCHITECTURES[name]))), scheme)
 
 
 def inputs(model):

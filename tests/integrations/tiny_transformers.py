@@ -54,3 +54,27 @@ def assert_same(model, expected, **inputs):
     assert not [name for name in ours if ours[name] != theirs[name]]
     with torch.no_grad():
         assert torch.equal(*(m(TOKENS.to(m.device), **inputs).logits for m in (model, expected)))
+
+
+def held_exactly(model, scheme):
+    """Gives a model matrices that the scheme holds exactly, whichever way they are turned, cut or stacked.
+
+    Every run of four along either side has the largest level of each sign, so blocks share a scale.
+    """
+    levels = torch.tensor({"wint4": [0, 1, 2, 3, 4, 5, 6, 7], "nvfp4": [0, 1, 2, 3, 4, 6]}[scheme])
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim < 2:  # Biases begin as zeros, which would hide mistakes.
+                parameter += 0.05 * torch.randn_like(parameter)
+                continue
+            rows, columns = map(torch.arange, parameter.shape[-2:])
+            values = levels[torch.randint(len(levels), parameter.shape)] * torch.randn_like(parameter).sign()
+            for place, value in (0, levels[-1]), (2, -levels[-1]):
+                values.masked_fill_((rows[:, None] + columns) % 4 == place, value)
+            parameter.copy_(values / 64)
+    return model.eval()
+
+
+def assert_near(got, expected, bound=1e-4):
+    error = ((got - expected).norm() / expected.norm()).item()
+    assert error <= bound, f"off by {error:.2g} of its norm"

@@ -139,12 +139,10 @@ def test_new_data_casts_the_layer_and_keeps_the_parameter(kit, torch, layer):
 
 def test_copies_are_ordinary_floats(torch, layer):
     expected = layer.dequantized_weight()
-    torch.save(layer.weight, stream := io.BytesIO())
-    for copied in (
-        torch.load(io.BytesIO(stream.getvalue())),
-        copy.deepcopy(layer.weight),
-        layer.weight.clone(),
-    ):
+    torch.save([layer.weight, layer.weight.data], stream := io.BytesIO())
+    parameter, data = torch.load(io.BytesIO(stream.getvalue()))
+    assert torch.equal(parameter, expected) and parameter.nbytes == layer.weight.nbytes
+    for copied in data, copy.deepcopy(layer.weight), layer.weight.clone():
         assert type(copied) is torch.Tensor and torch.equal(copied, expected)
         copied.zero_()
     assert torch.equal(layer.weight, expected)

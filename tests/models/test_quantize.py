@@ -139,7 +139,7 @@ def test_routers_stay_float_unless_named(kit, rng, model):
 def test_a_large_tensor_that_is_no_linears_is_named(kit):
     convolution = getattr(kit.nn, "Conv2D" if kit.name == "paddle" else "Conv2d")
     model = kit.nn.Sequential(convolution(8, 8, 3), kit.nn.Linear(8, 8)).to(kit.device)
-    with pytest.warns(UserWarning, match=r"Conv2.\.weight, 88% of the model, stays float"):
+    with pytest.warns(UserWarning, match=r"88% of the model stays float .*: Conv2.\.weight"):
         kit.ql.quantize_model(model, "wint8")
 
 
@@ -187,7 +187,7 @@ def test_progress_bar(kit, model, capsys):
     assert "/23" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore:MultiheadAttention.in_proj_weight")
+@pytest.mark.filterwarnings("ignore:.*MultiheadAttention.in_proj_weight")
 def test_torch_encoder_does_not_bypass_its_layers(torch_cpu):
     torch = torch_cpu.lib
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qlayers._layers.mot_matmul import Expert, routed_linear
+from qlayers._weight.spec import WeightSpec
 from qlayers._weight.traced import borrowed_weight, read_traced
 from qlayers._weight.weight import EngineWeight
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
@@ -140,7 +141,11 @@ class Operands:
     """A weight that a compiler has taken apart. Its tensors may be fake, so only ops use them."""
 
     def __init__(self, operands: list[Tensor], form: str) -> None:
-        self._operands, self._form, self._spec = operands, form, read_traced(FRAMEWORK, form).spec
+        self._operands, self._form = operands, form
+
+    @property
+    def _spec(self) -> WeightSpec:
+        return read_traced(FRAMEWORK, self._form).spec
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return TracedWeight(self)._linear(x, bias)

@@ -1,5 +1,9 @@
 """Builds a published model with transformers or diffusers, fills it, and spreads it over devices."""
 
+import atexit
+import os
+import shutil
+import tempfile
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -47,5 +51,9 @@ def _spread(model: Any, device_map: Any, memory: Any, offload_folder: Any) -> nn
         if device_map != "sequential":
             memory = get_balanced_memory(model, memory, low_zero=device_map == "balanced_low_0", **options)
         device_map = infer_auto_device_map(model, memory, **options)
+    if offload_folder is not None:  # accelerate would take files that it finds there for this model's.
+        os.makedirs(offload_folder, exist_ok=True)
+        offload_folder = tempfile.mkdtemp(dir=offload_folder)
+        atexit.register(shutil.rmtree, offload_folder, ignore_errors=True)
     skipped = getattr(model, "_skip_keys_device_placement", None)
     return dispatch_model(model, device_map, offload_dir=offload_folder, skip_keys=skipped)

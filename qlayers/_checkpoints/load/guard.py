@@ -17,7 +17,10 @@ _HOOK = -1  # Both frameworks number their own hooks from 0.
 @contextmanager
 def refusing_to_run(models: Models, model: Module) -> Iterator[None]:
     """The model refuses to run inside the block, and ever after if that does not reach its end."""
-    _guard(modules_of(models, model))
+    # A module that holds nothing, such as an activation, may be part of other models too.
+    _guard(
+        module for module in modules_of(models, model) if module._parameters or any(models.children(module))
+    )
     yield
     for module in reversed(list(modules_of(models, model))):
         module._forward_pre_hooks.pop(_HOOK, None)

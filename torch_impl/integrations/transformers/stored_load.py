@@ -13,6 +13,7 @@ from qlayers._checkpoints.formats.native import NativeReader
 from qlayers._checkpoints.load.model import load_checkpoint
 from qlayers._checkpoints.stored import StoredLinear
 from qlayers._config.config import QuantConfig
+from qlayers._layers.foreign import is_float_linear
 from torch_impl.integrations.transformers.names import TransformersNames
 from torch_impl.integrations.transformers.placement import DeviceMap, stand_in, swappable
 from torch_impl.layers import Linear
@@ -43,7 +44,7 @@ class StoredLoad:
                     "layer; load it with the class that saved it"
                 )
             config = reader.scheme_of(StoredLinear(checkpoint.tensors, stored)).config
-            own = ["weight"] if isinstance(modules[path], nn.Linear) else modules[path]._parameters
+            own = ["weight"] if is_float_linear(Linear._models, modules[path]) else modules[path]._parameters
             self.configs |= {f"{path}.{name}": config for name in own}
         # transformers reads what the state dict names, and would take codes for floats.
         self._hiding = model.register_state_dict_post_hook(partial(_hide, self.configs))
