@@ -30,8 +30,8 @@ class TorchModels:
         return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
     def address(self, tensor: Tensor) -> int:
-        # On the meta device a view's address is its offset.
-        return 0 if tensor.is_sparse or nn.parameter.is_lazy(tensor) or tensor.is_meta else tensor.data_ptr()
+        # A view on the meta device gives its offset, which any other may have too.
+        return 0 if tensor.is_sparse or tensor.is_meta or nn.parameter.is_lazy(tensor) else tensor.data_ptr()
 
     def obstacle(self, linear: nn.Module) -> str | None:
         if linear._forward_hooks or linear._forward_pre_hooks or is_parametrized(linear):

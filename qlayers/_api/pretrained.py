@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qlayers._checkpoints.files.folder import find_folder, read_config
+from qlayers._checkpoints.files.folder import brief_errors, find_folder, read_config
 from qlayers._checkpoints.files.settings import declared_settings
 from qlayers._checkpoints.files.tensors import Tensors
 from qlayers._framework.protocol import Module
@@ -43,6 +43,7 @@ class Pretrained:
         return max(reversed(FLOAT_DTYPES), key=sizes.__getitem__)
 
 
+@brief_errors()
 def find_pretrained(
     name: str | os.PathLike[str],
     choices: Choices,

@@ -39,7 +39,7 @@ def unstack(tensors: Tensors, path: str, like_gpt_oss: bool = False) -> None:
             raise tensors.error(name, f"must have a matrix for each expert, got shape {list(shape)}")
     # One of the two matrices may be square, but never both.
     gate_up, (count, inner, hidden, *_) = (entries[name].shape for name in names)
-    per_byte = 2 if entries[names[0]].dtype == "uint8" else 1  # NVFP4 packs along K.
+    per_byte = 2 if entries[names[0]].dtype in ("uint8", "int8") else 1  # FP4 packs along K.
     transposed = gate_up == (count, hidden // per_byte, 2 * inner * per_byte)
     guess = "gpt_oss" if like_gpt_oss and transposed else None
     interleaved = packed or tensors.config.get("model_type", guess) == "gpt_oss"

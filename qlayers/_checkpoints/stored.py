@@ -116,6 +116,13 @@ class StoredLinear:
             raise self.error("weight", "holds NaN")
         return codes
 
+    def fp4_codes(self) -> np.ndarray:
+        return self.take("weight", (self.rows, self.columns.per(2)), "uint8", "int8").view(np.uint8)
+
+    def first_of(self, *names: str) -> str:
+        """The name that it has, of a tensor that writers spell in several ways."""
+        return next((name for name in names if name in self), names[0])
+
     def stated_shape(self) -> list[int]:
         return self.take("weight_shape", (2,), "int64", "int32").tolist()
 
@@ -233,8 +240,10 @@ def fp8_weight(
     return PlainWeight(get_config(name, activations=activations), QuantTensors(layer.fp8_codes(), scales))
 
 
-def mx_weight(layer: StoredLinear, name: str, codes: np.ndarray, **options: Any) -> PlainWeight:
-    scales = layer.scales("weight_scale", layer.grid((1, 32)), (E8M0,))
+def mx_weight(
+    layer: StoredLinear, name: str, codes: np.ndarray, scale_name: str = "weight_scale", **options: Any
+) -> PlainWeight:
+    scales = layer.scales(scale_name, layer.grid((1, 32)), (E8M0,))
     return PlainWeight(get_config(name, **options), QuantTensors(codes, scales.view(np.uint8)))
 
 

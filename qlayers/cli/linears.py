@@ -46,7 +46,8 @@ _LINEAR = re.compile(
     r"|query_key_value|w([123qkvo]|i|i_\d|(q|kv)_[ab])|[cq]_attn|pooler",
 )
 _EMBEDDING = re.compile(r".*emb.*|wte|wpe|shared|.*_tokens?|.*_bias|codebook")
-_ROUTER = re.compile(r"(.*_)?(gate|gating|router)|wg")
+ROUTERS = r"(\w*_)?(gate|gating|router)|wg"
+_ROUTER = re.compile(ROUTERS)
 # A head that is tied is often left out of the files, so the config has to name it unseen.
 TIED_HEADS = (
     r"(.*\.)?(\w*lm_head|embed_out|proj_out|vocab_projector|output_projection|pred_layer\.proj"
@@ -55,6 +56,11 @@ TIED_HEADS = (
 _HEAD = re.compile(r"(.*_)?head|classifier|score|qa_outputs|output_layer|seq_relationship")
 _WIDENING = "c_attn", "c_fc"  # In every model that has them, they have more outputs than inputs.
 _FROM_HIDDEN = re.compile(r"(q|k|v|qkv|up|gate|up_gate|gate_up)_proj")
+# By the start of a `model_type`, its names for `experts.gate_up_proj` and `experts.down_proj`.
+_OTHER_STACKS = {
+    "aria": ("experts.fc1.weight", "experts.fc2.weight"),
+    "granitemoe": ("input_linear.weight", "output_linear.weight"),
+}
 
 # Without qlayers, a model reads these weights as stored. They show by a tensor beside them (T5, Mamba),
 _READ_BESIDE = {
@@ -67,7 +73,6 @@ _READ_IN = {
     None: "dt_proj|o_a_proj|weights_proj|project_q|embedding_proj_layer",
     "bloom": "dense|dense_4h_to_h",
     "deberta": "in_proj",
-    "falcon": ".*",
     "ibert": ".*",
     "nllb-moe": "fc2",
     "reformer": "value",
@@ -82,6 +87,7 @@ def classify(tensors: Tensors, skip: Sequence[str], include: Sequence[str]) -> d
 
     What is to be quantized becomes `[N, K]` in `tensors`: stacked experts are split, and `Conv1D`s turned.
     """
+    renamed = _rename_stacks(tensors)
     model = _Model(tensors, tensors.config)
     found = {name: model.reason(name) for name, entry in tensors.entries.items() if len(entry.shape) > 1}
     for pattern in include:
@@ -106,7 +112,21 @@ def classify(tensors: Tensors, skip: Sequence[str], include: Sequence[str]) -> d
     for name, reason in found.items():
         if not reason and model.is_conv1d(name.removesuffix(".weight")):
             tensors.entries[name] = tensors.entries[name].transpose()
+    for name in renamed.keys() & found.keys():  # What stays float keeps its name.
+        tensors.entries[renamed[name]], found[renamed[name]] = tensors.entries.pop(name), found.pop(name)
     return found
+
+
+def _rename_stacks(tensors: Tensors) -> dict[str, str]:
+    """Gives stacked experts the usual names. Returns the stored ones, by those."""
+    renamed = {}
+    for family, endings in _OTHER_STACKS.items():
+        for name in list(tensors.entries) if str(tensors.config.get("model_type")).startswith(family) else ():
+            for ending, usual in zip(endings, WEIGHTS, strict=True):
+                if name.endswith(ending) and len(tensors.entries[name].shape) == 3:
+                    renamed[new := f"{name.removesuffix(ending)}experts.{usual}"] = name
+                    tensors.entries[new] = tensors.entries.pop(name)
+    return renamed
 
 
 def matching(flag: str, pattern: str, names: Iterable[str]) -> list[str]:
@@ -145,7 +165,11 @@ class _Model:
         if name.endswith(WEIGHTS) and name.rpartition(".")[0] in self.stacks:
             return None
         if path not in self._matrices:
-            return FUSED_EXPERTS if len(entry.shape) == 3 and "expert" in name else NOT_A_MATRIX
+            return (
+                FUSED_EXPERTS
+                if len(entry.shape) == 3 and re.search("expert|moe|put_linear", name)
+                else NOT_A_MATRIX
+            )
         last = _last(path)
         if entry.dtype not in FLOAT_DTYPES:
             return DTYPE

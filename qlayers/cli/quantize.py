@@ -41,6 +41,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--max-shard-size", type=options.byte_count, metavar="SIZE", help="as in 5GB; default: one file"
     )
+    help = "write this format or fail; default: compressed-tensors, wherever transformers reads that rightly"
+    parser.add_argument("--format", choices=("compressed-tensors", "qlayers"), help=help)
     parser.add_argument("--overwrite", action="store_true", help="replace files that DIR holds")
     parser.add_argument("--dry-run", action="store_true", help="report what would be done, and write nothing")
     options.add_scheme_options(parser)
@@ -59,7 +61,8 @@ def run(arguments: Namespace) -> Report:
     floats = {name: reason for name in in_order(verdicts) if (reason := verdicts[name])}
     if not paths:
         raise ValueError(f"{folder} has nothing to quantize: {_summarize(floats) or 'it holds no matrix'}")
-    conversion = Conversion(tensors, _configs(paths, config, arguments.override), _ignored(floats, paths))
+    configs = _configs(paths, config, arguments.override)
+    conversion = Conversion(tensors, configs, _ignored(floats, paths), arguments.format)
     if not arguments.dry_run:
         with progress("Quantizing", total=total, unit="B", unit_scale=True) as bar, staged(output) as staging:
             for file in companions:
@@ -158,9 +161,13 @@ def _ignored(floats: dict[str, linears.Reason], quantized: list[str]) -> list[st
     """For the `ignore` of compressed-tensors, whose readers take every other linear to be quantized."""
     paths = [name.removesuffix(".weight") for name, reason in floats.items() if reason.is_layer]
     stacks = dict.fromkeys(name.rpartition(".")[0] for name, reason in floats.items() if reason.is_stack)
-    heads = [re.escape(path) for path in quantized if re.fullmatch(linears.TIED_HEADS, path)]
-    exceptions = f"(?!({'|'.join(heads)})$)" if heads else ""
-    return [*paths, *map(all_under, stacks), f"re:{exceptions}({linears.TIED_HEADS})$"]
+    # A tied head is often absent from the files, and a model may call its routers otherwise than they do.
+    unseen = [linears.TIED_HEADS]
+    if linears.ROUTER in floats.values():
+        unseen.append(rf"(.*\.)?({linears.ROUTERS})")
+    included = [re.escape(path) for path in quantized if re.fullmatch("|".join(unseen), path)]
+    exceptions = f"(?!({'|'.join(included)})$)" if included else ""
+    return [*paths, *map(all_under, stacks), *(f"re:{exceptions}({pattern})$" for pattern in unseen)]
 
 
 def _companions(tensors: Tensors, output: Path) -> tuple[list[Path], list[str]]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from qlayers._checkpoints.load.model import Plan
-from tests.checkpoints.files import linear
+from tests.checkpoints.files import holder, linear
 from tests.kits import random
 
 
@@ -96,3 +96,15 @@ def test_a_file_that_changes_during_the_load(kit, saves, monkeypatch, in_place):
     with pytest.raises(ValueError, match="was changed") if in_place else nullcontext():
         kit.ql.load_checkpoint(model, new)
     assert state_of(model) == ("refuses" if in_place else "new")
+
+
+def test_a_half_loaded_part_keeps_its_model_from_being_saved(kit, saves, tmp_path, monkeypatch):
+    def interrupt(plan):
+        raise KeyboardInterrupt
+
+    model = holder(kit, part=kit.ql.load_checkpoint(build(kit), saves[0]))
+    monkeypatch.setattr(Plan, "apply", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        kit.ql.load_checkpoint(model.part, saves[1])
+    with pytest.raises(RuntimeError, match="load it again"):
+        kit.ql.save_checkpoint(model, tmp_path / "mixed")

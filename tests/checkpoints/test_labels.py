@@ -8,6 +8,16 @@ from tests.reference import dtype
 
 CT = "compressed_tensors_"
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round"}
+N = K = 256
+
+
+def coded(rng, element):
+    """Random codes as they are stored, and their values."""
+    if element != "e2m1":
+        codes = rng.uniform(-100, 100, (N, K)).astype(dtype("int8" if element == "int8" else "float8_e4m3fn"))
+        return codes, codes.astype(np.float64)
+    nibbles, levels = rng.integers(0, 16, (N, K), np.uint8), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, np.hstack([levels, -levels])[nibbles]
 
 
 def loaded(kit, folder, options, tensors, n, k):
@@ -56,9 +66,76 @@ def test_fp8(kit, rng, tmp_path, divides, shape, block):
     np.testing.assert_allclose(weight_of(kit, layer), expected, 3e-7)
 
 
+@pytest.mark.parametrize("scale", ["weight_scale", "scale", "qscale_weight"])
+@pytest.mark.parametrize("inputs", ["static", "dynamic", None])
+def test_fp8_scales_under_each_writers_names(kit, rng, tmp_path, scale, inputs):
+    codes, weight = coded(rng, "e4m3")
+    name = "qscale_act" if scale == "qscale_weight" else "input_scale"
+    tensors = under("proj", weight=codes, **{scale: np.float32([3]), name: np.float32([0.5])})
+    layer = loaded(kit, tmp_path, {"quant_method": "fp8", "activation_scheme": inputs}, tensors, N, K)
+    np.testing.assert_array_equal(weight_of(kit, layer), 3 * weight)
+    assert layer.quant_config.input_scale == (None if inputs == "dynamic" else 0.5)
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
+@pytest.mark.parametrize(
+    ("options", "element", "scales", "block", "activations"),
+    [
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "e4m3", "uint8", (1, 32), "mxfp8"),
+        (
+            {"quant_method": "fp8", "scale_fmt": "ue8m0", "expert_dtype": "fp4"},
+            "e2m1",
+            "uint8",
+            (1, 32),
+            "mxfp8",
+        ),
+        (modelopt("MXFP8"), "e4m3", "uint8", (1, 32), "mxfp8"),
+        (modelopt("MXFP4"), "e2m1", "uint8", (1, 32), "mxfp4"),
+        (modelopt("W4A16_MXFP4"), "e2m1", "uint8", (1, 32), None),
+        (modelopt("W4A8_MXFP4_FP8"), "e2m1", "uint8", (1, 32), "fp8_per_tensor"),
+        (modelopt("W4A8_NVFP4_FP8"), "e2m1", "float8_e4m3fn", (1, 16), "fp8_per_tensor"),
+        (modelopt("FP8_PB_WO"), "e4m3", "float32", (128, 128), None),
+        (modelopt("W8A16"), "int8", "float32", (1, K), None),
+    ],
+    ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else "",
+)
+def test_algorithms(kit, rng, tmp_path, options, element, scales, block, activations):
+    (codes, weight), powers = coded(rng, element), rng.integers(-4, 4, (N // block[0], K // block[1]))
+    stored = (powers + 127 if scales == "uint8" else 2.0**powers).astype(dtype(scales))
+    tensors = {
+        "weight": codes,
+        "weight_scale": stored[:, None, :, None] if block[0] > 1 else stored.squeeze(),
+    }
+    tensors |= {"weight_scale_2": np.float32([1])} if block[1] == 16 else {}
+    tensors |= {"input_scale": np.float32([0.5])} if activations == "fp8_per_tensor" else {}
+    layer = loaded(kit, tmp_path, options, under("proj", **tensors), N, K)
+    np.testing.assert_array_equal(weight_of(kit, layer), weight * np.kron(2.0**powers, np.ones(block)))
+    assert layer.quant_config.activations == activations
+    assert layer.quant_config.input_scale == tensors.get("input_scale")
+
+
+def test_a_group_for_attention_is_passed_over(kit, tmp_path):
+    options, tensors, expected = sample(CT + "fp8")
+    group = {"weights": None, "input_activations": {"num_bits": 8, "type": "float"}}
+    options["config_groups"]["other"] = group | {"targets": ["LlamaAttention"]}
+    model = kit.ql.load_checkpoint(model_for(kit, tensors, expected), write(tmp_path, options, tensors))
+    assert model.proj.quant_config.name == "tensor_wise_fp8"
+    options["config_groups"]["other"] = group | {"targets": ["re:.*attn.o_proj$"]}
+    with pytest.raises(ValueError, match="other: weights is missing"):
+        kit.ql.load_checkpoint(model, write(tmp_path, options, tensors))
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("weight_scale_semantics", "direct"), ("format", "float8_e5m2"), ("scale_fmt", "ue4m3")],
+    [
+        ("weight_scale_semantics", "direct"),
+        ("format", "float8_e5m2"),
+        ("scale_fmt", "ue4m3"),
+        ("expert_dtype", "int4"),
+    ],
 )
 def test_fp8_keys_that_cannot_be_honoured(kit, tmp_path, key, value):
     with pytest.raises(ValueError, match=key):
@@ -71,6 +148,7 @@ def test_fp8_keys_that_cannot_be_honoured(kit, tmp_path, key, value):
         (CT + "w4a16", {"ignore": ["re:pro"]}),
         (CT + "w4a16", {"sparsity_config": {"format": "dense", "global_sparsity": 0.5}}),
         (CT + "fp8", {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}),
+        (CT + "w4a16", {"format": "dense"}),
         ("awq_gemm", {"zero_point": False}),
         ("awq_gemm", {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}),
         ("modelopt_nvfp4", {"kv_cache_quant_algo": "FP8"}),

@@ -33,6 +33,7 @@ from tests.checkpoints.published import (
     tiny,
     torch,
 )
+from tests.integrations import architectures
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(KV cache|cannot run quantized)", "error:.*no place for")
 
@@ -334,3 +335,24 @@ def test_float_experts_are_ignored_by_name(tmp_path):
     ignored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
     patterns = [entry[3:] for entry in ignored if entry.startswith("re:")]
     assert any(re.match(pattern, "model.layers.0.mlp.experts.0.gate_proj") for pattern in patterns)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.full)
+        for name in architectures.ARCHITECTURES
+        if not re.search("GPT2|OpenAI", name)
+    ],
+)
+def test_each_architecture_with_every_matrix_quantized(name):
+    """Routers and heads too, under the names of its published files. `Conv1D`s would need turning."""
+
+    def packed(w):
+        return packed_int(w) if w.shape[1] % 32 == 0 else ({"weight": w}, w)
+
+    model = architectures.build(name)
+    stored, meant = encode(published(model), {"emb|wte|shared$|bias": None, ".": packed})
+    got, want = load(model, stored, compressed()), reference(model, meant)
+    assert any(isinstance(module, ql.Linear) for module in got.modules())
+    assert_near(architectures.logits(got), architectures.logits(want), 1e-4)

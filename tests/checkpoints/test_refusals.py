@@ -43,6 +43,7 @@ def assert_refused(kit, model, folder, message, error=ValueError):
         (CT + "w4a16", "sparsity_config", {"format": "sparse-24-bitmask"}),
         (CT + "w4a16", "ignore", ["re:a{99999999999999}"]),
         (CT + "w4a16", "ignore", ["re:" + "(" * 5000 + ")" * 5000]),
+        (CT + "fp8_block", "config_groups.group_0.weights.sub_block_structure", [1, 32]),
         (CT + "fp8_dynamic", "config_groups.group_0.input_activations.strategy", None),
         (CT + "fp8_block", "config_groups.group_0.input_activations.scale_dtype", "torch.uint8"),
         (CT + "mxfp8", "config_groups.group_0.input_activations.scale_dtype", "torch.float32"),

@@ -5,8 +5,10 @@ import copy
 import numpy as np
 import pytest
 
-from tests.checkpoints.files import holder, linear
+from qlayers._checkpoints.save.streaming import TAKES_ONE_BY_ONE
+from tests.checkpoints.files import holder, linear, read
 from tests.cli.models import float_folder
+from tests.integrations import architectures
 from tests.integrations.tiny_transformers import Auto, assert_same, hollow, saved, tiny
 from tests.kits import random, same_bytes
 
@@ -180,3 +182,52 @@ def test_smollm2_from_the_hub_answers_in_plain_transformers(qlayers, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
     logits = model(**tokenizer("The capital of France is", return_tensors="pt")).logits
     assert tokenizer.decode(logits[0, -1].argmax()) == " Paris"
+
+
+@pytest.mark.parametrize(
+    ("name", "original", "format", "layers"),
+    [
+        ("GPT2LMHeadModel", True, "qlayers", 4),
+        ("GraniteMoeForCausalLM", True, "qlayers", 5),
+        ("AriaTextForCausalLM", True, "qlayers", 8),
+        ("Qwen3MoeForCausalLM", False, "compressed-tensors", 5),  # Its experts are then stacked.
+        ("PhimoeForCausalLM", True, "compressed-tensors", 5),  # Its router has another name in the model.
+        ("NemotronHForCausalLM", True, "compressed-tensors", 15),  # So have all its layers.
+    ],
+)
+def test_both_libraries_read_the_output_alike(qlayers, torch_cpu, tmp_path, name, original, format, layers):
+    ql, floats, out = torch_cpu.ql, architectures.build(name), tmp_path / "out"
+    floats.save_pretrained(tmp_path / "float", save_original_format=original)
+    assert qlayers.report("quantize", tmp_path / "float", "--scheme=wint8", "-o", out)["format"] == format
+    ours, theirs = ql.from_pretrained(out), type(floats).from_pretrained(out)
+    assert sum(isinstance(module, ql.Linear | ql.FusedMoE) for module in ours.modules()) == layers
+    expected, got = architectures.logits(floats), architectures.logits(ours)
+    assert (got - expected).norm() < 0.02 * expected.norm()
+    torch.testing.assert_close(architectures.logits(theirs), got, rtol=1e-4, atol=1e-4)
+
+
+def test_skipped_stacks_keep_their_names(qlayers, torch_cpu, tmp_path):
+    floats, out = architectures.build("GraniteMoeForCausalLM"), tmp_path / "out"
+    floats.save_pretrained(tmp_path / "float")
+    qlayers("quantize", tmp_path / "float", "--scheme=wint8", "--skip=block_sparse_moe", "-o", out)
+    assert "model.layers.0.block_sparse_moe.input_linear.weight" in read(out / "model.safetensors")
+    assert not any(type(floats).from_pretrained(out, output_loading_info=True)[1].values())
+
+
+def test_the_format_can_be_insisted_on(qlayers, torch_cpu, tmp_path):
+    architectures.build("Llama4ForCausalLM").save_pretrained(tmp_path / "float")
+    command, logits = ("quantize", tmp_path / "float", "--scheme=wint8"), []
+    for format in "compressed-tensors", "qlayers":
+        assert qlayers.report(*command, f"--format={format}", "-o", tmp_path / format)["format"] == format
+        logits.append(architectures.logits(torch_cpu.ql.from_pretrained(tmp_path / format)))
+    assert torch.equal(*logits)
+    flags = "--override=o_proj=nvfp4", "--format=compressed-tensors", "-o", tmp_path / "out"
+    assert "cannot hold model.layers.0.self_attn.o_proj" in qlayers.error(*command, *flags)
+
+
+@pytest.mark.parametrize("kind", TAKES_ONE_BY_ONE)
+def test_transformers_takes_these_experts_one_by_one(kind):
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    rules = get_checkpoint_conversion_mapping(kind) or get_checkpoint_conversion_mapping(f"{kind}_text")
+    assert any("experts.*.up_proj.weight" in pattern for rule in rules for pattern in rule.source_patterns)

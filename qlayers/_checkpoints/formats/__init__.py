@@ -41,5 +41,6 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "modelopt_mixed": ModelOptReader,
     "modelopt_mxfp8": ModelOptReader,
     "mxfp4": GptOssReader,
+    "mxfp8": Fp8Reader,
     "qlayers": NativeReader,
 }

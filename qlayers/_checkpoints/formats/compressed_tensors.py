@@ -29,11 +29,12 @@ from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format
 
 _FORMATS = (
     "mixed-precision",
+    "dense",  # Writers leave this default where only the KV cache is quantized, or their own code packs.
     *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "mxfp8")),
     *(f"{kind}-pack-quantized" for kind in ("nvfp4", "mxfp4", "mxfp6")),
 )
 _PER_TENSOR, _PER_ROW, _MX, _NVFP4 = (WHOLE, WHOLE), (1, WHOLE), (1, 32), (1, 16)
-_WRAPPERS = "model", "language_model", "vision_model"
+_WRAPPERS = "model", "backbone", "language_model", "vision_model"
 # By type, bits, block and whether the scale is dynamic.
 _ACTIVATIONS: dict[tuple[str, int, Block, bool | str], str] = {
     ("float", 8, _PER_TENSOR, False): "fp8_per_tensor",
@@ -53,14 +54,15 @@ class CompressedTensorsReader:
         for key in filter(settings.has, ("sparsity_config", "moe_sparsity_config")):
             settings.section(key).choice("format", among=("dense",))  # That is only a note on zeros.
         settings.choice("format", among=_FORMATS, default=_FORMATS[0])
-        self.schemes = [_Scheme(group) for group in settings.sections("config_groups").values()]
+        groups = settings.sections("config_groups").values()
+        self.schemes = [_Scheme(group) for group in groups if not _is_for_attention(group)]
         _Targets(settings, "ignore")  # The tensors show which layers are float, so this is only checked.
 
     def read(self, layer: StoredLinear) -> PlainWeight:
         """By the group that names the layer most closely. If none does, by the only one that fits."""
         closeness = [scheme.targets.closeness(layer) for scheme in self.schemes]
         if not closeness:
-            raise layer.refusal("is quantized, but config_groups is empty")
+            raise layer.refusal("is quantized, but config_groups has no scheme for weights")
         if max(closeness) or not closeness[1:]:
             return self.schemes[closeness.index(max(closeness))].read(layer)
         fitting = {}
@@ -70,6 +72,12 @@ class CompressedTensorsReader:
         if len(fitting) != 1:
             raise layer.refusal(f"is in no group's `targets`, and its tensors fit {len(fitting)} schemes")
         return fitting.popitem()[1].read(layer)
+
+
+def _is_for_attention(group: Settings) -> bool:
+    """Such a group quantizes queries, keys and values. They stay float here, as the KV cache does."""
+    targets = [] if group.has("weights") else group.strings("targets", [])
+    return bool(targets) and all(re.search(r"(attn|attention)\$?$", target.lower()) for target in targets)
 
 
 class _Targets:
@@ -187,6 +195,7 @@ class _Scheme:
 
 
 def _block(scheme: Settings) -> Block:
+    scheme.forbid("sub_block_structure", "scale_block_structure")
     implied = "group" if scheme.has("group_size") else "tensor"
     strategies = "tensor", "channel", "token", "group", "tensor_group", "block"
     match scheme.choice("strategy", among=strategies, default=implied):
@@ -211,7 +220,7 @@ def all_under(path: str) -> str:
 
 
 def under_any_wrapper(options: dict[str, Any]) -> None:
-    """Adds a pattern for each named layer, as each reader nests a multimodal model's parts its own way."""
+    """Adds a pattern for each named layer, as each reader nests a model's parts its own way."""
     wrappers = rf"(({'|'.join(_WRAPPERS)})\.)*"
     for names in (options["ignore"], *(group["targets"] for group in options["config_groups"].values())):
         for path in [name for name in names if "." in name and not name.startswith("re:")]:

@@ -45,7 +45,7 @@ class PaddleReader:
         else:
             sides = layer.rows.per(16 // bits), layer.columns.per(LINE_COLUMNS, LINE_BYTES)
         codes = unpack_weight_only(layer.tensors.read_part(key, *sides).reshape(-1, layer.k), bits, arch)
-        name = "quant_scale" if "quant_scale" in layer else "weight_scale"  # PaddleNLP's name for them
+        name = layer.first_of("weight_scale", "quant_scale")  # The second is PaddleNLP's.
         scales = layer.scales(name, layer.grid(self.block)[::-1]).T
         return integer_weight(layer, bits, self.block, to_plain(codes, bits), scales, None)
 

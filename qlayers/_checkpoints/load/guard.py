@@ -38,8 +38,8 @@ def unguarded(models: Models, model: Module) -> Iterator[None]:
         _guard(guarded)
 
 
-def check_not_half_loaded(model: Module) -> None:
-    if _HOOK in model._forward_pre_hooks:
+def check_not_half_loaded(models: Models, model: Module) -> None:
+    if any(_HOOK in module._forward_pre_hooks for module in modules_of(models, model)):
         _refuse()
 
 

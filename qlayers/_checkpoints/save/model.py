@@ -61,7 +61,7 @@ def gather(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The config and the tensors that a checkpoint in `folder` would get."""
     framework, models = layer_type._framework, layer_type._models
-    check_not_half_loaded(model)
+    check_not_half_loaded(models, model)
     config = _without_quantization(_own_config(framework, model) or read_config(folder))
     modules = {place.path: module for place, module in walk(models, model)}
     linears = {path: m for path, m in modules.items() if is_linear(layer_type, m)}

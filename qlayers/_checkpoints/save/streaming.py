@@ -6,7 +6,11 @@ from typing import Any
 import numpy as np
 
 from qlayers._checkpoints.files.tensors import Tensors, spec_of
-from qlayers._checkpoints.formats.compressed_tensors import under_any_wrapper
+from qlayers._checkpoints.formats.compressed_tensors import (
+    expresses,
+    misleads_transformers,
+    under_any_wrapper,
+)
 from qlayers._checkpoints.formats.native import Layer
 from qlayers._checkpoints.save.model import choose_format
 from qlayers._checkpoints.stored import PlainWeight
@@ -14,25 +18,33 @@ from qlayers._config.config import QuantConfig, weight_format
 from qlayers._packing.quantize import quantize_array
 from shared_kernels.formats import QuantTensors, TensorSpec
 
+# Models whose experts transformers also takes one by one, as `gate_proj`, `up_proj` and `down_proj`.
+TAKES_ONE_BY_ONE = (
+    *(f"{family}_moe" for family in ("qwen2", "qwen3", "qwen3_5", "glm4")),
+    *("qwen3_5_moe_text", "qwen3_next", "deepseek_v2", "deepseek_v3", "olmoe"),
+)
+
 
 class Conversion:
     """A file's header comes first, so making one works out every tensor's shape, and reads none."""
 
-    def __init__(self, source: Tensors, configs: dict[str, QuantConfig], ignored: list[str]) -> None:
+    def __init__(
+        self, source: Tensors, configs: dict[str, QuantConfig], ignored: list[str], format: str | None = None
+    ) -> None:
         """`configs` has the linear layers to quantize, and `ignored` those to leave."""
         self._source, self.configs = source, configs
         self._weights = {f"{path}.weight": path for path in configs}
         self.specs = {name: spec_of(name, entry) for name, entry in source.entries.items()}
         kinds = {path: (configs[path], self.specs.pop(name)) for name, path in self._weights.items()}
         blanks = {kind: _blank_layer(*kind) for kind in set(kinds.values())}
-        # transformers would look for stacks and Conv1Ds as they were, and initialize what it does not find.
-        reshaped = any(
-            source.entries[name].stacked or source.entries[name].transposed for name in self._weights
-        )
-        self.options, self._tensors_of = choose_format(
-            {p: blanks[kinds[p]] for p in configs}, ignored, reshaped
-        )
-        if "ignore" in self.options and "vision_config" in source.config:
+        layers = {path: blanks[kinds[path]] for path in configs}
+        own = format == "qlayers" if format else _transformers_misreads(source, configs)
+        self.options, self._tensors_of = choose_format(layers, ignored, own)
+        if format not in (None, self.options["quant_method"]):
+            path = next(path for path, layer in layers.items() if not expresses(layer))
+            raise ValueError(f"{format} cannot hold {path} as {configs[path]}; the manual says what it lacks")
+        is_nested = "vision_config" in source.config or any(path.startswith("backbone.") for path in configs)
+        if "ignore" in self.options and is_nested:
             under_any_wrapper(self.options)
         stored = {
             kind: {name: spec_of(name, array) for name, array in self._tensors_of(blanks[kind]).items()}
@@ -62,6 +74,14 @@ class Conversion:
         layer = _layer(config, weight.shape, quantize_array(weight_format(config, weight.dtype.name), weight))
         del weight  # Packing the codes needs room too.
         yield from ((f"{path}.{part}", array) for part, array in self._tensors_of(layer).items())
+
+
+def _transformers_misreads(source: Tensors, configs: dict[str, QuantConfig]) -> bool:
+    """In compressed-tensors' format. It initializes at random whatever it does not find."""
+    entries = [source.entries[f"{path}.weight"] for path in configs]
+    takes_them = source.config.get("model_type") in TAKES_ONE_BY_ONE
+    fits = takes_them and not misleads_transformers(configs.values())
+    return any(entry.transposed or (entry.stacked and not fits) for entry in entries)
 
 
 def _blank_layer(config: QuantConfig, weight: TensorSpec) -> Layer:
