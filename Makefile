@@ -48,6 +48,8 @@ $(OLDEST)/installed: setup.cfg
 test-serving: .venv/serving/installed
 	@test -d "$(FASTDEPLOY)/fastdeploy" || { echo "set FASTDEPLOY to the folder that holds fastdeploy/"; exit 1; }
 	FASTDEPLOY_SOURCE="$(FASTDEPLOY)" $(SERVING) tests/serving/fastdeploy $(ARGS)
+	cd docs/examples && ../../.venv/serving/bin/python -c 'import demo; demo.download(demo.MODEL)'
+	$(SERVING) tests/serving/formers $(ARGS)
 
 .venv/serving/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)

@@ -1,16 +1,24 @@
 """Walks and changes Paddle models."""
 
+import sys
 from collections.abc import Iterable, Mapping
+from importlib import import_module
+from typing import Any
 
 from paddle import Tensor, nn
 
-from qlayers._framework.protocol import ForeignLinear
+from qlayers._framework.protocol import FileNames, ForeignLinear
+
+
+def _from_fleet(*arguments: Any) -> nn.Layer:
+    return import_module("paddle_impl.integrations.fleet").from_fleet(*arguments)
+
 
 _FLEET = "paddle.distributed.fleet.layers.mpu.mp_layers"
 _LINEARS = {
     "paddle.nn.layer.common.Linear": ForeignLinear(),
-    f"{_FLEET}.ColumnParallelLinear": ForeignLinear(ranks="world_size"),
-    f"{_FLEET}.RowParallelLinear": ForeignLinear(ranks="world_size"),
+    f"{_FLEET}.ColumnParallelLinear": ForeignLinear(ranks="world_size", to_parallel=_from_fleet),
+    f"{_FLEET}.RowParallelLinear": ForeignLinear(ranks="world_size", to_parallel=_from_fleet),
 }
 
 
@@ -43,7 +51,10 @@ class PaddleModels:
         parent._sub_layers[name] = layer
 
     def finish(self, model: nn.Layer) -> None:
-        """No layer of Paddle's own goes around its linears."""
+        if "paddleformers.transformers.model_utils" in sys.modules:
+            import_module("paddle_impl.integrations.paddleformers.patches")
 
-    def file_names(self, model: nn.Layer) -> None:
-        return None
+    def file_names(self, model: nn.Layer) -> FileNames | None:
+        if not hasattr(type(model), "_gen_aoa_config"):
+            return None
+        return import_module("paddle_impl.integrations.paddleformers.names").FormersNames(model)

@@ -1,7 +1,7 @@
 """An open checkpoint: its tensors, and the reader for its format."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Checkpoint:
     ) -> None:
         self.renamed = False  # whether its tensors have been given a model's names
         self.decoded: list[str] = []  # quantized layers that the model can hold only as floats
+        self.views: dict[str, Callable[[], PlainWeight]] = {}  # by path, layers that are made from others
+        self.parts: set[str] = set()  # the paths of those others
         with brief_errors():
             self.tensors = Tensors(find_folder(source, revision=revision))
             self._reader: Reader | None = None
@@ -40,6 +42,9 @@ class Checkpoint:
                     self._reader = READERS[method](settings)
 
     def read(self, layer: StoredLinear) -> PlainWeight:
+        return self.views[layer.path]() if layer.path in self.views else self.read_stored(layer)
+
+    def read_stored(self, layer: StoredLinear) -> PlainWeight:
         if "weight_blocks" in layer:  # These tensors explain themselves.
             return GptOssReader().read(layer)
         if self._reader is None:

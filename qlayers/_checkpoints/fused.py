@@ -57,6 +57,22 @@ class FusedNames:
         return own
 
 
+def check_all_quantized(owner: str, parts: list[StoredLinear]) -> None:
+    for part in parts:
+        if not part.marker():
+            mixed = f"is float, but {owner} fuses it with a quantized part"
+            raise part.error("weight", mixed if "weight" in part else "is missing")
+
+
+def in_one_scheme(owner: str, parts: list[StoredLinear], plains: list[PlainWeight]) -> list[PlainWeight]:
+    if any(plain.tensors.zeros is not None for plain in plains):
+        plains = [plain.with_zero_points() for plain in plains]
+    for part, plain in zip(parts, plains, strict=True):
+        if not plain.can_fuse_with(plains[0]):
+            raise part.refusal(f"differs from {parts[0].path} in its scheme or g_idx, and {owner} fuses them")
+    return plains
+
+
 class StoredPiece(NamedTuple):
     part: int | None  # None stands for all of them, fused.
     stored: StoredLinear
@@ -103,10 +119,7 @@ class StoredParts:
 
     def pieces(self, owner: str, stage: PendingWeight) -> list[StoredPiece]:
         """What the rank needs of quantized parts, in one scheme: the stage's, if that means the same."""
-        for whole in self.wholes:
-            if not whole.marker():
-                mixed = f"is float, but {owner} fuses it with a quantized part"
-                raise whole.error("weight", mixed if "weight" in whole else "is missing")
+        check_all_quantized(owner, self.wholes)
         shard = self._shard
         pieces = [self._read(0, shard.window(0, None), stage)]
         height = max(weight_format(pieces[0].plain.config, "float32").block[0], 1)
@@ -116,13 +129,8 @@ class StoredParts:
             return [self._read(0, Window(rows, shard.columns), stage)._replace(part=None)]
 
         pieces += [self._read(i, shard.window(i, None), stage) for i in range(1, len(shard.parts))]
-        if any(piece.plain.tensors.zeros is not None for piece in pieces):
-            pieces = [piece._replace(plain=piece.plain.with_zero_points()) for piece in pieces]
-        for _, stored, _, plain in pieces:
-            if not plain.can_fuse_with(pieces[0].plain):
-                problem = f"differs from {self.wholes[0].path} in its scheme or g_idx, and {owner} fuses them"
-                raise stored.refusal(problem)
-        return pieces
+        plains = in_one_scheme(owner, self.wholes, [piece.plain for piece in pieces])
+        return [piece._replace(plain=plain) for piece, plain in zip(pieces, plains, strict=True)]
 
     def _read(self, index: int, window: Window, stage: PendingWeight) -> StoredPiece:
         plain = self._checkpoint.read(stored := self.stored(index, window))

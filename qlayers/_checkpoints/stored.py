@@ -11,7 +11,7 @@ from qlayers._config.config import QuantConfig, activation_format, get_config, w
 from qlayers._config.schemes import SCHEMES
 from qlayers._packing.fields import from_plain, to_plain
 from qlayers._packing.quantize import dequantize_array
-from qlayers._weight.spec import G_IDX
+from qlayers._weight.spec import G_IDX, ScaleLayout
 from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, QuantTensors
 
 Block = tuple[int, int]  # rows and columns that share a scale
@@ -149,6 +149,7 @@ class PlainWeight(NamedTuple):
     tensors: QuantTensors[np.ndarray]
     input_scale: np.ndarray | None = None
     g_idx: np.ndarray | None = None  # of all columns, even for a window
+    scale_layout: ScaleLayout | None = None  # of parts that were joined
 
     def with_input_scale(self, scale: np.ndarray) -> "PlainWeight":
         return self._replace(config=get_config(self.config, input_scale=scale[0]), input_scale=scale)

@@ -129,8 +129,7 @@ class _Arrays(Tensors):
             for name, array in arrays.items()
         }
 
-    def _read(self, name: str, rows: Axis, columns: Axis) -> np.ndarray:
-        entry = self.entries[name]
+    def _read(self, entry: Entry, rows: Axis, columns: Axis) -> np.ndarray:
         array = self._arrays[entry.name].reshape(-1)
         matrix = array[entry.start // array.itemsize :][: rows.size * columns.size].reshape(rows.size, -1)
         return matrix[rows.start : rows.stop, columns.start : columns.stop].copy()

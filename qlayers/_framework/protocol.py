@@ -1,6 +1,6 @@
 """All that qlayers asks of a framework, and the checks that rest on it."""
 
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from qlayers._framework.fused import FusedKernel
@@ -138,6 +138,7 @@ class ForeignLinear(NamedTuple):
 
     transposed: bool = False  # Its weight is the other way round from that of the framework's own.
     ranks: str | None = None  # the attribute that counts the ranks over which it is split
+    to_parallel: Callable[..., Any] | None = None  # makes our layer from a split one, a config and a method
 
 
 class Models(Protocol):
@@ -173,6 +174,14 @@ class Models(Protocol):
 
 
 class FileNames(Protocol):
+    @property
+    def joined(self) -> Mapping[str, Any]:
+        """By path, a `Joined` for each plain linear that files hold as several."""
+
+    @property
+    def turned(self) -> Collection[str]:
+        """The matrices, other than linears', that files hold the other way round."""
+
     def adopt(self, checkpoint: Any, state: Container[str]) -> None:
         """Gives a checkpoint's tensors the model's names, of which `state` has those of its floats."""
 

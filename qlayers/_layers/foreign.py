@@ -27,6 +27,12 @@ def float_matrix(models: Models, linear: Module) -> Tensor:
     return linear.weight.T if row and row.transposed else linear.weight
 
 
+def is_split(models: Models, linear: Module) -> bool:
+    """Whether it holds only one rank's share of its weight."""
+    row = described(models, linear)
+    return bool(row and row.ranks and getattr(linear, row.ranks) > 1)
+
+
 def has_own_forward(models: Models, linear: Module) -> bool:
     """Whether its class does something that the table does not vouch for."""
     return qualified_name(next(k for k in type(linear).__mro__ if "forward" in vars(k))) not in models.linears
@@ -34,14 +40,10 @@ def has_own_forward(models: Models, linear: Module) -> bool:
 
 def replacement_obstacle(models: Models, linear: Module) -> str | None:
     """Why no layer of ours can do what this float linear does, if none can."""
-    row = described(models, linear)
-    assert row is not None
     if "forward" in vars(linear):
         return "its forward has been replaced"
     if has_own_forward(models, linear) and not isinstance(linear, models.linear_type):
         return "it has a forward of its own"
-    if row.ranks and getattr(linear, row.ranks) > 1:
-        return "it is split over several ranks; use the tensor-parallel layers of qlayers"
     return None
 
 

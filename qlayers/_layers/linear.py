@@ -18,6 +18,7 @@ from qlayers._layers.foreign import (
     float_matrix,
     has_own_forward,
     is_float_linear,
+    is_split,
     qualified_name,
     replacement_obstacle,
 )
@@ -154,6 +155,8 @@ def check_float_linear(layer_type: type[LinearMixin], linear: Module) -> None:
         raise TypeError(f"{kind.__name__} has a forward of its own, which a quantized layer would drop")
     if obstacle := replacement_obstacle(models, linear):
         raise TypeError(f"this {kind.__name__} cannot be quantized: {obstacle}")
+    if is_split(models, linear):
+        raise TypeError(f"this {kind.__name__} is split over several ranks; convert it with quantize_model")
 
 
 def check_bias(framework: Framework, bias: Tensor, name: str, dtype: str, device: Device, n: int) -> None:

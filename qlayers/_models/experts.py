@@ -1,4 +1,4 @@
-"""transformers' modules of fused experts, and what takes their place: a `FusedMoE`, or a `Linear` each."""
+"""Libraries' modules of fused experts, and what takes their place: a `FusedMoE`, or a `Linear` each."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
 
     def options(self, module: Module) -> dict[str, Any]:
         """For a layer that stands in for the module."""
-        top_k = None if self.dense else getattr(module.config, "num_experts_per_tok", None)
+        top_k = None if self.dense else getattr(getattr(module, "config", None), "num_experts_per_tok", None)
         return {
             "num_experts": self.num_experts,
             "top_k": min(top_k or 1, self.num_experts),
@@ -68,7 +68,8 @@ class Layout(NamedTuple):
 
 def holds_fused_experts(models: Models, module: Module) -> bool:
     """Of any kind, known or not."""
-    if isinstance(module, MoEMixin) or "expert" not in type(module).__name__.lower():
+    is_named = any("expert" in kind.__name__.lower() for kind in type(module).__mro__)
+    if isinstance(module, MoEMixin) or not is_named:
         return False
     stacked = any(tensor.ndim == 3 for tensor in models.own_tensors(module))
     return stacked or {"w1", "v1", "w2"} <= module._parameters.keys()  # DBRX's are flat.
@@ -79,30 +80,62 @@ def follows_interface(module: Module) -> bool:
     return getattr(type(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
 
 
+class _Kind(NamedTuple):
+    """What a class's forward does with its stacks."""
+
+    apply_gate: Callable[[Module, Tensor], Tensor]
+    has_bias: bool = False
+    transposed: bool = True
+    dense: bool = False
+
+
+def _chunked_gate(module: Module, sums: Tensor) -> Tensor:
+    gate, up = sums.chunk(2, -1)
+    return module.act_fn(gate) * up
+
+
+def _gpt_oss_gate(module: Module, sums: Tensor) -> Tensor:
+    gate, up = sums[:, 0::2].clip(max=module.limit), sums[:, 1::2].clip(-module.limit, module.limit)
+    return gate * (gate * module.alpha).sigmoid() * (up + 1)
+
+
+# By the library, and the class whose forward it is.
+_KINDS = {
+    ("transformers", "Llama4TextExperts"): _Kind(_chunked_gate, dense=True),
+    ("paddleformers", "MoeExperts"): _Kind(_chunked_gate),
+    ("paddleformers", "GptOssExperts"): _Kind(_gpt_oss_gate, has_bias=True),
+}
+
+
+def _kind_of(module: Module) -> _Kind | None:
+    if follows_interface(module):
+        return _Kind(lambda _, sums: module._apply_gate(sums), module.has_bias, module.is_transposed)
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return _KINDS.get((owner.__module__.partition(".")[0], owner.__name__))
+
+
 def layout_of(framework: Framework, models: Models, module: Module) -> Layout | str:
     """Or why no `FusedMoE` can stand in for the module."""
-    dense = type(module).__name__ == "Llama4TextExperts"
-    if not (dense or follows_interface(module)) or "forward" in vars(module):
+    if (kind := _kind_of(module)) is None or "forward" in vars(module):
         return f"{type(module).__name__} is not a kind of experts that is known"
     if not getattr(module, "has_gate", True):
         return "its experts have no gate"
     if obstacle := models.obstacle(module):
         return obstacle
-    has_bias, transposed = (False, True) if dense else (module.has_bias, module.is_transposed)
+    apply_gate, has_bias, transposed, dense = kind
     names = WEIGHTS + BIASES * has_bias
     extra = getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False)
     if extra or module.state_dict().keys() != set(names):
         return f"it holds or does more than {', '.join(names)}"
     tensors = [getattr(module, name) for name in names]
     kinds = {(framework.dtype(tensor), framework.device(tensor)) for tensor in tensors}
-    if len(kinds) > 1 or kinds.pop()[0] not in FLOAT_DTYPES or any(hasattr(t, "placements") for t in tensors):
+    if len(kinds) > 1 or kinds.pop()[0] not in FLOAT_DTYPES or any(_is_distributed(t) for t in tensors):
         return f"its tensors are not all whole, on one device and in one of {', '.join(FLOAT_DTYPES)}"
     order = -1 if transposed else 1
     count, (hidden, intermediate) = len(module.down_proj), module.down_proj.shape[1:][::order]
     if tuple(module.gate_up_proj.shape) != (count, *(2 * intermediate, hidden)[::order]):
         return "its inputs and outputs differ in size"
-    apply_gate = partial(_llama4_gate, module) if dense else module._apply_gate
-    if (found := _find_gate(framework, module, apply_gate, intermediate)) is None:
+    if (found := _find_gate(framework, module, partial(apply_gate, module), intermediate)) is None:
         return "its gate is none of those that FusedMoE has"
     return Layout(count, hidden, intermediate, transposed, found[0], has_bias, found[1], dense)
 
@@ -136,7 +169,8 @@ class Conversion(NamedTuple):
         parts = list(self.layout.parts(module))
         for expert in range(self.layout.num_experts):  # so that only one is ever staged
             for name, shard_id, tensor in parts:
-                layer._load(name, tensor[expert], shard_id, expert)
+                is_turned = tensor.ndim == 3 and self.layer_type._framework.transposed
+                layer._load(name, tensor[expert].T if is_turned else tensor[expert], shard_id, expert)
         layer.process_weights_after_loading()
         layer.training = module.training
         return layer
@@ -179,9 +213,8 @@ class Unstacking(NamedTuple):
         return product(experts, self.names)
 
 
-def _llama4_gate(module: Module, sums: Tensor) -> Tensor:
-    gate, up = sums.chunk(2, -1)
-    return module.act_fn(gate) * up
+def _is_distributed(tensor: Tensor) -> bool:
+    return tensor.is_dist() if hasattr(tensor, "is_dist") else hasattr(tensor, "placements")
 
 
 def _find_gate(

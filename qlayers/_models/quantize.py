@@ -5,7 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import NamedTuple, Self
 
@@ -18,6 +18,7 @@ from qlayers._layers.foreign import (
     float_matrix,
     has_own_forward,
     is_float_linear,
+    is_split,
     keeping_forward,
     replacement_obstacle,
 )
@@ -222,7 +223,8 @@ def swap_obstacle(models: Models, group: list[tuple[Place, Module]]) -> str | No
 
 def _is_router(place: Place, linear: Module) -> bool:
     """A router is small, and a rounding there sends a token to another expert."""
-    return any(type(module).__name__.endswith("Router") for module in (linear, place.parent))
+    is_beside_experts = place.name in ("gate", "router") and hasattr(place.parent, "experts")
+    return is_beside_experts or any(type(one).__name__.endswith("Router") for one in (linear, place.parent))
 
 
 def _other_matrices(models: Models, model: Module, default: QuantConfig, rules: Rules) -> str | None:
@@ -256,8 +258,14 @@ def _check(
 
 
 def _swap(layer_type: type[LinearMixin], places: list[Place], spec: WeightSpec, users: Counter[int]) -> None:
-    linears = [place.module(layer_type._models) for place in places]
-    weight = quantize_by(spec, float_matrix(layer_type._models, linears[0]))
+    models = layer_type._models
+    linears = [place.module(models) for place in places]
+    if is_split(models, linears[0]):
+        convert = cache(described(models, linears[0]).to_parallel)  # type: ignore[union-attr, arg-type]
+        for place, linear in zip(places, linears, strict=True):
+            models.replace(place.parent, place.name, convert(linear, spec.config, spec.forced))
+        return
+    weight = quantize_by(spec, float_matrix(models, linears[0]))
     replace_linears(layer_type, zip(places, linears, strict=True), weight, users)
 
 

@@ -1,16 +1,11 @@
-"""Paddle's own machinery, and PaddleFormers."""
+"""Paddle's own machinery."""
 
-import os
-import subprocess
-import sys
 from contextlib import nullcontext
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.checks import CONFIGS, ROOT, assert_layer, run_python
+from tests.checks import CONFIGS, assert_layer, run_python
 from tests.kits import random, same_bytes
 
 
@@ -75,16 +70,3 @@ assert "fastdeploy" not in sys.modules
 print(float((layer(x) - x @ weight).abs().max()))
 """
     assert 0 < float(run_python(code).split()[-1]) < 0.05
-
-
-def test_paddleformers_smollm2(tmp_path):
-    """PaddleFormers pins old packages, so QLAYERS_TEST_PADDLEFORMERS may name another interpreter."""
-    python = os.environ.get("QLAYERS_TEST_PADDLEFORMERS") or (find_spec("paddleformers") and sys.executable)
-    if not python:
-        pytest.skip("PaddleFormers is not installed, and QLAYERS_TEST_PADDLEFORMERS is not set")
-    demo = pytest.importorskip("demo")
-    for file in Path(demo.download(demo.MODEL)).iterdir():  # PaddleFormers writes into the folder
-        (tmp_path / file.name).symlink_to(file)
-    command = [python, "-m", "tests.integrations.paddleformers_smollm2", tmp_path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "wint4: KL" in done.stdout, done.stdout + done.stderr

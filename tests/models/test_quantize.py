@@ -136,6 +136,14 @@ def test_routers_stay_float_unless_named(kit, rng, model):
     assert not floats(kit, kit.ql.quantize_model(model, None, overrides={"classifier": "wint8"}))
 
 
+def test_a_gate_is_a_router_only_beside_experts(kit, rng):
+    model = kit.Module()
+    model.moe, model.mlp = kit.Module(), kit.Module()
+    model.moe.gate, model.moe.experts, model.mlp.gate = (kit.float_linear(random(rng, (8, 8))) for _ in "abc")
+    assert floats(kit, kit.ql.quantize_model(model, "wint8")) == ["moe.gate"]
+    assert not floats(kit, kit.ql.quantize_model(model, None, overrides={"gate": "wint8"}))
+
+
 def test_a_large_tensor_that_is_no_linears_is_named(kit):
     convolution = getattr(kit.nn, "Conv2D" if kit.name == "paddle" else "Conv2d")
     model = kit.nn.Sequential(convolution(8, 8, 3), kit.nn.Linear(8, 8)).to(kit.device)

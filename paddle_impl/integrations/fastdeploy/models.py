@@ -11,7 +11,8 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_impl.integrations.fastdeploy.method import FRAMEWORK, LAZY, QuantMethod, as_tensor, give_memory
-from paddle_impl.integrations.fastdeploy.patches import wrap, wrap_if_there
+from paddle_impl.integrations.fastdeploy.patches import wrap_if_there
+from paddle_impl.integrations.wrapping import wrap
 from paddle_impl.layers import Linear
 from qlayers._checkpoints.checkpoint import Checkpoint
 from qlayers._checkpoints.load.model import load_checkpoint

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
 from importlib import import_module
 from typing import Any
 
+from paddle_impl.integrations.wrapping import wrap
 from qlayers._fastdeploy.settings import KINDS
 
 
@@ -31,25 +31,16 @@ class Choice:
 CHOICE = Choice()
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """From now on `wrapper` gets the calls, after the original function, which is also returned."""
-    current = getattr(owner, name)
-    original = getattr(current, "qlayers_replaces", current)
-
-    @wraps(original)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
-    wrapped.qlayers_replaces = original  # type: ignore[attr-defined]
-    setattr(owner, name, wrapped)
-    # Other modules have imported it by name. In a server, FastDeploy's worker is `__main__`.
-    for path, module in list(sys.modules.items()):
-        if path.startswith(("fastdeploy.", "__main__")) and vars(module or object).get(name) is current:
-            setattr(module, name, wrapped)
+def wrap_everywhere(module: Any, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """As `wrap`, also where it was imported by name. In a server, FastDeploy's worker is `__main__`."""
+    current, original = getattr(module, name), wrap(module, name, wrapper)
+    for path, other in list(sys.modules.items()):
+        if path.startswith(("fastdeploy.", "__main__")) and vars(other or object).get(name) is current:
+            setattr(other, name, getattr(module, name))
     return original
 
 
 def wrap_if_there(module: str, name: str, wrapper: Callable[..., Any]) -> None:
     """Earlier releases lack some of the functions, and so have no need of their wrappers."""
     with suppress(ImportError, AttributeError):
-        wrap(import_module(f"fastdeploy.model_executor.{module}"), name, wrapper)
+        wrap_everywhere(import_module(f"fastdeploy.model_executor.{module}"), name, wrapper)

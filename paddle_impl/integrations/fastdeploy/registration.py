@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from paddle_impl.integrations.fastdeploy import configs
 from paddle_impl.integrations.fastdeploy.models import watch_models
-from paddle_impl.integrations.fastdeploy.patches import CHOICE, wrap, wrap_if_there
+from paddle_impl.integrations.fastdeploy.patches import CHOICE, wrap_everywhere, wrap_if_there
 from qlayers._fastdeploy import settings
 
 _PACKAGE, _LOOKUP = "fastdeploy.model_executor.layers.quantization", "get_quantization_config"
@@ -52,7 +52,7 @@ def register_fastdeploy(
     if unknown := [name for name in chosen if name not in _CONFIGS]:
         raise ValueError(f"qlayers has no FastDeploy config {unknown[0]!r}; it has {', '.join(_CONFIGS)}")
     try:
-        CHOICE.look_up_theirs = wrap(import_module(_PACKAGE), _LOOKUP, _look_up)
+        CHOICE.look_up_theirs = wrap_everywhere(import_module(_PACKAGE), _LOOKUP, _look_up)
     except (ImportError, AttributeError) as error:
         raise ImportError(
             f"register_fastdeploy needs PaddlePaddle's FastDeploy 2, with {_PACKAGE}.{_LOOKUP}: {error}"

@@ -5,7 +5,7 @@ import json
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from math import prod
 from pathlib import Path, PureWindowsPath
@@ -52,6 +52,7 @@ class Entry(NamedTuple):
     transposed: bool = False  # The file has this matrix the other way round.
     rows: range | None = None  # It is these rows of a matrix that has `height` in all.
     height: int = 0
+    view: Callable[["Axis", "Axis"], np.ndarray] | None = None  # makes a window of it from other tensors
 
     def layer(self, index: int) -> "Entry":
         """One of the tensors that are stacked along the first axis."""
@@ -155,6 +156,11 @@ class Tensors:
         self._files[file] = _OpenFile(file, stream)
         return entries
 
+    def move(self, old: str, new: str) -> None:
+        """Gives a module's own tensors another path."""
+        for name in [name for name in self.entries if name.rpartition(".")[0] == old]:
+            self.entries[new + name.removeprefix(old)] = self.entries.pop(name)
+
     def error(self, name: str, problem: str) -> ValueError:
         file, name = self.entries[name][:2] if name in self else (self.listing, name)
         return ValueError(f"{file}: {name} {problem}")
@@ -178,18 +184,22 @@ class Tensors:
 
     def read_part(self, name: str, rows: Axis, columns: Axis = _ONE) -> np.ndarray:
         """A window of the tensor, seen as a matrix with these sides. The rest of the file is not read."""
-        entry = self.entries[name]
+        return self.window(self.entries[name], rows, columns)
+
+    def window(self, entry: Entry, rows: Axis, columns: Axis) -> np.ndarray:
         assert rows.size * columns.size == prod(entry.shape)
+        if entry.view:
+            return entry.view(rows, columns)
         step = 1
         if entry.rows:
             wanted, step = entry.rows[rows.start : rows.stop], entry.rows.step
             rows = Axis(entry.height, wanted.start, wanted[-1] + 1)
-        window = self._read(name, columns, rows).T if entry.transposed else self._read(name, rows, columns)
+        window = self._read(entry, columns, rows).T if entry.transposed else self._read(entry, rows, columns)
         return window[::step]
 
-    def _read(self, name: str, rows: Axis, columns: Axis) -> np.ndarray:
+    def _read(self, entry: Entry, rows: Axis, columns: Axis) -> np.ndarray:
         # safetensors checks the files, but cannot hand FP8 to NumPy.
-        file, _, _, dtype, start, *_ = self.entries[name]
+        file, _, _, dtype, start, *_ = entry
         size = np.dtype(dtype).itemsize
         pitch = columns.size * size
         start += rows.start * pitch

@@ -32,7 +32,7 @@ def plan_experts(context: LoadContext, modules: list[tuple[Place, Module]]) -> l
         if isinstance(module, MoEMixin):
             context.replaced.update(f"{place.path}.{name}" for place in places for name in module._registered)
             steps.append(MoELoad(context, path, module, context.device_of(module._registered["w13_weight"])))
-        elif not _stored_as_held(tensors, places[0].path, module):
+        elif places[0].path in context.chosen or not _stored_as_held(tensors, places[0].path, module):
             steps.append(ForeignExpertsLoad(context, path, module, places))
     return steps
 
@@ -188,12 +188,14 @@ class ForeignExpertsLoad:
         self._layout: Layout = layout
         self._device = context.device_of(module.gate_up_proj)
         options = layout.options(module)
+        if config := context.chosen.get(places[0].path):
+            options |= {"quant_config": config, "method": context.method}
         self._layer: Module = context.experts_type(**options, device=Device("meta"), prefix=places[0].path)
         self._load = MoELoad(context, path, self._layer, self._device)
         context.replaced.update(f"{place.path}.{name}" for place in places for name in layout.names)
 
     def apply(self) -> None:
-        if not any(load.quantized for load in self._load.loads):
+        if not (self._layer.quant_config or any(load.quantized for load in self._load.loads)):
             self._write_floats()
             return
         self._load.apply()

@@ -8,7 +8,7 @@ from qlayers._checkpoints.stored import PlainWeight, StoredLinear
 from qlayers._config.config import with_scale_of
 from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Device, Module
-from qlayers._layers.foreign import float_matrix
+from qlayers._layers.foreign import float_matrix, is_split
 from qlayers._layers.linear import LinearMixin, check_bias
 from qlayers._models.quantize import Place, replace_linears, swap_obstacle
 from qlayers._weight.spec import NAMES, WeightSpec
@@ -61,7 +61,7 @@ class LinearLoad:
         assert plain
         self._context, self._tied, self._stored, self._device = context, tied, first, device
         plain = self._named_as_held(plain)
-        self._spec = spec._replace(config=plain.config, scale_layout=None)
+        self._spec = spec._replace(config=plain.config, scale_layout=plain.scale_layout)
         if not isinstance(tied[0][1], LinearMixin):
             self._check_swappable()
         assert plain.tensors.scales is not None
@@ -95,6 +95,8 @@ class LinearLoad:
     def _check_swappable(self) -> None:
         context, spec, stored = self._context, self._spec, self._stored
         obstacle = swap_obstacle(context.layer_type._models, self._tied)
+        if is_split(context.layer_type._models, self._tied[0][1]):
+            obstacle = "it is split over several ranks"
         if spec.dtype not in FLOAT_DTYPES:
             obstacle = f"its dtype is {spec.dtype}"
         if obstacle:
@@ -118,4 +120,5 @@ def _describe(context: LoadContext, linear: Module) -> tuple[WeightSpec, Device]
 def _same_kind(weight: QuantizedWeight, plain: PlainWeight) -> bool:
     """Whether their configs differ at most in the value of a static scale."""
     old, new = weight.config, plain.config
-    return with_scale_of(old, new) == new and weight._act_order == (plain.g_idx is not None)
+    lies_alike = weight._spec.scale_layout == plain.scale_layout
+    return with_scale_of(old, new) == new and lies_alike and weight._act_order == (plain.g_idx is not None)

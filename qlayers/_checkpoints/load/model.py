@@ -24,6 +24,7 @@ from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.lazy import Placeholders
 from qlayers._models.quantize import Choices, count_users, modules_of
 from qlayers._models.quantize import plan as plan_quantizing
+from qlayers._models.quantize import plan_experts as plan_converting
 
 # What only an attention with a quantized KV cache needs, as each writer names it.
 _KV_CACHE = re.compile(
@@ -43,7 +44,7 @@ def load_checkpoint(
     revision: str | None = None,
     choices: Choices | None = None,
 ) -> None:
-    """`choices` say which of the linears that are stored in floats to quantize."""
+    """`choices` say which of the layers that are stored in floats to quantize."""
     framework, models = layer_type._framework, layer_type._models
     check_model(layer_type, model, "loaded")
     home = _real_device(framework, device)
@@ -54,8 +55,11 @@ def load_checkpoint(
         if file_names := models.file_names(model):
             file_names.adopt(checkpoint, _float_state(layer_type, model))
         if choices and choices.quantizes:
-            work = plan_quantizing(models, model, count_users(models, model), choices.config, choices.rules)
-            context.chosen = {places[0].path: config for places, config in work}
+            asked = model, count_users(models, model), choices.config, choices.rules
+            mixtures = plan_converting(layer_type, experts_type, *asked, choices.method)
+            context.chosen = {places[0].path: conversion.config for places, conversion in mixtures}
+            work = plan_quantizing(models, *asked, bool(mixtures))
+            context.chosen |= {places[0].path: config for places, config in work}
             context.method = choices.method
         with experts_unstacked(context, model):
             plan = Plan(context, model, packed)
@@ -99,6 +103,7 @@ class Plan:
         tables = routing_tables((place.path, module) for place, module in modules)
         state |= {name: table for name, table in tables if name in context.checkpoint.tensors}
 
+        context.linears.update(context.checkpoint.parts)
         self.steps: deque[Step] = deque([*plan_experts(context, modules), *plan_linears(context, linears)])
         names, others = FusedNames(model, packed, paths), set(map(context.identity, state.values()))
         for layer, places in parallel.items():

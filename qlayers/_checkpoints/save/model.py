@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from qlayers._checkpoints.files.tensors import spec_of
 from qlayers._checkpoints.formats import compressed_tensors, native
 from qlayers._checkpoints.formats.native import Layer
 from qlayers._checkpoints.fused import FusedNames, PackedModules
+from qlayers._checkpoints.joined import Joined
 from qlayers._checkpoints.load.guard import check_not_half_loaded
 from qlayers._checkpoints.walk import check_model, is_linear, is_quantized, routing_tables, tensors_of, walk
 from qlayers._config.config import weight_format
@@ -32,6 +33,7 @@ from qlayers._weight.stamp import STAMP
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE
 
 Arrays = dict[str, np.ndarray]
+Rows = slice | np.ndarray
 _STALE_KEYS = "quantization_config", "compression_config", "qlayers"
 
 
@@ -87,9 +89,11 @@ def gather(
     names = FusedNames(model, packed, modules)
     # Experts are saved one by one, and libraries look for those only under a model's published names.
     file_names = models.file_names(model) or _MixtralNames(config)
+    joined = file_names.joined
     expert_names = {path: file_names.expert_names(path) for path in moes.values()}
     experts = (_split_experts(path, moe, expert_names[path]) for moe, path in reversed(moes.items()))
-    for path, spec, held in chain(_take_layers(framework, quantized | parallel, names, state), *experts):
+    taken = _take_layers(framework, quantized | parallel, names, joined, state)
+    for path, spec, held in chain(taken, *experts):
         if "bias" in held:
             arrays[f"{path}.bias"] = held.pop("bias")
         if spec.config:
@@ -97,7 +101,11 @@ def gather(
         else:
             arrays[f"{path}.weight"] = held["weight"]
             floats.append(path)
-    arrays |= _other_arrays(layer_type, state, {f"{path}.weight" for path in floats})
+    arrays |= _other_arrays(layer_type, state, {f"{path}.weight" for path in floats}.union(file_names.turned))
+    for path, fused in joined.items():
+        if path not in quantized:
+            fused.split_floats(path, arrays)
+    floats = [part for path in floats for part in (joined[path].parts if path in joined else [path])]
     floats += _other_float_layers(models, modules, arrays)
     if moes:
         layers = {_published_path(file_names, path): layer for path, layer in layers.items()}
@@ -128,6 +136,8 @@ class _MixtralNames:
     """For a model that no library knows. Only its config can say that it is a Mixtral."""
 
     def __init__(self, config: dict[str, Any]) -> None:
+        self.joined: Mapping[str, Joined] = {}
+        self.turned: Collection[str] = ()
         self._is_mixtral = config.get("model_type") == "mixtral"
 
     def published(self, name: str) -> str:
@@ -152,7 +162,11 @@ def _other_float_layers(models: Models, modules: dict[str, Module], arrays: Arra
 
 
 def _take_layers(
-    framework: Framework, layers: dict[str, Module], names: FusedNames, state: dict[str, Tensor]
+    framework: Framework,
+    layers: dict[str, Module],
+    names: FusedNames,
+    joined: Mapping[str, Joined],
+    state: dict[str, Tensor],
 ) -> Iterator[tuple[str, WeightSpec, Arrays]]:
     """Takes the weights of our linears out of `state`. A shared weight keeps its first name."""
     seen = set()
@@ -172,7 +186,12 @@ def _take_layers(
         arrays = _to_arrays(framework, spec, held)
         if parallel:
             ways = names.candidates(path, [part.id for part in layer._shard.parts])
-            yield from _split_rows(path, spec, layer._shard, ways, arrays)
+            yield from _split_rows(path, spec, _bands_of(layer._shard, ways), arrays)
+        elif path in joined or spec.scale_layout:
+            if (bias := state.pop(f"{path}.bias", None)) is not None:
+                arrays["bias"] = to_array(framework, bias)
+            bands = joined[path].ways(path) if path in joined else [{path: slice(None)}]
+            yield from _split_rows(path, spec._replace(config=layer.quant_config), bands, arrays)
         else:
             yield path, spec._replace(config=layer.quant_config), arrays
 
@@ -227,19 +246,22 @@ def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _bands_of(shard: Shard, ways: list[list[str]]) -> list[dict[str, Rows]]:
+    return [{path: shard.local(i) if way[1:] else slice(None) for i, path in enumerate(way)} for way in ways]
+
+
 def _split_rows(
-    path: str, spec: WeightSpec, shard: Shard, ways: list[list[str]], state: Arrays
+    path: str, spec: WeightSpec, ways: Iterable[Mapping[str, Rows]], state: Arrays
 ) -> list[tuple[str, WeightSpec, Arrays]]:
     """A layer as its parts or as one fused matrix, in the first of the `ways` that keeps every value."""
     for way in ways:
-        bands = [shard.local(index) for index in range(len(way))] if way[1:] else [slice(0, shard.n)]
-        states = [_band(spec, state, rows) for rows in bands]
+        states = [_band(spec, state, rows) for rows in way.values()]
         if all(states):
             return [(part, spec, band) for part, band in zip(way, states, strict=True)]
     raise ValueError(f"{path} has blocks of scales that fit neither its parts nor its whole matrix")
 
 
-def _band(spec: WeightSpec, state: Arrays, rows: slice) -> Arrays:
+def _band(spec: WeightSpec, state: Arrays, rows: Rows) -> Arrays:
     """Some rows, with scales in the config's own blocks. Empty if they vary within its blocks."""
     band = {}
     for name, array in state.items():
@@ -254,7 +276,7 @@ def _band(spec: WeightSpec, state: Arrays, rows: slice) -> Arrays:
             if name == "weight_outer_scale":
                 heights = 1 if held.outer_by_row else WHOLE, WHOLE
             own, height = (spec.n if side == WHOLE else side for side in heights)
-            by_row = array[np.arange(rows.start, rows.stop) // own]
+            by_row = array[np.arange(spec.n)[rows] // own]
             band[name] = by_row[::height]
             if band[name][np.arange(len(by_row)) // height].tobytes() != by_row.tobytes():
                 return {}
@@ -290,7 +312,7 @@ def _split_experts(
             held = projection.weight._read(experts.index(expert))
             state = _to_arrays(layer._framework, projection.spec, held)
             ways = [[f"{path}.{expert}.{name}" for name in way] for way in names]
-            yield from _split_rows(path, projection.spec, projection.shard, ways, state)
+            yield from _split_rows(path, projection.spec, _bands_of(projection.shard, ways), state)
 
 
 def _transformers_misreads(

@@ -79,6 +79,36 @@ def check_a_pair_of_layers(kit, rng, group):
     assert_close(kit.array(opened(first(x))[0]), results[0])
 
 
+def check_fleet(kit, rng, group):
+    """Shares cut groups and blocks. fleet's own collectives need a GPU, so one rank is the reference."""
+    from paddle.distributed import fleet
+
+    fleet.fleet._user_defined_strategy = fleet.DistributedStrategy()
+    tracker, nn = fleet.meta_parallel.get_rng_state_tracker(), kit.nn
+    tracker.reset()
+    tracker.add("model_parallel_rng", 1)
+    group, x = group or kit.lib.distributed.get_group(), kit.tensor(random(rng, (4, N)))
+    for config, is_split in ("wint4", True), ("block-a16", False), ("wint8", True):
+        floats = [kit.float_linear(uneven(rng, shape), random(rng, shape[0])) for shape in ((K, N), (N, K))]
+        options = {"has_bias": True, "mp_group": group}
+        first = fleet.meta_parallel.ColumnParallelLinear(N, K, gather_output=not is_split, **options)
+        second = fleet.meta_parallel.RowParallelLinear(K, N, input_is_parallel=is_split, **options)
+        first.set_state_dict(
+            {k: t.chunk(group.nranks, -1)[group.rank] for k, t in floats[0].state_dict().items()}
+        )
+        second.set_state_dict(
+            {"weight": floats[1].weight.chunk(group.nranks)[group.rank], "bias": floats[1].bias}
+        )
+        with pytest.raises(TypeError, match="split over several ranks"):
+            kit.ql.Linear.from_float(first, "wint8")
+        split, whole = (
+            kit.ql.quantize_model(nn.Sequential(one, nn.Tanh(), other), CONFIGS.get(config, config))
+            for one, other in ((first, second), floats)
+        )
+        assert (type(split[0]), type(split[2])) == (kit.ql.ColumnParallelLinear, kit.ql.RowParallelLinear)
+        assert_close(kit.array(split(x)), kit.array(whole(x)))
+
+
 def check_llama(kit, folder, rank):
     from paddle_llama import Llama
 
@@ -107,6 +137,8 @@ def main(name, folder=None):
         else:
             check_layers(kit, np.random.default_rng(ranks), group, ranks)
             check_a_pair_of_layers(kit, np.random.default_rng(ranks), group)
+            if name == "paddle":
+                check_fleet(kit, np.random.default_rng(ranks), group)
     distributed.barrier()
     if folder:
         check_llama(kit, folder, rank)

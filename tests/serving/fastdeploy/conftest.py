@@ -1,6 +1,5 @@
 from functools import cache
 
-import numpy as np
 import pytest
 
 from tests.serving import models
@@ -34,7 +33,3 @@ def schemes(model):
     """By path, for the layers that qlayers serves."""
     served = {path: layer for path, layer in model.named_sublayers() if hasattr(layer, "quantized")}
     return {path: layer.quantized.quant_config for path, layer in served.items()}
-
-
-def error(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

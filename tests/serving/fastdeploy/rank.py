@@ -8,7 +8,8 @@ from tests.serving.fastdeploy import harness
 # isort: split
 import paddle
 
-from tests.serving.fastdeploy.conftest import error, schemes
+from tests.serving.fastdeploy.conftest import schemes
+from tests.serving.models import error
 
 EXPERTS_APART = "--enable_expert_parallel", "--data_parallel_size", 2, "--tensor_parallel_size", 1
 

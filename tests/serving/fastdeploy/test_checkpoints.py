@@ -7,8 +7,9 @@ import pytest
 
 from qlayers import cli
 from tests.serving import models
-from tests.serving.fastdeploy.conftest import error, float_folder, float_logits, schemes
+from tests.serving.fastdeploy.conftest import float_folder, float_logits, schemes
 from tests.serving.fastdeploy.harness import load, logits
+from tests.serving.models import error
 from tests.serving.offline import scratch
 
 EXACT = 1e-4  # Weight-only formats give the float model's result with the same rounded weights.

@@ -6,8 +6,9 @@ import paddle
 import pytest
 
 from tests.serving import models
-from tests.serving.fastdeploy.conftest import error, float_folder, schemes
+from tests.serving.fastdeploy.conftest import float_folder, schemes
 from tests.serving.fastdeploy.harness import load, logits
+from tests.serving.models import error
 from tests.serving.offline import scratch
 
 EIGHT_BITS = 0.03  # The error of INT8 weights is about a hundredth.

@@ -8,8 +8,9 @@ import pytest
 
 from tests.serving import models
 from tests.serving.fastdeploy import harness
-from tests.serving.fastdeploy.conftest import error, float_folder, float_logits
+from tests.serving.fastdeploy.conftest import float_folder, float_logits
 from tests.serving.fastdeploy.harness import load, logits
+from tests.serving.models import error
 from tests.serving.offline import scratch
 
 INT8 = "--quantization", "wint8"

@@ -1,6 +1,6 @@
 """Between the names in a model's files and its own, by transformers' table of conversions."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -26,6 +26,8 @@ from torch_impl.layers import Linear
 
 class TransformersNames:
     def __init__(self, model: Any) -> None:
+        self.joined: Mapping[str, Any] = {}
+        self.turned: Collection[str] = ()
         self._model, rules = model, get_model_conversion_mapping(model)
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings: Any = [rule for rule in rules if not isinstance(rule, WeightConverter)]

@@ -1,0 +1,1 @@
+"""PaddleFormers: its fused layers in files, `from_pretrained`, `save_pretrained` and `LoRAModel`."""

@@ -1,0 +1,37 @@
+"""Makes `save_pretrained` write the formats of `save_checkpoint`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from paddleformers.transformers.model_utils import get_parameter_dtype
+
+from paddle_impl.layers import Frozen, Linear
+from paddle_impl.lazy import PaddleLazy
+from qlayers._checkpoints.files.commit import output_folder, staged, write_checkpoint
+from qlayers._checkpoints.files.tensors import spec_of
+from qlayers._checkpoints.save.model import gather
+
+# PaddleFormers would take 8-bit codes for floats. It refuses a `quant_type` that it lacks, and quotes it.
+_REFUSAL = {"quant_type": "qlayers (load it with qlayers.paddle.from_pretrained)"}
+
+
+def save_pretrained(original: Callable[..., None], model: Any, *arguments: Any, **options: Any) -> None:
+    if not any(isinstance(layer, Frozen) for layer in model.sublayers()):
+        return original(model, *arguments, **options)
+    given = inspect.signature(original).bind(model, *arguments, **options).arguments
+    for option in ("state_dict", "variant"):
+        if given.get(option) is not None:
+            raise ValueError(f"save_pretrained takes no {option} for a model with qlayers' layers")
+    if not given.get("is_main_process", True):
+        return None
+    folder = output_folder(given["save_dir"])
+    model.config.dtype = str(get_parameter_dtype(model)).removeprefix("paddle.")
+    config, arrays = gather(Linear, PaddleLazy(), model, folder, None)
+    config.get("quantization_config", {}).update(_REFUSAL)
+    with staged(folder) as staging:
+        write_checkpoint(
+            staging, config, {name: spec_of(name, a) for name, a in arrays.items()}, arrays.items()
+        )
+        if model.can_generate():
+            model.generation_config.save_pretrained(str(staging))

@@ -1,0 +1,42 @@
+"""A real model, which `make test-serving` has downloaded."""
+
+from pathlib import Path
+
+import demo
+import numpy as np
+import paddle
+import pytest
+from tokenizers import Tokenizer
+
+import qlayers.paddle as ql
+from tests.serving.formers.conftest import logits, quantized, stock
+from tests.serving.offline import scratch
+
+TEXT = (
+    "Gravity is the force that pulls objects toward one another. It keeps the Moon in orbit around the "
+    "Earth, and the Earth in orbit around the Sun. The more mass an object has, the stronger its pull."
+)
+
+
+@pytest.mark.parametrize(("scheme", "most"), [("wint8", 0.01), ("wint4", 0.6)])
+def test_smollm2(scheme, most):
+    folder = scratch()
+    for file in Path(demo.download(demo.MODEL)).iterdir():  # PaddleFormers writes into the folder.
+        (folder / file.name).symlink_to(file)
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+
+    def log_probabilities(model):
+        return paddle.nn.functional.log_softmax(paddle.to_tensor(logits(model, tokens), "float64")).numpy()
+
+    model, twin = ql.from_pretrained(folder, scheme, dtype="float32"), stock("llama", folder)
+    layers, found, expected = quantized(model), log_probabilities(model), log_probabilities(twin)
+    divergence = (np.exp(expected) * (expected - found)).sum(-1).mean()
+    # The float model with the same rounded weights must agree closely.
+    for name, layer in twin.named_sublayers():
+        if name in layers:
+            layer.weight.set_value(layers[name].dequantized_weight())
+    gap = abs(log_probabilities(twin) - found).max()
+    print(f"{scheme}: KL {divergence:.4f} over {len(tokens)} tokens, gap {gap:.1e}")
+    assert len(layers) == 210 and 0 < divergence < most and gap < 2e-3
+    model.save_pretrained(saved := scratch())
+    assert np.array_equal(log_probabilities(ql.from_pretrained(saved)), found)
