@@ -10,7 +10,7 @@ from tests.serving.offline import scratch
 # isort: split
 import paddle
 
-# These modules need PaddleFleet and a GPU. The plain Paddle classes of Qwen, GLM and DeepSeek only import them.
+# These modules need PaddleFleet and a GPU. The plain classes of Qwen, GLM and DeepSeek only import them.
 sys.modules["paddlefleet_ops"] = mock.MagicMock(**{"is_deep_ep_available.return_value": False})
 sys.modules["paddleformers.transformers.gpt_provider"] = mock.MagicMock(
     GPTModelProvider=type("GPTModelProvider", (), {"transform_rules": {}})
