@@ -30,10 +30,12 @@ class ExpertLoadingMixin(LifecycleMixin, TablesMixin):
     def process_weights_after_loading(self) -> None:
         """Makes all that was loaded take effect, and `log2phy` as it is now. The first call would do so too.
 
+        Call it after moving the owner of a routing table to another device than the layer's.
+
         Raises:
             RuntimeError: If a tensor has not come, or an expert that `log2phy` moved. Nothing is lost.
         """
-        self._pending |= self._log2phy is not None
+        self._pending |= self._log2phy is not None or not self._tables_are_here()
         self._finish_loading()
 
     def _log2phy_changed(self) -> bool:

@@ -182,6 +182,13 @@ def test_a_routing_bias_on_the_meta_device_is_filled_by_assignment(torch_cpu, rn
     assert_follows(mixture, model, rng)
 
 
+def test_finishing_looks_where_the_routing_bias_is_now(torch_cpu, rng):
+    model = block(Mixture(torch_cpu, rng, None), random(rng, 4), "buffer", "gate")
+    model.gate.to("meta")
+    with pytest.raises(RuntimeError, match="e_score_correction_bias is on the meta device"):
+        model.moe.process_weights_after_loading()
+
+
 @pytest.mark.gpu
 def test_a_routing_bias_may_stay_on_its_owners_device(cuda_kit, rng):
     mixture = Mixture(cuda_kit, rng, "wint8-g-1")
