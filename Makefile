@@ -51,9 +51,11 @@ test-serving: .venv/serving/installed
 	cd docs/examples && ../../.venv/serving/bin/python -c 'import demo; demo.download(demo.MODEL)'
 	$(SERVING) tests/serving/formers $(ARGS)
 
+# pip spends minutes backtracking over PaddleFormers' pins.
 .venv/serving/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --editable ".[serving-tests]"
+	$(@D)/bin/pip install uv
+	$(@D)/bin/uv pip install --python $(@D) --editable ".[serving-tests]"
 	touch $@
 
 # The stem names an extra in setup.cfg.
