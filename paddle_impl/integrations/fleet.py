@@ -22,7 +22,7 @@ def from_fleet(linear: Any, config: QuantConfig, method: str | None) -> nn.Layer
         bias = None if bias is None else layer._tp.gathered(bias.detach(), [n])
     else:
         layer = RowParallelLinear(k * ranks, n, input_is_parallel=linear.input_is_parallel, **options)
-        whole = layer._tp.gathered(share.T, [k]).T
+        whole = layer._tp.gathered(framework.copy(share.T), [k]).T
     layer._load("weight", whole)
     if bias is not None:
         layer._load("bias", bias)
