@@ -155,6 +155,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
             e_score_correction_bias=e_score_correction_bias,
             hash_indices_table=hash_indices_table,
             log2phy=placement.as_table(framework, log2phy),
+            _log2phy=None,  # as in a copy, which one compiled graph must serve too
             _expert_map=None,
             _table_owners={},
         )
