@@ -215,8 +215,10 @@ def test_bad_calls(host_kit, rng):
     kit.cast(layer.gen_exp, "float16")
     with pytest.raises(TypeError, match="gen_exp must have its layer's dtype float32"):
         layer(x, indices, indices)
-    kit.cast(layer, "float32").gen_exp.weight = kit.framework.parameter(x)
-    with pytest.raises(RuntimeError, match="weight cannot be assigned"):
+    kit.cast(layer, "float32")
+    # torch's `weight` reads as floats, and so refuses at once.
+    with pytest.raises((RuntimeError, ValueError), match=r"weight (cannot be assigned|must have shape)"):
+        layer.gen_exp.weight = kit.framework.parameter(x)
         layer(x, indices, indices)
 
 
