@@ -27,6 +27,7 @@ _META = Device("meta")
 
 class PaddleFramework:
     name = "paddle"
+    library: Any = paddle
     tensor_type: type = Tensor
     transposed = True
     ops: Ops = PaddleOps()

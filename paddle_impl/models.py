@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from paddle_impl.inference import generate
 from qlayers._framework.protocol import FileNames, ForeignLinear
 
 
@@ -26,6 +27,7 @@ class PaddleModels:
     module_type: type = nn.Layer
     linear_type: type = nn.Linear
     linears: Mapping[str, ForeignLinear] = _LINEARS
+    generate = staticmethod(generate)
 
     def children(self, module: nn.Layer) -> Iterable[tuple[str, nn.Layer]]:
         return [(name, child) for name, child in module._sub_layers.items() if child is not None]

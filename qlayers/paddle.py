@@ -56,6 +56,7 @@ __all__ = [
     "WINT4Config",
     "WINT8Config",
     "WeightOnlyConfig",
+    "evaluate",
     "export_weight",
     "from_pretrained",
     "functional",
@@ -76,6 +77,7 @@ vars(functional).update(
     {name: _unpinning(getattr(functional, name)) for name in vars(_Functional) if not name.startswith("_")}
 )
 
+evaluate = _FUNCTIONS.evaluate
 export_weight = _FUNCTIONS.export_weight
 from_pretrained = _FUNCTIONS.from_pretrained
 import_weight = _FUNCTIONS.import_weight

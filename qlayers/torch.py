@@ -40,6 +40,7 @@ __all__ = [
     "QuantizedWeight",
     "ReplicatedLinear",
     "RowParallelLinear",
+    "evaluate",
     "export_weight",
     "from_pretrained",
     "functional",
@@ -56,6 +57,7 @@ __all__ = [
 
 functional = _outside_graphs(_Functional(Linear._framework))
 
+evaluate = _FUNCTIONS.evaluate
 export_weight = _FUNCTIONS.export_weight
 from_pretrained = _FUNCTIONS.from_pretrained
 import_weight = _FUNCTIONS.import_weight

@@ -26,6 +26,7 @@ _DEVICE_TYPES = dict.fromkeys(["gpu", "rocm", "dcu", "maca", "xpu"], "cuda") | {
 
 class TorchFramework:
     name = "torch"
+    library: Any = torch
     tensor_type: type = Tensor
     transposed = False
     ops: Ops = TorchOps()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from qlayers._framework.protocol import FileNames, ForeignLinear
+from torch_impl.inference import generate
 from torch_impl.integrations.unstacked import unstacked
 
 _LINEARS = {
@@ -21,6 +22,7 @@ class TorchModels:
     module_type: type = nn.Module
     linear_type: type = nn.Linear
     linears: Mapping[str, ForeignLinear] = _LINEARS
+    generate = staticmethod(generate)
     unstacked = staticmethod(unstacked)
 
     def children(self, module: nn.Module) -> Iterable[tuple[str, nn.Module]]:

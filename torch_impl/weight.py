@@ -15,13 +15,13 @@ from qlayers._weight.weight import QuantizedWeight, _unpickle
 from qlayers._weight.writing import FROZEN, check_floats, is_built_empty, write_floats
 from torch_impl.graphs.linear import Operands
 from torch_impl.graphs.ops import FRAMEWORK
+from torch_impl.inference import MATMULS
 from torch_impl.modes import TorchModes
 
 _MODES, _aten = TorchModes(), torch.ops.aten
 _MOST_OPERANDS = 8
 _NO_MEMORY = "a quantized weight has no floats in memory to share, save or offload; its .clone() has"
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # torch 2.6 lacks it.
-_MATMULS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm
 
 
 class WeightTensor(Tensor):
@@ -106,7 +106,7 @@ class WeightTensor(Tensor):
                 given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
                 if isinstance(given["weight"], cls):
                     product = given["weight"]._times(given["input"], given.get("bias"))
-            elif func in _MATMULS and not kwargs and isinstance(args[1], cls) and args[1].ndim == 2:
+            elif func in MATMULS and not kwargs and isinstance(args[1], cls) and args[1].ndim == 2:
                 product = cls._times(args[1].T, args[0], None)  # type: ignore[arg-type]
             return func(*args, **kwargs) if product is None else product
 

@@ -3,9 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from qlayers._calibration.calibrate import calibrate
+from qlayers._calibration.calls import listed
+from qlayers._calibration.evaluate import Evaluation, evaluate
 from qlayers._config.config import ConfigLike
 from qlayers._framework.modes import follow_autocast
 from qlayers._framework.protocol import DTypeT, Lazy, TensorT
@@ -89,6 +93,7 @@ class Functions(Generic[TensorT, DTypeT]):
         *,
         skip: str | Iterable[str] | None = (),
         overrides: Mapping[str, ConfigLike | None] | None = None,
+        calibration: str | os.PathLike[str] | Iterable[Any] | None = None,
         method: str | None = None,
         model_class: type | None = None,
         revision: str | None = None,
@@ -105,6 +110,8 @@ class Functions(Generic[TensorT, DTypeT]):
                 Default: the weights stay as they are stored.
             skip: Patterns of layers that stay float, as in `quantize_model`. Default: none.
             overrides: Other configs, by pattern. The model's head stays float unless one matches it.
+            calibration: "self" for text that the model writes, a text file, a list of strings, or batches
+                as in `quantize_model`. The whole float model is then loaded first. Default: none.
             method: Forces a method for the layers that are quantized. Default: the best for the device.
             model_class: Such as `AutoModel`. Default: the class that saved the model.
             revision: The branch, tag or commit of a Hub name. Default: its main branch.
@@ -115,7 +122,7 @@ class Functions(Generic[TensorT, DTypeT]):
             >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
             >>> model = ql.from_pretrained(name, "wint4", dtype="float32")  # doctest: +SKIP
         """
-        from qlayers._api.pretrained import find_pretrained
+        from qlayers._api.pretrained import calibrating, find_pretrained
         from qlayers._checkpoints.load.model import load_checkpoint
 
         choices = Choices.of(config, skip, overrides, method)
@@ -133,9 +140,11 @@ class Functions(Generic[TensorT, DTypeT]):
                 choices=choices,
             )
 
-        return self._load_pretrained(
-            find_pretrained(name, choices, model_class, options | {"revision": revision}, load)
-        )
+        source = find_pretrained(name, choices, model_class, options | {"revision": revision}, load)
+        if calibration is not None:
+            source.finish = calibrating(self._layer_type, self._experts_type, source, calibration)
+            source.choices = choices = Choices.of(None, (), None, method)
+        return self._load_pretrained(source)
 
     def quantize_model(
         self,
@@ -144,6 +153,7 @@ class Functions(Generic[TensorT, DTypeT]):
         skip: str | Iterable[str] | None = (),
         *,
         overrides: Mapping[str, ConfigLike | None] | None = None,
+        calibration: Iterable[Any] | None = None,
         progress: bool | None = None,
         method: str | None = None,
     ) -> ModelT:
@@ -157,6 +167,8 @@ class Functions(Generic[TensorT, DTypeT]):
             config: A scheme's name, a dict or a `QuantConfig`. None quantizes only what `overrides` names.
             skip: Patterns of layers that stay float. Default: none.
             overrides: Other configs, by pattern. The first match wins. Default: none.
+            calibration: Batches to call the model on, each a tensor, a tuple of arguments or a dict.
+                Weights are then rounded for the least error in the layers' outputs. Default: to nearest.
             progress: Whether to show a progress bar. Default: on a terminal.
             method: Forces "cpu", "cuda", "triton", "native" or "framework". Default: the best for the device.
 
@@ -166,9 +178,34 @@ class Functions(Generic[TensorT, DTypeT]):
             >>> model[0].quant_config.name, model[2].quant_config.name
             ('wint4', 'wint8')
         """
-        choices = Choices.of(config, skip, overrides, method)
-        quantize_model(self._layer_type, model, choices, progress, self._experts_type)
+        choices, fit = Choices.of(config, skip, overrides, method), None
+        if calibration is not None:
+            batches = listed(self._framework, calibration, "calibration")
+            fit = partial(calibrate, self._layer_type, model, batches, progress)
+        quantize_model(self._layer_type, model, choices, progress, self._experts_type, fit)
         return model
+
+    def evaluate(self, model: ModelT, original: ModelT, batches: Iterable[Any]) -> Evaluation:
+        """Measures how far a quantized model is from the float one, as a whole and layer by layer.
+
+        Args:
+            model: The quantized model.
+            original: The float model that it was made from.
+            batches: What to call both on, each a tensor, a tuple of arguments or a dict.
+
+        Returns:
+            `kl`, the mean KL divergence in nats, with the output's last axis taken as logits; `error`, the
+            relative error of that output; and `layers`, each quantized layer's own by its path, worst first.
+
+        Example:
+            >>> import copy
+            >>> original = nn.Sequential(nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 64))
+            >>> model = ql.quantize_model(copy.deepcopy(original), "wint8", overrides={"2": "wint4"})
+            >>> result = ql.evaluate(model, original, [randn(32, 256)])
+            >>> list(result.layers), result.kl < 0.01
+            (['2', '0'], True)
+        """
+        return evaluate(self._layer_type, model, original, batches)
 
     def warmup(self, model: ModelT, max_tokens: int = 8192, *, progress: bool | None = None) -> ModelT:
         """Compiles, on all cores, every kernel that the model's layers could take, and returns the model.

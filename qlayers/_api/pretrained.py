@@ -4,14 +4,20 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from qlayers._calibration.calibrate import calibrate
+from qlayers._calibration.calls import listed
+from qlayers._calibration.text import SELF, read_text, text_batches
 from qlayers._checkpoints.files.folder import brief_errors, find_folder, read_config
 from qlayers._checkpoints.files.settings import declared_settings
 from qlayers._checkpoints.files.tensors import Tensors
 from qlayers._framework.protocol import Module
-from qlayers._models.quantize import Choices
+from qlayers._layers.linear import LinearMixin
+from qlayers._layers.moe.layer import MoEMixin
+from qlayers._models.quantize import Choices, head_patterns, quantize_model
 from shared_kernels.formats import FLOAT_DTYPES
 
 _HUB_OPTIONS = "revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download"
@@ -30,6 +36,7 @@ class Pretrained:
     model_class: Any
     options: dict[str, Any]  # for the library
     fill: Callable[[Module, Any], object]  # loads the files into a model without memory, on a device
+    finish: Callable[[Module], object] = lambda model: None  # once it is loaded, and on one device
 
     def pop_dtype(self) -> Any:
         """The one that was asked for, or else the one that the model was saved in."""
@@ -68,3 +75,30 @@ def find_pretrained(
 
     source = os.path.expanduser(name)
     return Pretrained(source, hub, folder, settings, is_quantized, choices, model_class, options, fill)
+
+
+def calibrating(
+    layer_type: type[LinearMixin], experts_type: type[MoEMixin] | None, source: Pretrained, given: Any
+) -> Callable[[Module], None]:
+    """What quantizes the model once it has been loaded in floats. `given` is checked before that."""
+    framework, choices, text = layer_type._framework, source.choices, None
+    if not choices.quantizes:
+        raise ValueError("calibration needs a float checkpoint, and a config to quantize it with")
+    if isinstance(given, str | os.PathLike):
+        text, given = None if given == SELF else read_text(given), None
+    elif isinstance(given, list | tuple) and given and all(isinstance(item, str) for item in given):
+        text, given = "\n\n".join(given), None
+    else:
+        given = listed(framework, given, "calibration")
+    loading = source.hub | {key: value for key, value in source.options.items() if key == "trust_remote_code"}
+
+    def quantize(model: Module) -> None:
+        batches = given or listed(framework, text_batches(layer_type, model, source.name, loading, text), "")
+        for batch in batches:
+            batch.device = framework.device(next(iter(model.parameters())))
+        heads = [head for head in head_patterns(layer_type._models, model) if head not in choices.overrides]
+        chosen = choices._replace(overrides=choices.overrides | dict.fromkeys(heads))
+        fit = partial(calibrate, layer_type, model, batches, None)
+        quantize_model(layer_type, model, chosen, None, experts_type, fit)
+
+    return quantize

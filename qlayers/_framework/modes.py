@@ -1,9 +1,14 @@
 """Autocast and graph compilers: what a call asks about them, and how its operands follow autocast."""
 
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from qlayers._framework.protocol import Framework, Tensor
 from shared_kernels.formats import FLOAT_DTYPES
+
+# From `x` and a bias to the result, or to None for the floats' own.
+Product = Callable[[Tensor, Tensor | None], Tensor | None]
 
 
 class Modes(Protocol):
@@ -18,6 +23,14 @@ class Modes(Protocol):
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """It keeps gradients."""
+
+    def inference(
+        self, products: Iterable[tuple[Tensor, Product]] = ()
+    ) -> Callable[[], AbstractContextManager[None]]:
+        """Makes eager scopes with no gradients, which give any thread this one's autocast, device and stream.
+
+        In them, a product with one of these weights goes to its function.
+        """
 
     def traceable(self, weight: Any) -> Any:
         """The weight, or while a graph is traced, something with the same two products."""

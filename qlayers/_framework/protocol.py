@@ -35,6 +35,7 @@ class Framework(Hashable, Protocol):
     """Dtypes are named as in NumPy."""
 
     name: str
+    library: Any  # its top module
     tensor_type: type
     transposed: bool  # float weights are [K, N]
     ops: Ops
@@ -165,6 +166,11 @@ class Models(Protocol):
         """A twin of a module of stacked matrices, with a float linear over each. None for an unknown kind."""
 
     def replace(self, parent: Module, name: str, layer: Module) -> None: ...
+
+    def generate(
+        self, model: Module, prompts: Tensor, count: int, choose: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        """Has a language model add `count` tokens, each the best by `choose(tokens, logits)`."""
 
     def finish(self, model: Module) -> None:
         """Adapts a model whose linears were replaced."""

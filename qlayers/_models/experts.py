@@ -1,6 +1,6 @@
 """Libraries' modules of fused experts, and what takes their place: a `FusedMoE`, or a `Linear` each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from math import inf
@@ -158,14 +158,17 @@ class Conversion(NamedTuple):
         framework = self.layer_type._framework
         if (device := framework.device(module.gate_up_proj)).platform == "meta":
             raise ValueError(f"{self.path} is on the meta device, so it has no values to quantize")
-        projections = self._blank(module, Device("meta"))._sharded.values()
+        projections = self.blank(module, Device("meta"))._sharded.values()
         for name, projection in zip(WEIGHTS, projections, strict=True):
             projection.check_served(self.config, device)
             if not framework.all_finite(getattr(module, name)):
                 raise ValueError(f"{self.path}.{name} holds NaN or inf, so it cannot be quantized")
 
-    def apply(self, module: Module) -> Module:
-        layer = self._blank(module, self.layer_type._framework.device(module.gate_up_proj))
+    def apply(self, module: Module, fitted: Mapping[str, Any] = {}) -> Module:
+        """`fitted` may have the layer already, under this path."""
+        if self.path in fitted:
+            return fitted[self.path].train(module.training)
+        layer = self.blank(module, self.layer_type._framework.device(module.gate_up_proj))
         parts = list(self.layout.parts(module))
         for expert in range(self.layout.num_experts):  # so that only one is ever staged
             for name, shard_id, tensor in parts:
@@ -175,7 +178,7 @@ class Conversion(NamedTuple):
         layer.training = module.training
         return layer
 
-    def _blank(self, module: Module, device: Device) -> Module:
+    def blank(self, module: Module, device: Device) -> Module:
         options = self.layout.options(module)
         options.update(method=self.method, prefix=self.path)
         return self.layer_type(**options, quant_config=self.config, device=device)
@@ -197,20 +200,26 @@ class Unstacking(NamedTuple):
     path: str
 
     def check(self, module: Module) -> None:
-        for expert, name in self._places(self.layer_type._models.unstacked(module)):
+        for _, expert, name in self.places(self.layer_type._models.unstacked(module)):
             matrix, label = getattr(expert, name).weight, f"{self.path}.{name}"
             spec_for(self.layer_type._framework, matrix, self.config, label, self.method)
 
-    def apply(self, module: Module) -> Module:
-        models = self.layer_type._models
-        for expert, name in self._places(twin := models.unstacked(module)):
-            layer = self.layer_type.from_float(getattr(expert, name), self.config, method=self.method)
+    def apply(self, module: Module, fitted: Mapping[str, Any] = {}) -> Module:
+        """`fitted` has the weights that are made already, by their paths."""
+        models, kind = self.layer_type._models, self.layer_type
+        for path, expert, name in self.places(twin := models.unstacked(module)):
+            if path in fitted:
+                layer = kind(fitted[path])
+            else:
+                layer = kind.from_float(getattr(expert, name), self.config, method=self.method)
             models.replace(expert, name, layer)
         return twin
 
-    def _places(self, twin: Module) -> Iterator[tuple[Module, str]]:
-        experts = [child for index, child in self.layer_type._models.children(twin) if index.isdigit()]
-        return product(experts, self.names)
+    def places(self, twin: Module) -> Iterator[tuple[str, Module, str]]:
+        """Each linear's path, its expert, and its name there."""
+        for (index, expert), name in product(self.layer_type._models.children(twin), self.names):
+            if index.isdigit():
+                yield f"{self.path}.{index}.{name}", expert, name
 
 
 def _is_distributed(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from math import prod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tqdm.auto import tqdm
 
@@ -72,13 +72,26 @@ class Place(NamedTuple):
         return models.child(self.parent, self.name)
 
 
+class Plan(NamedTuple):
+    """What is to be quantized, each with every place that uses it. All of it has been checked."""
+
+    linears: list[tuple[list[Place], WeightSpec]]
+    experts: list[tuple[list[Place], foreign.Conversion | foreign.Unstacking]]
+
+
+# By the path of its first place: a linear's weight, or the layer for some fused experts.
+Fitted = Mapping[str, Any]
+
+
 def quantize_model(
     layer_type: type[LinearMixin],
     model: Module,
     choices: Choices,
     progress: bool | None,
     experts_type: type[MoEMixin] | None = None,
+    calibrate: Callable[[Plan], Fitted] | None = None,
 ) -> None:
+    """What `calibrate` does not return is rounded to nearest."""
     models = layer_type._models
     check_module(layer_type, model)
     if is_float_linear(models, model):
@@ -87,14 +100,13 @@ def quantize_model(
     mixtures = plan_experts(layer_type, experts_type, model, users, default, rules, method)
     for places, conversion in mixtures:
         conversion.check(places[0].module(models))
-    experts = [partial(_swap_experts, models, *mixture) for mixture in mixtures]
-    work = plan(models, model, users, default, rules, bool(experts))
+    work = plan(models, model, users, default, rules, bool(mixtures))
+    linears = [(places, _check(layer_type, places, chosen, method)) for places, chosen in work]
+    fitted = calibrate(Plan(linears, mixtures)) if calibrate else {}
 
     # Floats are freed along the way, so nothing may fail once the swapping has begun.
-    swaps = [
-        partial(_swap, layer_type, places, _check(layer_type, places, chosen, method), users)
-        for places, chosen in work
-    ]
+    experts = [partial(_swap_experts, models, *mixture, fitted) for mixture in mixtures]
+    swaps = [partial(_swap, layer_type, *linear, users, fitted) for linear in linears]
     hidden = None if progress is None else not progress
     for swap in tqdm([*experts, *swaps], "Quantizing", unit="layer", disable=hidden, leave=False):
         swap()
@@ -184,9 +196,9 @@ def plan_experts(
 
 
 def _swap_experts(
-    models: Models, places: list[Place], conversion: foreign.Conversion | foreign.Unstacking
+    models: Models, places: list[Place], conversion: foreign.Conversion | foreign.Unstacking, fitted: Fitted
 ) -> None:
-    layer = conversion.apply(places[0].module(models))
+    layer = conversion.apply(places[0].module(models), fitted)
     for place in places:
         models.replace(place.parent, place.name, layer)
 
@@ -257,7 +269,9 @@ def _check(
     return spec
 
 
-def _swap(layer_type: type[LinearMixin], places: list[Place], spec: WeightSpec, users: Counter[int]) -> None:
+def _swap(
+    layer_type: type[LinearMixin], places: list[Place], spec: WeightSpec, users: Counter[int], fitted: Fitted
+) -> None:
     models = layer_type._models
     linears = [place.module(models) for place in places]
     if is_split(models, linears[0]):
@@ -265,7 +279,7 @@ def _swap(layer_type: type[LinearMixin], places: list[Place], spec: WeightSpec, 
         for place, linear in zip(places, linears, strict=True):
             models.replace(place.parent, place.name, convert(linear, spec.config, spec.forced))
         return
-    weight = quantize_by(spec, float_matrix(models, linears[0]))
+    weight = fitted.get(places[0].path) or quantize_by(spec, float_matrix(models, linears[0]))
     replace_linears(layer_type, zip(places, linears, strict=True), weight, users)
 
 
@@ -280,14 +294,20 @@ def replace_linears(
     layers: dict[int, Module] = {}
     for place, linear in sharers:
         if id(linear) not in layers:
-            layer = layers[id(linear)] = layer_type(weight, linear.bias)
-            # What libraries have noted on the module, such as that it is initialized, still holds.
-            vars(layer).update(vars(linear) | vars(layer), training=linear.training)
-            if has_own_forward(models, linear):
-                layer.__class__ = keeping_forward(type(linear), type(layer))  # type: ignore[arg-type]
+            layer = layers[id(linear)] = layer_for(layer_type, linear, weight)
             if linear.bias is not None and users[models.address(linear.bias)] > 1:
                 layer._parameters["bias"] = linear.bias
         models.replace(place.parent, place.name, layers[id(linear)])
+
+
+def layer_for(layer_type: type[LinearMixin], linear: Module, weight: QuantizedWeight) -> Module:
+    """What stands in for a float linear."""
+    layer = layer_type(weight, linear.bias)
+    # What libraries have noted on the module, such as that it is initialized, still holds.
+    vars(layer).update(vars(linear) | vars(layer), training=linear.training)
+    if has_own_forward(layer_type._models, linear):
+        layer.__class__ = keeping_forward(type(linear), type(layer))  # type: ignore[arg-type]
+    return layer
 
 
 def _find(
@@ -308,6 +328,19 @@ def modules_of(models: Models, root: Module) -> Iterable[Module]:
             found[id(module)] = module
             waiting += [child for _, child in models.children(module)]
     return found.values()
+
+
+def head_patterns(models: Models, model: Module) -> list[str]:
+    """For a published model's output embedding, and the linears right under it, as a classifier's."""
+    if not hasattr(model, "get_output_embeddings"):
+        return []
+    heads = [model.get_output_embeddings(), *model.children()]
+    linears = _find(models, model, partial(is_float_linear, models))
+    return [exactly(place.path) for place, linear in linears if linear in heads]
+
+
+def exactly(path: str) -> str:
+    return f"re:{re.escape(path)}"
 
 
 def _matches(pattern: str, path: str) -> bool:

@@ -14,12 +14,19 @@ from tqdm import tqdm
 
 import qlayers
 from qlayers._checkpoints.files.folder import brief
-from qlayers.cli import bench, compare, doctor, inspect, quantize
+from qlayers.cli import bench, compare, doctor, evaluate, inspect, quantize
 from qlayers.cli.text import describe_error, one_line
 
 REPORT_VERSION = 1
 # Each has `add_arguments(parser)`, `run(arguments)`, which returns a report, and `render(report)`.
-_COMMANDS = {"quantize": quantize, "inspect": inspect, "compare": compare, "doctor": doctor, "bench": bench}
+_COMMANDS = {
+    "quantize": quantize,
+    "inspect": inspect,
+    "evaluate": evaluate,
+    "compare": compare,
+    "doctor": doctor,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

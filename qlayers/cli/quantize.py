@@ -1,4 +1,4 @@
-"""Quantize a float checkpoint, tensor by tensor, with no model code and no framework."""
+"""Quantize a float checkpoint, tensor by tensor. Only calibration needs a framework."""
 
 import filecmp
 import re
@@ -6,6 +6,7 @@ import shutil
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from qlayers import QuantConfig
@@ -16,12 +17,12 @@ from qlayers._checkpoints.files.settings import read_settings
 from qlayers._checkpoints.files.tensors import INDEX, Tensors, nbytes
 from qlayers._checkpoints.formats.compressed_tensors import all_under
 from qlayers._checkpoints.save.streaming import Conversion
-from qlayers.cli import linears, options
+from qlayers.cli import calibration, linears, options
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size
 
 # Tokenizers, processors, templates, generation settings, the model's own code and its licence.
 _SUFFIXES = "json", "txt", "model", "jinja", "tiktoken", "spm", "codes", "py"
-_COMPANIONS = *(f"*.{suffix}" for suffix in _SUFFIXES), "LICENSE*", "NOTICE*"
+COMPANIONS = *(f"*.{suffix}" for suffix in _SUFFIXES), "LICENSE*", "NOTICE*"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,11 +47,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace files that DIR holds")
     parser.add_argument("--dry-run", action="store_true", help="report what would be done, and write nothing")
     options.add_scheme_options(parser)
+    calibration.add_arguments(parser)
 
 
 def run(arguments: Namespace) -> Report:
     config = options.config_from(arguments.scheme, arguments)
-    folder = find_folder(arguments.model, *_COMPANIONS, revision=arguments.revision)
+    folder = find_folder(arguments.model, *COMPANIONS, revision=arguments.revision)
     tensors, output = open_float(folder), output_folder(arguments.output)
     companions, left_out = _companions(tensors, output)
     _check_output(output, tensors, companions, arguments.overwrite)
@@ -62,7 +64,10 @@ def run(arguments: Namespace) -> Report:
     if not paths:
         raise ValueError(f"{folder} has nothing to quantize: {_summarize(floats) or 'it holds no matrix'}")
     configs = _configs(paths, config, arguments.override)
-    conversion = Conversion(tensors, configs, _ignored(floats, paths), arguments.format)
+    convert = partial(Conversion, tensors, configs, _ignored(floats, paths), arguments.format)
+    conversion = convert({})  # It refuses what it cannot write, before calibration takes its time.
+    if calibrated := calibration.calibrated_layers(folder, tensors, configs, arguments):
+        conversion = convert(calibrated)
     if not arguments.dry_run:
         with progress("Quantizing", total=total, unit="B", unit_scale=True) as bar, staged(output) as staging:
             for file in companions:
@@ -77,6 +82,7 @@ def run(arguments: Namespace) -> Report:
         "output": str(Path(arguments.output).expanduser()),
         "written": not arguments.dry_run,
         "config": config.to_dict(),
+        "calibration": arguments.calibrate,
         "format": conversion.options["quant_method"],
         "source_bytes": total,
         "bytes": nbytes(conversion.specs.values()),
@@ -85,7 +91,7 @@ def run(arguments: Namespace) -> Report:
             {"name": name, "reason": reason.code, "detail": reason.text, "can_include": not reason.firm}
             for name, reason in floats.items()
         ],
-        "overridden": {path: own.to_dict() for path, own in conversion.configs.items() if own != config},
+        "overridden": {path: own.to_dict() for path, own in configs.items() if own != config},
         "copied": [file.as_posix() for file in companions],
         "left_out": left_out,
     }
@@ -98,6 +104,8 @@ def render(report: Report) -> Iterator[str]:
         scheme_label(report["overridden"].get(path, report["config"])) for path in report["quantized"]
     )
     yield from (f"  layers  {count} as {label}" for label, count in schemes.items())
+    if report["calibration"]:
+        yield f"  text    {report['calibration']}"
     yield f"  size    {size(report['source_bytes'])} -> {size(report['bytes'])}"
     own = report["format"] == "qlayers"
     readers = ", which needs load_checkpoint: see the manual on checkpoints" if own else ""
@@ -200,7 +208,7 @@ def _companions(tensors: Tensors, output: Path) -> tuple[list[Path], list[str]]:
 
 
 def _is_companion(file: Path) -> bool:
-    return any(map(file.match, _COMPANIONS)) and not file.name.endswith(".index.json")
+    return any(map(file.match, COMPANIONS)) and not file.name.endswith(".index.json")
 
 
 def _holds_weights(file: Path) -> bool:

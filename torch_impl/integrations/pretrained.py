@@ -34,6 +34,7 @@ def load_pretrained(source: "Pretrained") -> nn.Module:
     dtype = source.pop_dtype()
     dtype = getattr(torch, dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
     model = import_module(f"torch_impl.integrations.{library}.pretrained").load(source, dtype, device).eval()
+    source.finish(model)
     return _spread(model, device_map, memory, folder) if is_spread else model
 
 

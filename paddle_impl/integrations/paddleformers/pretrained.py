@@ -38,6 +38,7 @@ def load_pretrained(source: "Pretrained") -> paddle.nn.Layer:
     if model.can_generate() and (source.folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(str(source.folder))
     model.eval()
+    source.finish(model)
     return model
 
 

@@ -91,7 +91,7 @@ def gather(
     file_names = models.file_names(model) or _MixtralNames(config)
     joined = file_names.joined
     expert_names = {path: file_names.expert_names(path) for path in moes.values()}
-    experts = (_split_experts(path, moe, expert_names[path]) for moe, path in reversed(moes.items()))
+    experts = (split_experts(path, moe, expert_names[path]) for moe, path in reversed(moes.items()))
     taken = _take_layers(framework, quantized | parallel, names, joined, state)
     for path, spec, held in chain(taken, *experts):
         if "bias" in held:
@@ -301,7 +301,7 @@ def _check_whole(path: str, layer: LoadingMixin | MoEMixin) -> None:
         raise ValueError(f"{path} cannot be saved: {error}") from None
 
 
-def _split_experts(
+def split_experts(
     path: str, layer: MoEMixin, wanted: list[str] | None
 ) -> Iterator[tuple[str, WeightSpec, Arrays]]:
     """Each matrix of each expert is saved as a linear."""

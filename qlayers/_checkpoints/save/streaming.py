@@ -29,10 +29,16 @@ class Conversion:
     """A file's header comes first, so making one works out every tensor's shape, and reads none."""
 
     def __init__(
-        self, source: Tensors, configs: dict[str, QuantConfig], ignored: list[str], format: str | None = None
+        self,
+        source: Tensors,
+        configs: dict[str, QuantConfig],
+        ignored: list[str],
+        format: str | None,
+        made: dict[str, Layer],
     ) -> None:
-        """`configs` has the linear layers to quantize, and `ignored` those to leave."""
-        self._source, self.configs = source, configs
+        """`configs` has the linears to quantize, `made` those done already, and `ignored` those to leave."""
+        configs = configs | {path: layer.config for path, layer in made.items()}  # with their static scales
+        self._source, self._configs, self._made = source, configs, made
         self._weights = {f"{path}.weight": path for path in configs}
         self.specs = {name: spec_of(name, entry) for name, entry in source.entries.items()}
         kinds = {path: (configs[path], self.specs.pop(name)) for name, path in self._weights.items()}
@@ -67,13 +73,15 @@ class Conversion:
             advance(entry.nbytes)
 
     def _quantized(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
-        path, weight = self._weights[name], np.ascontiguousarray(self._source.read(name))
+        path = self._weights[name]
+        layer = self._made.get(path) or self._rounded(name, self._configs[path])
+        yield from ((f"{path}.{part}", array) for part, array in self._tensors_of(layer).items())
+
+    def _rounded(self, name: str, config: QuantConfig) -> Layer:
+        weight = np.ascontiguousarray(self._source.read(name))
         if not np.isfinite(weight).all():
             raise self._source.error(name, "holds NaN or inf, so it cannot be quantized")
-        config = self.configs[path]
-        layer = _layer(config, weight.shape, quantize_array(weight_format(config, weight.dtype.name), weight))
-        del weight  # Packing the codes needs room too.
-        yield from ((f"{path}.{part}", array) for part, array in self._tensors_of(layer).items())
+        return _layer(config, weight.shape, quantize_array(weight_format(config, weight.dtype.name), weight))
 
 
 def _transformers_misreads(source: Tensors, configs: dict[str, QuantConfig]) -> bool:

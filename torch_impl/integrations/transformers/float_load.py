@@ -1,6 +1,5 @@
 """Quantizes a float checkpoint's weights one at a time, as transformers reads them."""
 
-import re
 from collections import Counter
 from copy import copy
 from pathlib import Path
@@ -12,8 +11,17 @@ from transformers.core_model_loading import ConversionOps
 
 from qlayers._checkpoints.files.folder import read_config
 from qlayers._config.config import QuantConfig, get_config
-from qlayers._layers.foreign import described, is_float_linear
-from qlayers._models.quantize import Choices, count_users, plan, plan_experts, quantize_model, replace_linears
+from qlayers._layers.foreign import described
+from qlayers._models.quantize import (
+    Choices,
+    count_users,
+    exactly,
+    head_patterns,
+    plan,
+    plan_experts,
+    quantize_model,
+    replace_linears,
+)
 from qlayers._weight.weight import QuantizedWeight, quantize
 from torch_impl.integrations.transformers.placement import stand_in
 from torch_impl.layers import Linear
@@ -29,7 +37,7 @@ class FloatLoad(ConversionOps):
         if files and read_config(files[0].parent).get("quantization_config"):
             raise ValueError(f"{files[0].parent} is already quantized; read it with ql.load_checkpoint")
         skips = [(pattern, None) for pattern in request.skip]
-        heads = [(_exactly(path), None) for path in _heads(model)]
+        heads = [(pattern, None) for pattern in head_patterns(_MODELS, model)]
         rules = [*skips, *request.overrides, *heads]
         default, self._method = get_config(request.config), request.method
         with torch.device("cpu"):  # the model is being built on the meta device, but gates are probed
@@ -73,7 +81,7 @@ class FloatLoad(ConversionOps):
             elif made is not None:
                 _MODELS.replace(place.parent, place.name, made.train(model.training))
             elif all(_was_read(model.get_parameter(name)) for name in self._names(place.path)):
-                waiting |= {_exactly(place.path): config for place in places}
+                waiting |= {exactly(place.path): config for place in places}
         quantize_model(Linear, model, Choices.of(None, (), waiting, self._method), False, FusedExperts)
 
     def _names(self, path: str) -> list[str]:
@@ -109,15 +117,3 @@ class FloatLoad(ConversionOps):
 def _was_read(parameter: Tensor) -> bool:
     """Or else transformers has initialized it, and it stays float to be trained."""
     return getattr(parameter, "_is_hf_initialized", False)
-
-
-def _heads(model: Any) -> list[str]:
-    """The output embedding, and linears right under the model, as a classifier's."""
-    heads = [model.get_output_embeddings(), *model.children()]
-    return [
-        path for path, module in model.named_modules() if is_float_linear(_MODELS, module) and module in heads
-    ]
-
-
-def _exactly(path: str) -> str:
-    return f"re:{re.escape(path)}"

@@ -1,0 +1,83 @@
+"""Calling a model on a user's batches, and stepping into its modules' calls."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from qlayers._framework.host import to_array
+from qlayers._framework.protocol import Device, Framework, Module, Tensor
+
+
+class Batch:
+    """The arguments of one call of a model."""
+
+    def __init__(self, framework: Framework, given: Any) -> None:
+        self._framework = framework
+        self.device: Device | None = None  # to move its tensors to
+        self._options = dict(given) if isinstance(given, Mapping) else {}
+        self._arguments = () if isinstance(given, Mapping) else given
+        if not isinstance(self._arguments, tuple | list):
+            self._arguments = (given,)
+        self._masks = [
+            to_array(framework, mask).ravel() != 0
+            for name, mask in self._options.items()
+            if name.endswith("attention_mask") and isinstance(mask, framework.tensor_type)
+            if mask.ndim == 2 and "float" not in framework.dtype(mask)
+        ]
+
+    def feed(self, model: Module) -> Any:
+        """The model gets copies, since it may write to its inputs."""
+
+        def own(value: Any) -> Any:
+            is_tensor = isinstance(value, self._framework.tensor_type)
+            return self._framework.copy(value, self.device) if is_tensor else value
+
+        return model(*map(own, self._arguments), **{name: own(item) for name, item in self._options.items()})
+
+    def unpadded(self, tensor: Tensor) -> np.ndarray | None:
+        """Which rows of an activation are no padding, if the batch's masks say that some are."""
+        masks = [mask for mask in self._masks if len(mask) == prod(tensor.shape[:-1])]
+        return None if not masks or (kept := np.any(masks, 0)).all() else kept
+
+
+def listed(framework: Framework, batches: Iterable[Any], name: str) -> list[Batch]:
+    # Iterating over one of these would make batches of its rows, keys or letters.
+    if isinstance(batches, framework.tensor_type | Mapping | str) or not hasattr(batches, "__iter__"):
+        raise TypeError(
+            f"{name} must be a list of batches, each a tensor, a tuple of arguments or a dict; "
+            f"got a {type(batches).__name__}"
+        )
+    if not (found := [Batch(framework, batch) for batch in batches]):
+        raise ValueError(f"{name} holds no batches")
+    return found
+
+
+@contextmanager
+def evaluating(modules: Iterable[Module]) -> Iterator[None]:
+    """No dropout, no running statistics that change, and no KV cache, which grows with depth."""
+    with ExitStack() as undo:
+        for module in modules:
+            for owner, name in (module, "training"), (getattr(module, "config", None), "use_cache"):
+                if getattr(owner, name, None) is True:
+                    setattr(owner, name, False)
+                    undo.callback(setattr, owner, name, True)
+        yield
+
+
+@contextmanager
+def intercepting(modules: Iterable[Module], handler: Callable[..., Any]) -> Iterator[None]:
+    """A call of a module becomes `handler(module, its own forward, ...)`. Its parent sees the same module."""
+    before = [(module, vars(module).get("forward")) for module in modules]
+    try:
+        for module, _ in before:
+            vars(module)["forward"] = partial(handler, module, module.forward)
+        yield
+    finally:
+        for module, forward in before:
+            vars(module).pop("forward", None)
+            if forward is not None:
+                vars(module)["forward"] = forward

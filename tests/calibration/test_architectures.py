@@ -1,0 +1,75 @@
+"""Calibration of transformers' own models."""
+
+import copy
+import warnings
+
+import pytest
+
+from qlayers import get_config
+from tests.integrations.architectures import ARCHITECTURES, build, inputs, torch
+
+ql = pytest.importorskip("qlayers.torch")
+
+INT4 = get_config("wint4", group_size=32)
+# Conv1D, fused experts with and without biases and choices, experts that become linears, and an encoder.
+QUICK = (
+    "GPT2LMHeadModel",
+    "GptOssForCausalLM",
+    "Llama4ForCausalLM",
+    "JetMoeForCausalLM",
+    "T5ForConditionalGeneration",
+)
+
+
+def batches(model, count=2):
+    """Of few distinct tokens, so that inputs are correlated even with random weights."""
+    random = torch.Generator().manual_seed(1)
+
+    def varied(x):
+        x = x.repeat(12, *[1] * (x.ndim - 1))
+        if x.is_floating_point():
+            return x + 0.1 * torch.randn(x.shape, generator=random)
+        return torch.randint(3, 30, x.shape, generator=random).where(x < 100, x)
+
+    return [{name: varied(x) for name, x in inputs(model).items()} for _ in range(count)]
+
+
+def errors(original, config):
+    """With calibration and without, on batches that it has not seen."""
+    *seen, unseen = batches(original, 3)
+    models = [ql.quantize_model(copy.deepcopy(original), config, calibration=b) for b in (seen, None)]
+    return models[0], *(ql.evaluate(model, original, [unseen]) for model in models)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.full) for name in ARCHITECTURES]
+)
+def test_it_gains(name):
+    original = build(name)
+    settings = original.config.to_dict()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error" if name in QUICK else "ignore", "calibration saw too few")
+        model, found, nearest = errors(original, INT4)
+    assert found.error < 0.95 * nearest.error
+    assert all(
+        error < 1.05 * nearest.layers[path] for path, error in found.layers.items() if "experts" in path
+    )
+    assert model.config.to_dict() == settings
+
+
+def test_fused_experts_get_static_scales_and_an_idle_one_is_named(tmp_path):
+    original = build("GptOssForCausalLM")
+    original.model.layers[0].mlp.router.bias.data[2] = -1e4
+    with pytest.warns(UserWarning, match=r"rounded to nearest: model.layers.0.mlp.experts.2$"):
+        model, found, nearest = errors(original, "tensor_wise_fp8")
+    path = "model.layers.0.mlp.experts"
+    scales = {
+        name: tensor for name, tensor in model.get_submodule(path).state_dict().items() if "input" in name
+    }
+    assert len(scales) == 2 and scales["w13_input_scale"].max() != scales["w2_input_scale"].max()
+    assert found.layers[path] < nearest.layers[path]
+    ql.save_checkpoint(model, tmp_path)
+    batch = inputs(model)
+    assert ql.load_checkpoint(build("GptOssForCausalLM"), tmp_path)(**batch).logits.equal(
+        model(**batch).logits
+    )
