@@ -39,18 +39,14 @@ def main() -> None:
         if block not in starts:
             torch.get_device_module(device).synchronize()
             starts[block] = time.perf_counter()
-            if len(starts) > 1:
-                earlier, now = list(starts.values())[-2:]
-                print(f"block {len(starts) - 1}: {now - earlier:.1f} s", flush=True)
+            if times := [end - start for start, end in pairwise(starts.values())]:
+                minutes = (times[0] + (BLOCKS - 1) * max(times[1:] or times)) / 60
+                print(f"block {len(times)}: {times[-1]:.1f} s, so {minutes:.1f} min for {BLOCKS}", flush=True)
 
     for block in model.layers:
         block.register_forward_pre_hook(note)
     ql.quantize_model(model, options.scheme, calibration=batches)
     note(model)
-    first, *others = (end - start for start, end in pairwise(starts.values()))
-    print(
-        f"{BLOCKS} blocks would take {(first + (BLOCKS - 1) * max(others, default=first)) / 60:.1f} minutes"
-    )
     if device.type == "cuda":
         print(f"{torch.cuda.get_device_name()}: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB at the peak")
 

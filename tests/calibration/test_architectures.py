@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from qlayers import get_config
-from tests.integrations.architectures import ARCHITECTURES, build, inputs, torch
+from tests.integrations.architectures import ARCHITECTURES, initialized, inputs, torch
 
 ql = pytest.importorskip("qlayers.torch")
 
@@ -21,6 +21,13 @@ QUICK = (
 )
 
 
+def untrained(name):
+    model = initialized(name).eval()
+    for parameter in model.parameters():  # Biases and some matrices begin as zeros, which hide mistakes.
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
 def batches(model, count=2):
     """Of few distinct tokens, so that inputs are correlated even with random weights."""
     random = torch.Generator().manual_seed(1)
@@ -31,7 +38,7 @@ def batches(model, count=2):
             return x + 0.1 * torch.randn(x.shape, generator=random)
         return torch.randint(3, 30, x.shape, generator=random).where(x < 100, x)
 
-    return [{name: varied(x) for name, x in inputs(model).items()} for _ in range(count)]
+    return [{name: varied(x).to(model.device) for name, x in inputs(model).items()} for _ in range(count)]
 
 
 def errors(original, config):
@@ -45,7 +52,7 @@ def errors(original, config):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.full) for name in ARCHITECTURES]
 )
 def test_it_gains(name):
-    original = build(name)
+    original = untrained(name)
     settings = original.config.to_dict()
     with warnings.catch_warnings():
         warnings.filterwarnings("error" if name in QUICK else "ignore", "calibration saw too few")
@@ -57,8 +64,16 @@ def test_it_gains(name):
     assert model.config.to_dict() == settings
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", QUICK)
+def test_it_gains_on_a_gpu(name, dtype):
+    _, found, nearest = errors(untrained(name).to("cuda", getattr(torch, dtype)), INT4)
+    assert found.error < 0.95 * nearest.error
+
+
 def test_fused_experts_get_static_scales_and_an_idle_one_is_named(tmp_path):
-    original = build("GptOssForCausalLM")
+    original = untrained("GptOssForCausalLM")
     original.model.layers[0].mlp.router.bias.data[2] = -1e4
     with pytest.warns(UserWarning, match=r"rounded to nearest: model.layers.0.mlp.experts.2$"):
         model, found, nearest = errors(original, "tensor_wise_fp8")
@@ -70,6 +85,6 @@ def test_fused_experts_get_static_scales_and_an_idle_one_is_named(tmp_path):
     assert found.layers[path] < nearest.layers[path]
     ql.save_checkpoint(model, tmp_path)
     batch = inputs(model)
-    assert ql.load_checkpoint(build("GptOssForCausalLM"), tmp_path)(**batch).logits.equal(
+    assert ql.load_checkpoint(untrained("GptOssForCausalLM"), tmp_path)(**batch).logits.equal(
         model(**batch).logits
     )

@@ -44,11 +44,13 @@ def test_from_pretrained_refuses(tmp_path, config, given, error, message):
         ql.from_pretrained(with_tokenizer(tmp_path), config, calibration=given)
 
 
-def test_a_model_writes_from_its_own_distribution_with_a_seed_of_its_own():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_model_writes_from_its_own_distribution_with_a_seed_of_its_own(device):
     model = tiny(**SMALL, eos_token_id=7)
     model.lm_head = torch.nn.Linear(64, 384).requires_grad_(False)
     model.lm_head.weight.zero_()
     model.lm_head.bias.fill_(-50)[[5, 6, 7]] = torch.tensor([3.0, 1.0, 9.0]).log()
+    model.to(device)
     writer, state = TextBatches(ql.Linear, model, transformers.ByT5Tokenizer(), 1024), torch.get_rng_state()
     tokens = writer.own_tokens()
     assert len(tokens) == 1024 and tokens.count(5) / tokens.count(6) == pytest.approx(3, rel=0.2)

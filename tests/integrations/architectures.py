@@ -119,10 +119,14 @@ def small(config, options):
     }
 
 
-def build(name, scheme):
+def initialized(name):
     kind = getattr(transformers, name)
     torch.manual_seed(0)
-    return held_exactly(kind(kind.config_class(**small(kind.config_class(), ARCHITECTURES[name]))), scheme)
+    return kind(kind.config_class(**small(kind.config_class(), ARCHITECTURES[name])))
+
+
+def build(name, scheme):
+    return held_exactly(initialized(name), scheme)
 
 
 def inputs(model):
