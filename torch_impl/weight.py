@@ -133,9 +133,10 @@ class WeightTensor(Tensor):
         view._layers = self._layers
         return view
 
-    def _moves_whole(self, device: Any = None, dtype: Any = None, **_: Any) -> bool:
+    def _moves_whole(self, device: Any = None, dtype: Any = None, memory_format: Any = None, **_: Any) -> bool:
         """Whether a copy only changes the device, so that the codes can travel in place of floats."""
         is_move = device not in (None, self.device) and dtype in (None, self.dtype)
+        is_move &= memory_format != torch.contiguous_format  # That asks for memory to read.
         return is_move and self._is_whole() and isinstance(self._held, QuantizedWeight)
 
     @property

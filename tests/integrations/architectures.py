@@ -125,7 +125,7 @@ def initialized(name):
     return kind(kind.config_class(**small(kind.config_class(), ARCHITECTURES[name])))
 
 
-def build(name, scheme):
+def build(name, scheme="wint4"):
     return held_exactly(initialized(name), scheme)
 
 

@@ -148,6 +148,11 @@ def test_copies_are_ordinary_floats(torch, layer):
     assert torch.equal(layer.weight, expected)
 
 
+def test_a_move_takes_the_codes_unless_it_asks_for_memory(kit, torch, layer):
+    assert type(layer.weight.to("meta")) is type(layer.weight)
+    assert type(kit.framework.copy(layer.weight, "meta")) is torch.Tensor
+
+
 def test_its_memory_is_never_handed_out(torch, layer):
     for use in (torch.from_dlpack, lambda weight: setattr(layer.bias, "data", weight.data)):
         with pytest.raises(RuntimeError, match="no floats in memory"):
