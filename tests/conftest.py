@@ -88,6 +88,8 @@ def make_kit(kind, device, forced, monkeypatch):
     def poisoned(self, shape, dtype, device):
         if not prod(shape) or device.platform == "meta":
             return empty(self, shape, dtype, device)
+        if not shape:
+            return self.reshape(poisoned(self, (1,), dtype, device), ())
         memory = empty(self, (*shape[:-1], shape[-1] * ITEM_BYTES[dtype]), "uint8", device).fill_(255)
         return self.reinterpret(memory, dtype).detach()
 

@@ -32,8 +32,10 @@ class TorchModels:
         return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
     def address(self, tensor: Tensor) -> int:
-        # A view on the meta device gives its offset, which any other may have too.
-        return 0 if tensor.is_sparse or tensor.is_meta or nn.parameter.is_lazy(tensor) else tensor.data_ptr()
+        # Views that differ give the same offset on the meta device, and the same address in a stand-in.
+        if tensor.is_sparse or tensor.is_meta or nn.parameter.is_lazy(tensor):
+            return 0
+        return tensor.data_ptr() if any(tensor.stride()) or tensor.numel() == 1 else 0
 
     def obstacle(self, linear: nn.Module) -> str | None:
         if linear._forward_hooks or linear._forward_pre_hooks or is_parametrized(linear):

@@ -80,7 +80,7 @@ def _watch_registrations() -> None:
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None:
+    if child is None or is_compiling():  # Slicing a ModuleList makes a module, and must not break a graph.
         return
     _find_owners(_layers_in.get(parent, ()), child)
     if arrivals := [child] if isinstance(child, FusedMoE) else _layers_in.get(child):
@@ -89,7 +89,7 @@ def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 
 
 def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
-    for layer in _layers_in.get(module, ()):
+    for layer in () if is_compiling() else _layers_in.get(module, ()):
         layer._follow_owner(module, [(name, tensor)])
 
 

@@ -133,7 +133,9 @@ class WeightTensor(Tensor):
         view._layers = self._layers
         return view
 
-    def _moves_whole(self, device: Any = None, dtype: Any = None, memory_format: Any = None, **_: Any) -> bool:
+    def _moves_whole(
+        self, device: Any = None, dtype: Any = None, memory_format: Any = None, **_: Any
+    ) -> bool:
         """Whether a copy only changes the device, so that the codes can travel in place of floats."""
         is_move = device not in (None, self.device) and dtype in (None, self.dtype)
         is_move &= memory_format != torch.contiguous_format  # That asks for memory to read.
@@ -277,7 +279,9 @@ def traced_operands(parameter: Tensor, weight: Any) -> Any:
     """`torch.export` knows only a module's parameters, so there a product takes its operands from one."""
     if not (_is_exporting() and isinstance(parameter, WeightTensor)):
         return weight
-    return Operands([getattr(parameter, f"_operand{i}") for i in range(len(weight._operands))], weight._form)
+    # Dynamo would make constants of attributes, and a saved program would hold the codes twice.
+    read = torch.ops.export.access_subclass_inner_tensor if torch.compiler.is_dynamo_compiling() else getattr
+    return Operands([read(parameter, f"_operand{i}") for i in range(len(weight._operands))], weight._form)
 
 
 def _operand(index: int) -> property:

@@ -82,7 +82,7 @@ def test_scales_that_do_not_fit(torch_cpu, config, scale, message):
     [
         ({"weight_quantize_algo": "weight_only_int4", "group_size": 64}, (4, 4), 80),
         ({"weight_quantize_algo": {"weight_only_int4": ["a"], "weight_only_int8": ["b"]}}, (4, 8), 70),
-        ({"quantization": "wint8", "is_quantized": True}, (8, 8), 90),
+        ({"quantization": "wint8", "is_quantized": True, "kv_cache_quant_type": "int8"}, (8, 8), 90),
         ({"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": "wint4"}, (8, 4), 80),
     ],
 )
@@ -107,7 +107,7 @@ def test_folders(cpu_kit, paddle_cpu, rng, tmp_path, options, widths, arch):
         ({"weight_quantize_algo": {"nf4": [".*"]}}, "weight_quantize_algo"),
         ({"quantization": "wint2"}, "quantization"),
         ({"quantization": "mix_quant", "dense_quant_type": "w4a8"}, "dense_quant_type"),
-        ({"quantization": "wint8", "kv_cache_quant_type": "int8"}, "kv_cache_quant_type"),
+        ({"quantization": "wint8", "apply_hadamard": True}, "apply_hadamard"),
         ({"quantization": "wint4"}, r"quant_weight must have shape \[4, 64\]"),
     ],
 )

@@ -144,5 +144,5 @@ def test_strided_weight_is_read_where_it_lies(kit, rng):
 def test_a_layer_holds_little_more_than_codes_and_scales(kit, rng, config):
     layer = kit.layer(random(rng, (1024, 4096), "bfloat16"), config)
     layer(kit.tensor(random(rng, (1, 4096), "bfloat16")))
-    held = sum(kit.array(tensor).nbytes for tensor in [*layer.parameters(), *layer.buffers()])
+    held = sum(np.prod(t.shape) * t.element_size() for t in [*layer.parameters(), *layer.buffers()])
     assert held == layer._weight.nbytes <= 1.03 * sum(array.nbytes for array in kit.state(layer).values())

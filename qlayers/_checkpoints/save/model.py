@@ -71,7 +71,7 @@ def gather(
         path: linears.pop(path) for path, m in modules.items() if isinstance(m, LoadingMixin)
     }
     moes = {m: path for path, m in reversed(modules.items()) if isinstance(m, MoEMixin)}  # by first name
-    for path, layer in [*parallel.items(), *((path, moe) for moe, path in moes.items())]:
+    for path, layer in parallel.items():
         _check_whole(path, layer)
     state = tensors_of(layer_type, model, without=moes)
     owned = {models.address(tensor) for tensor in state.values()}
@@ -79,7 +79,9 @@ def gather(
         name: table for name, table in routing_tables(modules.items()) if models.address(table) not in owned
     }
     if hollow := [name for name, tensor in state.items() if lazy.lacks_memory(tensor)]:
-        raise ValueError(f"{hollow[0]} has no memory to save; load the model first")
+        raise ValueError(f"{hollow[0]} has no memory to save: it is offloaded, or was never loaded")
+    for moe, path in moes.items():
+        _check_whole(path, moe)
     quantized = {path: linear for path, linear in linears.items() if is_quantized(linear)}
     floats = [path for path in linears if path not in quantized]
 

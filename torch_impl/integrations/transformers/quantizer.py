@@ -53,6 +53,8 @@ class Quantizer(HfQuantizer):
             raise ValueError("transformers cannot shard qlayers' layers; use ql's tensor-parallel layers")
         with hooks_lifted(model):
             load.finish(model)
+        for module in model.modules():  # By this mark, models would take a path that avoids `weight`.
+            vars(getattr(module, "config", self)).pop("_is_quantized", None)
         return model
 
     def is_serializable(self) -> bool:
