@@ -35,7 +35,6 @@ from shared_kernels.triton.operands import (
 
 _SHORTEST_STEP = 32  # a 16-bit dot of 16 unpacked nibbles gives wrong sums on Triton 3.6
 _SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_ENOUGH_PROGRAMS = 256  # to keep any device's memory busy
 _MOST_SPLITS = 8
 
 
@@ -44,9 +43,15 @@ class Tile(NamedTuple):
     outputs: int
     warps: int
     stages: int
+    programs: int = 256  # K is split until there are this many, which keep a device's memory busy.
 
 
-_TENSOR_CORE_TILES = (Tile(16, 64, 4, 4), Tile(32, 64, 4, 4), Tile(64, 64, 4, 4), Tile(128, 128, 8, 3))
+_TENSOR_CORE_TILES = (
+    Tile(16, 128, 4, 4, 160),
+    Tile(32, 64, 4, 4),
+    Tile(64, 64, 4, 3),
+    Tile(128, 128, 8, 3, 100),
+)
 _FLOAT32_TILES = (Tile(16, 32, 4, 1), Tile(32, 32, 4, 1))
 
 
@@ -65,6 +70,7 @@ class Plan:
     work: str  # the dtype that they are decoded in
     scale_first: bool
     rounds: bool  # Scaling first may round each weight once.
+    wgmma_from_registers: bool
     tokens: int
     outputs: int
     threads: int
@@ -140,6 +146,7 @@ class Problem(NamedTuple):
             _SHORT_NAMES[work],
             scale_first,
             rounds,
+            self.target.capability == 90 and format.element.bits <= 8,
             *numbers,
         )
 
@@ -170,7 +177,9 @@ def mapped_program(problem: Problem, width: int, gate: Curve | None) -> Program:
     tile = next((tile for tile in problem.tiles if width <= tile.tokens), problem.tiles[-1])
     mapping, y = Mapping("i32", "i64", "i64", "i64", "i64:16"), POINTERS[problem.out_dtype] + ":16"
     types = TILES, mapping, "fp32", y, "i32:16" if problem.n_aligned else "i32"
-    return _program(problem, tile._replace(tokens=width), "gemm.mapped_gemm", types, GATE=gate)
+    # K is never split here, so narrow strips have to fill the device.
+    tile = tile._replace(tokens=width, outputs=min(tile.outputs, 16 * tile.warps))
+    return _program(problem, tile, "gemm.mapped_gemm", types, GATE=gate)
 
 
 @lru_cache(maxsize=4096)
@@ -178,7 +187,7 @@ def _tiling(problem: Problem, tokens: int, n: int, k: int) -> tuple[Program, int
     """The program, how many tiles there are, and into how many parts K is split."""
     tile = next((tile for tile in problem.tiles if tokens <= tile.tokens), problem.tiles[-1])
     count, splits = ceil_div(tokens, tile.tokens) * ceil_div(n, tile.outputs), 1
-    while count * splits < _ENOUGH_PROGRAMS and splits < _MOST_SPLITS and k >= 8 * SPAN * splits:
+    while count * splits < tile.programs and splits < _MOST_SPLITS and k >= 8 * SPAN * splits:
         splits *= 2
     return dense_program(problem, tile), count, splits
 

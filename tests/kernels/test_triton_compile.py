@@ -142,6 +142,12 @@ def test_the_loop_prefetches_every_load_and_decodes_in_registers(format):
     assert "async_copy" in loop and not re.search("tt.load|convert_layout|local_alloc|inline_asm", loop)
 
 
+def test_no_wgmma_reads_registers_past_its_span():
+    problem = gemm.Problem.of(TARGETS[0], WINT8, "bfloat16", "bfloat16", 64, 64)
+    code = gemm.dense_program(problem, problem.tiles[1]).compile(TARGETS[0]).asm["ttgir"]
+    assert re.findall(r"pendings = (\d+)", code[code.index("scf.for") : code.index("scf.yield")])[-1] == "0"
+
+
 def test_compiles_without_a_framework(tmp_path, monkeypatch):
     monkeypatch.setenv("QLAYERS_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -172,11 +178,11 @@ def test_the_nvidia_launcher_gets_a_product(monkeypatch):
     monkeypatch.setattr(launcher, "Kernel", kernel)
     monkeypatch.setattr("shared_kernels.triton.backend.device", Device)
     weight = QuantTensors(View(256, (2, 0), "uint8", (8192,), (1,)))
-    TritonBackend("gpu", 0).gemm(Matrix(WINT8, 80, 64), weight, "float16", "float16")(
+    TritonBackend("gpu", 0).gemm(Matrix(WINT8, 144, 64), weight, "float16", "float16")(
         1024, 3, 64, 0, 2048, 77
     )
 
-    problem = gemm.Problem.of(TARGETS[0], WINT8, "float16", "float16", 80, 64)
+    problem = gemm.Problem.of(TARGETS[0], WINT8, "float16", "float16", 144, 64)
     program = gemm.dense_program(problem, problem.tiles[0])
     binary = program.binary(TARGETS[0])
     kernel.assert_called_once_with(gpu, binary.image, "gemm", program.signature, 128, binary.shared_bytes)

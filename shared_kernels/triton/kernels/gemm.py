@@ -122,6 +122,8 @@ def _product(
                 total += tl.dot(part, inputs, input_precision="ieee") * scales
             else:
                 total = tl.dot(part, inputs, total, input_precision="ieee")
+                if PLAN.wgmma_from_registers:
+                    total = _awaited(total)
 
     if not PLAN.scale_first:
         total *= 1.0 / W.element.unit
@@ -130,6 +132,12 @@ def _product(
     if W.block_columns == 0:
         total *= load_scales(weight, outputs, 0, W)
     return total * load_row_factors(weight, outputs, W)
+
+
+@triton.jit
+def _awaited(sums: tl.tensor) -> tl.tensor:
+    """Triton would let a wgmma run on into the next span, where ptxas reuses the registers that it reads."""
+    return tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit
