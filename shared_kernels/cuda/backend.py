@@ -17,9 +17,8 @@ from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, Format, QuantTensor
 from shared_kernels.gpu import driver
 from shared_kernels.mapping import ExpertLoad, MappedGemm
 
-_MMA_EFFICIENCY = (
-    0.8  # The share of mma.sync's rate that gemm_mma_tiles reaches, over cuBLAS's of the card's best.
-)
+# Cycles that gemm_mma_tiles spends outside the tensor cores, for each FLOP on one SM.
+_DECODING_CYCLES = 0.78 / 4096
 
 
 class CudaBackend(Conversions):
@@ -99,4 +98,5 @@ def first_on_floor(chip: driver.Chip, matrix: Matrix, dtype: str) -> int | None:
     """wgmma and the 8-bit tensor cores keep up with the framework's matmul, which may round float32."""
     if chip.capability == 90 or layout_of(matrix, chip).eight_bit or dtype == "float32":
         return None
-    return floor_tokens(matrix, chip.flops_per_byte, _MMA_EFFICIENCY * chip.mma_flops / chip.flops)
+    efficiency = 1 / (chip.flops / chip.mma_flops + _DECODING_CYCLES * chip.flops)
+    return floor_tokens(matrix, chip.flops_per_byte, efficiency)

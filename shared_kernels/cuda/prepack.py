@@ -7,7 +7,7 @@ from shared_kernels.backend import Matrix
 from shared_kernels.cuda.compiler import CUDA_TYPES, Program, format_constants
 from shared_kernels.cuda.plain import MATRIX, PLAIN, matrix_arguments, plain_arguments
 from shared_kernels.dlpack import ITEM_BYTES, View
-from shared_kernels.formats import WHOLE, Format, QuantTensors, ceil_div, round_up
+from shared_kernels.formats import E8M0, WHOLE, Format, QuantTensors, ceil_div, round_up
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
@@ -72,12 +72,15 @@ class Layout(NamedTuple):
 
 
 def multiplies_in_8_bits(weights: Format, activations: Format | None, capability: int) -> bool:
-    """Whether the GPU has tensor cores for x's codes, and the weights' codes are exact in that type."""
+    """Only if the GPU has tensor cores for x's codes, and the weights' codes are exact in that type."""
     if not activations or activations.element.bits != 8 or activations.block[1] not in (WHOLE, STEP):
         return False
     if not activations.element.is_integer and capability < 89:
         return False
     if weights.element.bits == 4:
+        # A fresh sum for every 32 columns makes wgmma slower than on 16-bit weights that hold their scales.
+        if capability == 90 and weights.scale_dtype == E8M0:
+            return False
         return weights.block[1] in (WHOLE, 32, 64, STEP) and not weights.outer_scale
     widths = (WHOLE,) if weights.element.is_integer else (WHOLE, STEP)
     return weights.element == activations.element and weights.block[1] in widths and not weights.zero_point

@@ -99,7 +99,7 @@ def test_the_floor_compiles_and_follows_the_card():
     tokens = [
         first_on_floor(chip, matrix, "float16") for chip in (a100, a100._replace(memory_bytes=723), rtx_4090)
     ]
-    assert 128 < tokens[0] < tokens[2] < tokens[1] and tokens[1] == pytest.approx(2 * tokens[0], abs=1)
+    assert 128 < tokens[0] < tokens[1] < tokens[2] and tokens[1] == pytest.approx(2 * tokens[0], abs=1)
     team = conversion.team_for(a100, matrix.activations, "nothing", 1000, 4096)
     assert_compiles(layout_of(matrix, a100).decoding_program("float16"), a100)
     assert_compiles(

@@ -51,8 +51,8 @@ TILED = [
 ]
 W4A8 = [
     WgmmaGroups(16, 1, 1, 3, split=4, resident=3),
-    WgmmaGroups(48, 3, 1, 2, turns=True, ahead=1),
-    WgmmaGroups(128, 2, 1, 3, multicast=2, turns=True, ahead=1),
+    WgmmaGroups(48, 3, 1, 2),
+    WgmmaGroups(128, 2, 1, 3, multicast=2),
 ]
 PAIRS = CONFIGS | {
     "w4afp8-groups": get_config("wint4", group_size=32, symmetric=False, activations="fp8_per_group"),
@@ -76,6 +76,7 @@ AS_SM_80 = [
                 "tensor_wise_fp8",
                 "nvfp4-a4",
                 "mxfp4-fp8-groups",
+                "mxfp4-int8",
             ]
         )
     ),

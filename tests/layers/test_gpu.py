@@ -12,7 +12,15 @@ import pytest
 
 from shared_kernels.gpu import driver
 from shared_kernels.gpu.launcher import Kernel
-from tests.checks import CONFIGS, assert_layer, assert_product, run_python, seen_input, stored_weight
+from tests.checks import (
+    CONFIGS,
+    assert_layer,
+    assert_product,
+    on_floor,
+    run_python,
+    seen_input,
+    stored_weight,
+)
 from tests.kits import random, same_bytes
 
 pytestmark = pytest.mark.gpu
@@ -172,8 +180,7 @@ def test_outputs_past_2_to_the_31(torch_gpu, rng, scheme, dtype):
     state = torch_gpu.state(layer)
     seen, weight = seen_input(state, scheme, x[rows]), stored_weight(state, scheme, 64)
     fp8_sums = scheme == "block_wise_fp8" and torch_gpu.method == "cuda"
-    floor = torch_gpu.method == "framework"
-    assert_product(torch_gpu.array(y[rows]), seen, weight, fp8_sums=fp8_sums, floor=floor)
+    assert_product(torch_gpu.array(y[rows]), seen, weight, fp8_sums=fp8_sums, floor=on_floor(layer, len(x)))
 
 
 def test_weights_past_2_to_the_31(torch_gpu, torch, rng):

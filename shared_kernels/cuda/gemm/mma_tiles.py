@@ -19,7 +19,7 @@ WIDTHS = 8, 16, 32, 64, 128
 _SHAPES = (
     *((tiles, 1, k_warps) for tiles in (1, 2, 3) for k_warps in (4, 8)),
     *((tiles, 2, k_warps) for tiles in (2, 3) for k_warps in (2, 4)),
-    *((tiles, 4, 1) for tiles in (1, 2, 4)),
+    *((tiles, 4, 1) for tiles in (2, 4)),
 )
 _BAND_ROWS = 2048
 
@@ -53,12 +53,17 @@ class MmaTiles(Tiling):
 
     def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
         blocks = ceil_div(problem.n, self.rows) * ceil_div(tokens, self.tokens)
+        rounds = ceil_div(blocks, chip.multiprocessors)
+        together = min(rounds, self.resident)  # These hide each other's waits.
         fragments = self.rows * self.steps * problem.layout.step * ITEM_BYTES[problem.dtype] / 512
-        cycles = max(fragments * (self.tokens / 5 + 2), self._stage_bytes(problem) / 40) + 100
-        compute = ceil_div(blocks, chip.multiprocessors) * (
-            ceil_div(problem.steps, self.steps) * cycles + 2000
-        )
-        return compute / 1755
+        per_token = 620 / chip.mma_flops + 0.02 / self.tiles + 0.047 * problem.x_in_groups
+        issue = fragments * (2.5 + self.tokens * per_token) * (1 + 24 / (self.threads * together))
+        stage = issue + self._stage_bytes(problem) / 146 + 105 / together
+        latency = 890 / ((self.stages - 1) * together)
+        loop = ceil_div(problem.steps, self.steps) * (stage**3 + latency**3) ** (1 / 3)
+        compute = rounds * (loop + 0.53 * self.rows * self.tokens * self.k_warps / together)
+        memory = 1.3 * experts * problem.layout.size(problem.n, problem.k) / chip.memory_bytes
+        return (compute**4 + memory**4) ** 0.25 / 1755
 
     def grid(self, chip: Chip, problem: Problem, tokens: int) -> tuple[int, int]:
         down = ceil_div(problem.n, self.rows)

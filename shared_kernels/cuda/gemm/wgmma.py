@@ -196,11 +196,8 @@ class Wgmma8Bit(Pipeline):
         )
 
 
-@dataclass(frozen=True)
 class WgmmaGroups(Pipeline):
     source = "gemm/sm90/gemm_wgmma_groups.cu"
-    turns: bool = False
-    ahead: int = 8
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
@@ -212,12 +209,10 @@ class WgmmaGroups(Pipeline):
         return self.tokens + 32 * (not problem.layout.eight_bit), 192 if self.tiles == 1 else 0
 
     def _step_cycles(self, problem: Problem) -> float:
-        slabs = self.rows // SLAB_ROWS
-        return ITEM_BYTES[problem.dtype] * max(
-            slabs * (2 * self.tokens + 20),
-            slabs * (130 + self.tokens),
-            (300 + 2.6 * self.tokens) / self.resident,
-        )
+        """A slab waits for the tensor cores, or for decoding and for adding its fresh sums."""
+        slab = max(2.8 * self.tokens + 64, 1.9 * self.tokens + 210)
+        alone = (380 + 1.2 * self.tokens) / self.resident
+        return ITEM_BYTES[problem.dtype] * max(self.rows // SLAB_ROWS * slab, alone)
 
 
 class WgmmaTokensA(Pipeline):

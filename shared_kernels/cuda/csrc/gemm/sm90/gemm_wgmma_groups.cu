@@ -7,9 +7,9 @@ static_assert(TILES == 1 && !SWIZZLED && !WIDE);
 constexpr int DEPTH = 32 / sizeof(Activation::Bits);  // The columns of a fragment.
 // A run of fragments shares a fresh sum.
 constexpr int RUN = SCALED_AFTER ? GROUP : STEP, RUNS = STEP / RUN, RUN_FRAGMENTS = RUN / DEPTH;
-constexpr bool TURNS = QL_TURNS && CONSUMERS > 1;
-// These fragments are decoded before a run starts, and each of the others while the one before it multiplies.
-constexpr int AHEAD = QL_AHEAD < RUN_FRAGMENTS ? QL_AHEAD : RUN_FRAGMENTS;
+constexpr bool TURNS = CONSUMERS > 1;
+// These fragments are decoded before a run starts, and the others while they multiply.
+constexpr int AHEAD = TURNS && RUN_FRAGMENTS >= 4 ? RUN_FRAGMENTS / 2 : RUN_FRAGMENTS;
 using Fresh = Either<SAME<Activation, Int8>, int, float>;
 
 // A thread's weights for one step, and the fragments of one run.
@@ -74,7 +74,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
       turns.take();
 #pragma unroll
       for (int f = 0; f < RUN_FRAGMENTS; f++) {
-        if (f && f % AHEAD == 0) wgmma_commit(), wgmma_wait<1>(), step.decode(decoder, run, f, f + AHEAD);
+        if (f == AHEAD) wgmma_commit(), wgmma_wait<1>(), step.decode(decoder, run, AHEAD, RUN_FRAGMENTS);
         if (f % AHEAD == 0) wgmma_begin();
         wgmma(fresh, step.fragments[f], x.from(x_offset(run * RUN + f * DEPTH)), f > 0);
       }
