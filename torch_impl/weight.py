@@ -286,9 +286,16 @@ def traced_operands(parameter: Tensor, weight: Any) -> Any:
 
 def _operand(index: int) -> property:
     """Compilers would take a Parameter for another subclass to look inside."""
-    return property(
-        lambda tensor: held.data if type(held := tensor._held._operands[index]) is nn.Parameter else held
-    )
+
+    def read(tensor: WeightTensor) -> Tensor:
+        held = tensor._held._operands[index]
+        if type(held) is nn.Parameter:
+            with torch._C._DisableTorchDispatch():  # A compiler's fake mode may be on.
+                # It is kept, as Dynamo tells tensors apart by `id`, which a freed one would pass on.
+                vars(tensor)[f"_alias{index}"] = held = held.detach()
+        return held
+
+    return property(read)
 
 
 for _index in range(_MOST_OPERANDS):
