@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qlayers._engines.engine import Engine, ExpertWeights
-from qlayers._engines.fallback.decoder import as_arrays, decode
+from qlayers._engines.fallback.decoder import as_arrays, decode, operand_dtype
 from qlayers._engines.fallback.dispatcher import scores_of, sigmoid, within
 from qlayers._engines.fallback.experts import join
 from qlayers._framework.arrays import Array, Workspace, concat, workspace
@@ -159,16 +159,14 @@ def _slots_by_place(mixture: Mixture, ids: Tensor, count: int) -> tuple[np.ndarr
 def _expert_gradients(
     mixture: Mixture, matrices: Sequence[Dequantize], place: int, x: Array, factors: Array, grad: Array
 ) -> Gradients:
-    """For one expert's slots. Products are in x's dtype, as a float model's are, and the rest in float32."""
+    """For one expert's slots. Sums stay in float32, as a router's gradient is a difference of them."""
     space, gate = x.space, mixture.gate
-    w13, w2 = (dequantize(x.dtype, place) for dequantize in matrices)
+    dtype = operand_dtype(space.device, x.dtype)
+    w13, w2 = (space.array(dequantize(dtype, place)) for dequantize in matrices)
+    w13, w2 = (w13.T, w2.T) if space.framework.transposed else (w13, w2)
     w13_bias, w2_bias = (_bias_of(space, experts, place) for experts in (mixture.w13, mixture.w2))
 
-    def times(rows: Array, weight: Tensor) -> Array:
-        return space.array(space.framework.float_linear(rows.tensor, weight, None))
-
-    product, d_middle = times(x, w13).to("float32"), times(grad, w2.T).to("float32")
-    d_result = grad.to("float32")
+    product, d_middle, d_result = x.as_dtype(dtype) @ w13, grad.as_dtype(dtype) @ w2.T, grad.to("float32")
     if mixture.weight_on_input:
         d_sums = _gate_gradient(gate, product * factors + w13_bias, d_middle)
         d_product, d_factors = d_sums * factors, (d_sums * product).sum(1)
@@ -177,7 +175,8 @@ def _expert_gradients(
         d_product = d_sums = _gate_gradient(gate, sums, d_middle * factors)
         d_factors = (d_middle * join(gate, sums)).sum(1) + (d_result * w2_bias).sum(1)
         d_result *= factors
-    return Gradients(times(d_product.to(x.dtype), w13.T), d_factors, d_sums.sum(0), d_result.sum(0))
+    d_x = d_product.as_dtype(dtype) @ w13.T
+    return Gradients(d_x.to(x.dtype), d_factors, d_sums.sum(0), d_result.sum(0))
 
 
 def _bias_of(space: Workspace, experts: ExpertWeights, place: int) -> Array:
