@@ -13,9 +13,13 @@ from tests.checkpoints.files import holder, linear
 from tests.kits import random
 
 
+def norm(kit):
+    return kit.lib.nn.LayerNorm(64).to(kit.device)
+
+
 def build(kit):
-    parallel = kit.ql.ColumnParallelLinear(64, 64, bias=True, quant_config="wint8")
-    return kit.lib.nn.Sequential(linear(kit, 64, 64, bias=True), kit.lib.nn.LayerNorm(64), parallel)
+    parallel = kit.ql.ColumnParallelLinear(64, 64, bias=True, quant_config="wint8", device=kit.device)
+    return kit.lib.nn.Sequential(linear(kit, 64, 64, bias=True), norm(kit), parallel)
 
 
 @pytest.fixture
@@ -24,7 +28,7 @@ def saves(kit, rng, tmp_path):
     x, outputs = kit.tensor(random(rng, (2, 64))), {}
     for name, scheme in ("old", None), ("new", "wint4"):
         layers = [kit.layer(random(rng, (64, 64)), own, random(rng, 64)) for own in (scheme, "wint8")]
-        model = kit.lib.nn.Sequential(layers[0], kit.lib.nn.LayerNorm(64), layers[1])
+        model = kit.lib.nn.Sequential(layers[0], norm(kit), layers[1])
         kit.ql.save_checkpoint(model, tmp_path / name)
         outputs[name] = kit.array(kit.ql.load_checkpoint(build(kit), tmp_path / name)(x))
 

@@ -1,8 +1,6 @@
 """Whole models: shards, float tensors, ties, reloads and Hub names."""
 
-import sys
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,8 +115,9 @@ def test_a_part_that_the_model_lacks_is_named(kit, rng, tmp_path):
 def test_hub_names(kit, rng, tmp_path, monkeypatch):
     model, tensors, weights = stack(kit, rng)
     repositories = {("owner/model", "v2"): write(tmp_path, GPTQ, tensors)}
-    hub = SimpleNamespace(snapshot_download=lambda name, revision, **_: repositories[name, revision])
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, revision, **_: repositories[name, revision]
+    )
     assert_weights(kit, kit.ql.load_checkpoint(model, "owner/model", revision="v2"), weights)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         kit.ql.load_checkpoint(model, "./owner/model")
