@@ -17,7 +17,7 @@ CLIFF = 0.8
 def table(results, options):
     """Microseconds summed over Llama-3-8B's four projections, in bf16."""
     token_counts = options.tokens or shapes.TABLE_TOKENS
-    contenders = peers.contenders_of(options.schemes)
+    contenders = peers.contenders_of(options.schemes, bundled=True)
     weights = compiled_weights(shapes.TABLE_MODELS, "bfloat16", contenders, token_counts)
     bandwidth = timing.bytes_per_microsecond()
     results.record(section="table", bytes_per_microsecond=bandwidth)
@@ -27,7 +27,7 @@ def table(results, options):
         races = measure(results, projections, contenders, token_counts, 9, section="table", model=model)
         totals = [summed(race) for race in races.values()]
         for scheme in options.schemes:
-            rivals = peers.peers_of(scheme)
+            rivals = peers.peers_of(scheme, bundled=True)
             rows = {
                 peers.title(one): [cell(times.get(one)) for times in totals]
                 for one in [(OURS, scheme), *rivals]

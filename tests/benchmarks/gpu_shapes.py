@@ -9,7 +9,7 @@ WEIGHT_BITS = {None: 16, "wint4": 4.125, "mxfp4": 4.25, "nvfp4": 4.5, "mxfp6": 6
 # (N, K) of each projection.
 LLAMA = dict(zip(("qkv", "o", "gate_up", "down"), LLAMA_SHAPES, strict=True))
 TABLE_MODELS = {"Llama-3-8B": LLAMA}
-TABLE_TOKENS = 1, 16, 64, 256, 4096
+TABLE_TOKENS = 1, 16, 64, 256, 1024, 4096
 
 CLIFF_MODELS = {
     "Qwen2.5-7B": {"qkv": (4608, 3584), "o": (3584, 3584), "gate_up": (37888, 3584), "down": (3584, 18944)},

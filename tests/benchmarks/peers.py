@@ -63,17 +63,27 @@ _MAKERS = {
 }
 
 
-# These make their own copies.
-_BUNDLED = {("Marlin", "wint4"): bundle.marlin, ("Marlin", "wint8"): bundle.marlin_w8}
+# These make their own copies, and take only bf16.
+_BUNDLED = {
+    ("Marlin", "wint4"): bundle.marlin,
+    ("Marlin", "wint8"): bundle.marlin_w8,
+    ("Marlin", "mxfp4"): bundle.marlin_mxfp4,
+    ("Machete", "wint4"): bundle.machete,
+    ("Machete", "wint8"): bundle.machete_w8,
+    ("DeepGEMM", "block_wise_fp8"): bundle.deepgemm,
+    ("CUTLASS", "block_wise_fp8"): bundle.cutlass_block_fp8,
+    ("CUTLASS", "wfp8afp8"): bundle.cutlass_fp8,
+}
 
 
-def peers_of(scheme):
+def peers_of(scheme, bundled=False):
     fp8 = [("torch._scaled_mm", scheme)] if ql.get_config(scheme).activations else []
-    return [("Humming", scheme), CUBLAS, *fp8]
+    return [("Humming", scheme), *(one for one in _BUNDLED if bundled and one[1] == scheme), CUBLAS, *fp8]
 
 
-def contenders_of(schemes):
-    return list(dict.fromkeys(one for scheme in schemes for one in [(OURS, scheme), *peers_of(scheme)]))
+def contenders_of(schemes, bundled=False):
+    every = (one for scheme in schemes for one in [(OURS, scheme), *peers_of(scheme, bundled)])
+    return list(dict.fromkeys(every))
 
 
 def title(contender):
@@ -112,6 +122,6 @@ def compile_linears(contenders, weights, token_counts):
             with suppress(ValueError):  # a token count that it refuses
                 layer(weight.new_zeros(tokens, weight.shape[1]))
 
-    # Marlin comes compiled, and its tuning captures graphs, which other threads would spoil.
+    # The bundle's tuning captures graphs, which other threads would spoil.
     compiled = [contender for contender in contenders if contender not in _BUNDLED]
     compile_ahead([partial(run, contender, weight) for weight in weights for contender in compiled])
