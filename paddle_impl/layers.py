@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import paddle
 from paddle import Tensor, nn
@@ -15,7 +15,7 @@ from paddle_impl.graphs.calls import recordable
 from paddle_impl.graphs.ops import NOT_SAVED
 from paddle_impl.lazy import PaddleLazy
 from paddle_impl.memory.views import reinterpret
-from paddle_impl.models import PaddleModels
+from paddle_impl.models import PaddleModels, join_paddleformers
 from paddle_impl.modes import PaddleModes
 from qlayers._layers.linear import LinearMixin
 from qlayers._sharding.lifecycle import LifecycleMixin
@@ -29,6 +29,10 @@ class Frozen(WeightHolder, nn.Layer):
     """The base of every layer."""
 
     _framework, _models, _modes = PaddleFramework(), PaddleModels(), PaddleModes()
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        join_paddleformers("saving")  # A layer may be put into a model by hand, or come from a pickle.
+        return super().__new__(cls)
 
     def _apply(
         self, func: Any, device: Any, dtype: Any, blocking: Any, include_sublayers: bool = True

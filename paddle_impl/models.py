@@ -11,6 +11,12 @@ from paddle_impl.inference import generate
 from qlayers._framework.protocol import FileNames, ForeignLinear
 
 
+def join_paddleformers(part: str) -> None:
+    """Wraps some of its methods, if it is in use. They treat a model with no layer of ours as before."""
+    if "paddleformers.transformers.model_utils" in sys.modules:
+        import_module(f"paddle_impl.integrations.paddleformers.{part}")
+
+
 def _from_fleet(*arguments: Any) -> nn.Layer:
     return import_module("paddle_impl.integrations.fleet").from_fleet(*arguments)
 
@@ -53,8 +59,7 @@ class PaddleModels:
         parent._sub_layers[name] = layer
 
     def finish(self, model: nn.Layer) -> None:
-        if "paddleformers.transformers.model_utils" in sys.modules:
-            import_module("paddle_impl.integrations.paddleformers.patches")
+        join_paddleformers("lora")
 
     def file_names(self, model: nn.Layer) -> FileNames | None:
         if not hasattr(type(model), "_gen_aoa_config"):

@@ -1,4 +1,4 @@
-"""Lets `LoRAModel` put adapters on our linears."""
+"""Importing this lets `LoRAModel` put adapters on our linears."""
 
 import warnings
 from collections.abc import Callable
@@ -6,8 +6,10 @@ from functools import reduce
 from typing import Any
 
 from paddle import Tensor, nn
+from paddleformers.peft import LoRAModel
 from paddleformers.peft.lora.lora_layers import LoRALinear
 
+from paddle_impl.integrations.wrapping import wrap
 from paddle_impl.layers import Frozen, Linear
 
 # What a `LoRALinear` has besides a linear layer's own attributes.
@@ -44,3 +46,14 @@ def add_adapter(original: Callable[..., None], wrapper: Any, model: Any, path: s
     layer.__class__ = QuantizedLoRALinear
     for name in _ADAPTER:
         setattr(layer, name, getattr(holder["floats"], name))
+
+
+def remove_adapter(original: Callable[..., None], wrapper: Any, path: str) -> None:
+    """It usually follows `merge`, and would then drop what was trained."""
+    if isinstance(reduce(getattr, path.split("."), wrapper.model), Frozen):
+        raise NotImplementedError(f"{path} is quantized, so its adapter stays; disable_lora switches it off")
+    original(wrapper, path)
+
+
+wrap(LoRAModel, "_find_and_replace_module", add_adapter)
+wrap(LoRAModel, "_find_and_restore_module", remove_adapter)

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from qlayers._api.pretrained import Pretrained
 
 # These say how the files are stored, or how PaddleFormers' own loader is to read them.
-_NOT_FOR_THE_MODEL = "quantization_config", "qlayers", "torch_dtype", "convert_from_hf", "low_cpu_mem_usage"
+_NOT_FOR_THE_MODEL = {"quantization_config", "qlayers", "init_args", "torch_dtype"}
+_NOT_FOR_THE_MODEL |= {"convert_from_hf", "low_cpu_mem_usage", "load_checkpoint_format"}
 
 
 def load_pretrained(source: "Pretrained") -> paddle.nn.Layer:

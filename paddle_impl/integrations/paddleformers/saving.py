@@ -1,19 +1,22 @@
-"""Makes `save_pretrained` write the formats of `save_checkpoint`."""
+"""Importing this makes `save_pretrained` write a model with our layers as `save_checkpoint` does."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from paddleformers.transformers.model_utils import get_parameter_dtype
+from paddleformers.transformers.model_utils import PretrainedModel, get_parameter_dtype
 
+from paddle_impl.integrations.wrapping import wrap
 from paddle_impl.layers import Frozen, Linear
 from paddle_impl.lazy import PaddleLazy
 from qlayers._checkpoints.files.commit import output_folder, staged, write_checkpoint
 from qlayers._checkpoints.files.tensors import spec_of
 from qlayers._checkpoints.save.model import gather
 
-# PaddleFormers would take 8-bit codes for floats. It refuses a `quant_type` that it lacks, and quotes it.
-_REFUSAL = {"quant_type": "qlayers (load it with qlayers.paddle.from_pretrained)"}
+# PaddleFormers would take 8-bit codes for floats. Its config must still open, as FastDeploy reads it. So an
+# attribute that its layers read, and FastDeploy sets, is renamed to this advice. Others ignore the key.
+_ADVICE = "loader for weights that qlayers quantized; use qlayers.paddle.from_pretrained"
+_REFUSAL = {"init_args": [{"attribute_map": {"tensor_model_parallel_size": _ADVICE}}]}
 
 
 def save_pretrained(original: Callable[..., None], model: Any, *arguments: Any, **options: Any) -> None:
@@ -28,10 +31,14 @@ def save_pretrained(original: Callable[..., None], model: Any, *arguments: Any, 
     folder = output_folder(given["save_dir"])
     model.config.dtype = str(get_parameter_dtype(model)).removeprefix("paddle.")
     config, arrays = gather(Linear, PaddleLazy(), model, folder, None)
-    config.get("quantization_config", {}).update(_REFUSAL)
+    if "quantization_config" in config:
+        config |= _REFUSAL
     with staged(folder) as staging:
         write_checkpoint(
             staging, config, {name: spec_of(name, a) for name, a in arrays.items()}, arrays.items()
         )
         if model.can_generate():
             model.generation_config.save_pretrained(str(staging))
+
+
+wrap(PretrainedModel, "save_pretrained", save_pretrained)

@@ -1,6 +1,8 @@
 """Quantized checkpoints, served with no flag."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -71,6 +73,27 @@ def test_what_qlayers_quantize_writes(scheme, method, most):
     assert 0 < error(logits(model), logits(load(source))) < most
     assert np.isfinite(logits(dummy := load(folder, "--load_choices", "dummy"))).all()
     assert schemes(dummy) == schemes(model)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3moe", "ernie", "gptoss", "deepseek"])
+def test_every_model_from_qlayers_quantize(kind):
+    source, folder = float_folder(kind, all_experts=True), scratch()
+    assert cli.main(["quantize", str(source), "-o", str(folder), "--scheme", "wint8"]) == 0
+    model = load(folder)
+    assert schemes(model) and 0 < error(logits(model), logits(load(source))) < 0.03
+
+
+def test_what_paddleformers_saves():
+    """The two libraries cannot share a process here."""
+    code = f"""
+from tests.serving.formers.conftest import write
+import qlayers.paddle as ql
+ql.from_pretrained(write("qwen2"), "wint8").save_pretrained({str(folder := scratch())!r})
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    model = load(folder)
+    assert len(schemes(model)) == 8 and 0 < error(logits(model), logits(load(float_folder("qwen2")))) < 0.03
+    assert "hidden_size" in repr(model.fd_config.model_config.pretrained_config)  # The server logs it.
 
 
 def test_options_in_a_side_file_and_a_quantized_head():

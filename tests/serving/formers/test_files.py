@@ -1,9 +1,12 @@
 """Hugging Face's separate projections into PaddleFormers' fused ones, and back."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import paddle
+import paddleformers.transformers
 import pytest
 from safetensors.numpy import load_file
 
@@ -15,6 +18,7 @@ from tests.serving.models import error
 from tests.serving.offline import scratch
 
 EXACT = 1e-4  # Weight-only formats give the float model's result with the same rounded weights.
+ADVICE = r"use qlayers\.paddle\.from_pretrained"
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:qlayers", "error::UserWarning:tests")
 
 
@@ -114,8 +118,29 @@ def test_save_pretrained_round_trips(kind, scheme, options):
     again = ql.from_pretrained(saved)
     assert quantized(again).keys() == quantized(model).keys()
     assert np.array_equal(logits(again), logits(model))
-    with pytest.raises(ValueError, match=r"qlayers\.paddle\.from_pretrained"):
+    with pytest.raises(AttributeError, match=ADVICE):
         stock(kind, saved)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float32", "load_checkpoint_format": "naive"}])
+@pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForCausalLM"])
+def test_no_stock_loader_takes_codes_for_floats(auto, options):
+    ql.from_pretrained(write("llama"), "w8a8").save_pretrained(saved := scratch())
+    with pytest.raises(AttributeError, match=ADVICE):
+        getattr(paddleformers.transformers, auto).from_pretrained(str(saved), **options)
+
+
+def test_a_layer_that_was_put_in_by_hand():
+    """In a process of its own, where no function of qlayers has seen a model."""
+    code = f"""
+from tests.serving.formers.conftest import logits, stock, write
+import qlayers.paddle as ql
+mlp = (model := stock("llama", write("llama"))).model.layers[0].mlp
+mlp.down_proj = ql.Linear.from_float(mlp.down_proj, "wint8")
+model.save_pretrained({(saved := str(scratch()))!r})
+assert (logits(ql.from_pretrained({saved!r})) == logits(model)).all()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_generation_config_goes_along():

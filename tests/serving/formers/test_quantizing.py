@@ -74,6 +74,8 @@ def test_adapters_are_saved_switched_and_never_rounded_away(scheme):
     assert error(logits(LoRAModel.from_pretrained(stock("qwen2", folder), saved)), after) < 0.15
     with pytest.warns(UserWarning, match="stay apart"):
         model.merge()
+    with pytest.raises(NotImplementedError, match="its adapter stays"):
+        model.restore_original_model()
     assert np.array_equal(logits(model), after)
     model.disable_lora()
     assert np.array_equal(logits(model), before)
