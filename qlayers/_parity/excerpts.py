@@ -113,6 +113,18 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
     if not np.array_equal(a[odd], b[odd], equal_nan=True):
         return inf
     a[odd] = b[odd] = 0
-    sizes = np.maximum(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
-    sizes = np.maximum(sizes, max(float(np.median(sizes)), np.finfo(np.float64).tiny))
+    sizes = _floored(np.maximum(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1)))
     return float((np.linalg.norm(a - b, axis=1) / sizes).max())
+
+
+def shrinkage(before: np.ndarray, after: np.ndarray) -> float:
+    """The most times that a row became smaller, with sizes as in `distance`."""
+    if not before.size or not (np.isfinite(before).all() and np.isfinite(after).all()):
+        return inf
+    old, new = (_floored(np.linalg.norm(rows.astype(np.float64), axis=1)) for rows in (before, after))
+    with np.errstate(over="ignore"):
+        return float((old / new).max())
+
+
+def _floored(sizes: np.ndarray) -> np.ndarray:
+    return np.maximum(sizes, max(float(np.median(sizes)), np.finfo(np.float64).tiny))

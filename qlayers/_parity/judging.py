@@ -6,12 +6,13 @@ from typing import Literal, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from qlayers._parity.excerpts import Excerpt, Sketch, distance, shared_rows
+from qlayers._parity.excerpts import Excerpt, Sketch, distance, shared_rows, shrinkage
 from qlayers._parity.matching import Side
 
 _ROUNDINGS = 4  # that a layer may make, each of its dtype's unit roundoff
 _GAIN = 8  # how much a layer, or the code between two, may magnify an error that it is given
-_BARE_GAIN = 32  # An activation, which has no weights, may drop most of its input and keep the error.
+_BARE_GAIN = 32  # the same for a layer with no weights, such as attention's core
+_SLOPE = 3  # Activations are at most about this steep.
 _FP8_SUMS = 2.0**-8  # The FP8 tensor cores keep 14 bits of a running sum.
 
 Cause = Literal["weights", "input", "layer"]
@@ -65,14 +66,23 @@ def judge(a: Side, b: Side, noise: float, tolerance: float) -> Verdict:
         if input_error is not None
         else noise
     )
-    gain = _BARE_GAIN if a.layer.is_leaf and not a.layer.weights else _GAIN
-    allowed = min(own + (0.0 if is_exact else gain * given + _requantizing(a, b)), most)
+    allowed = min(own + (0.0 if is_exact else _gain(a) * given + _requantizing(a, b)), most)
     outputs = _differences("output", a.call.outputs, b.call.outputs, allowed)
     if not is_exact:  # Further integers, such as a router's choices, may flip. Their use will show that.
         outputs[1:] = [difference for difference in outputs[1:] if "float" in difference.a.dtype]
     weights = _weight_differences(a, b, tolerance)
     cause, reason = _blame(a, b, weights, inputs, outputs) or (None, None)
     return Verdict(_largest(weights), input_error, _largest(outputs), allowed, cause, reason)
+
+
+def _gain(side: Side) -> float:
+    layer, (_, _, inputs, outputs) = side
+    if layer.weights or not layer.is_leaf:
+        return _GAIN
+    if len(inputs) != 1 or not inputs[0].is_float or inputs[0].values.shape != outputs[0].values.shape:
+        return _BARE_GAIN
+    # An activation may drop most of its input and keep the error.
+    return min(_SLOPE * max(shrinkage(inputs[0].values, outputs[0].values), 1), _BARE_GAIN)
 
 
 def _blame(
@@ -93,7 +103,7 @@ def _blame(
     for weight in weights:
         is_certain = weight.is_excessive and weight.name.endswith(("weight", "bias"))
         if is_certain or (symptom and (weight.is_excessive or weight.is_misshapen)):
-            return "weights", f"{weight}{_contrast('schemes', a.layer.scheme, b.layer.scheme)}"
+            return "weights", f"{weight}{_origins(a, b, weight)}"
     if symptom is None:
         return None
     if unlike := next((d for d in inputs if d.is_excessive or d.is_misshapen), None):
@@ -117,6 +127,15 @@ def _routes_differ(a: Side, b: Side) -> bool:
     logits = shared_rows(a.call.inputs[1], b.call.inputs[1]) or ()
     chosen = [np.sort(np.argsort(-rows.astype(np.float32), kind="stable")[:, :top_k]) for rows in logits]
     return bool(chosen) and not np.array_equal(chosen[0], chosen[1])
+
+
+def _origins(a: Side, b: Side, weight: Difference) -> str:
+    if a.layer.scheme and a.layer.scheme == b.layer.scheme and weight.a.dtype != weight.b.dtype:
+        return (
+            f"; quantizing in {weight.a.dtype} and in {weight.b.dtype} gives different codes, "
+            "so load one quantized checkpoint on both sides"
+        )
+    return _contrast("schemes", a.layer.scheme, b.layer.scheme)
 
 
 def _contrast(what: str, a: str | None, b: str | None) -> str:

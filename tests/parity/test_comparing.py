@@ -46,6 +46,29 @@ def test_a_narrower_dtype_is_explained_but_hides_no_wrong_weight(
     )
 
 
+@pytest.mark.parametrize("name", ["SiLU", "ReLU", "Tanh", "Sigmoid", "Hardswish", "Tanhshrink"])
+def test_nor_a_wrong_activation(torch_cpu, rng, recorded, finding, name):
+    kit, nn = torch_cpu, torch_cpu.nn
+    matrices, x = random(rng, (4, 64, 64), scale=0.125), kit.tensor(random(rng, (50, 64)))
+
+    def run(activation, dtype):
+        model = nn.Sequential(*map(kit.float_linear, matrices), getattr(nn, activation)())
+        return recorded(kit, model.to(dtype), x.to(dtype))
+
+    assert_parity(a := run(name, kit.lib.float32), run(name, kit.lib.bfloat16))
+    assert finding(a, run("GELU", kit.lib.bfloat16)) == ("4", "layer")
+
+
+def test_codes_from_two_dtypes_are_explained(torch_cpu, recorded):
+    a, b = (
+        recorded(torch_cpu, torch_cpu.ql.quantize_model(build(torch_cpu, dtype=d), "wint4"), x)
+        for d in ("float32", "float16")
+        for x in [tokens(torch_cpu, dtype=d)]
+    )
+    with pytest.raises(AssertionError, match="quantizing in float32 and in float16 gives different codes"):
+        assert_parity(a, b)
+
+
 def one_weight(block):
     block["k_proj"][0][5, 7] += 0.01
 
