@@ -161,7 +161,7 @@ def plan(
             work.append((places, chosen))
     if default and not work and not has_other_work:
         _warn("no layer was quantized: the model has no float linear that is neither skipped nor tied")
-    if default and (note := _other_matrices(models, model, default, configs)):
+    if default and (note := _other_matrices(models, model, users, default, configs)):
         _warn(note)
     return work
 
@@ -239,8 +239,10 @@ def _is_router(place: Place, linear: Module) -> bool:
     return is_beside_experts or any(type(one).__name__.endswith("Router") for one in (linear, place.parent))
 
 
-def _other_matrices(models: Models, model: Module, default: QuantConfig, rules: Rules) -> str | None:
-    """Names the kinds of matrix that no layer of ours takes, if they are a large part of the model."""
+def _other_matrices(
+    models: Models, model: Module, users: Counter[int], default: QuantConfig, rules: Rules
+) -> str | None:
+    """Names the kinds of untied matrix that no layer of ours takes, if they are a large part of the model."""
     sizes: Counter[str] = Counter()
     total = sum(prod(parameter.shape) for parameter in model.parameters())
     for place, module in _find(models, model, lambda module: True):
@@ -248,7 +250,8 @@ def _other_matrices(models: Models, model: Module, default: QuantConfig, rules: 
         if is_known or isinstance(module, WeightHolder) or "embed" in type(module).__name__.lower():
             continue
         for name, tensor in module._parameters.items():
-            if tensor is not None and tensor.ndim > 1 and _config_for([place], default, rules):
+            is_own_matrix = tensor is not None and tensor.ndim > 1 and users[identity(models, tensor)] < 2
+            if is_own_matrix and _config_for([place], default, rules):
                 sizes[f"{type(module).__name__}.{name}"] += prod(tensor.shape)
     if not sizes or sizes.total() < _LARGE_SHARE * total:
         return None

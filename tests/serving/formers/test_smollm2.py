@@ -18,6 +18,7 @@ TEXT = (
 )
 
 
+@pytest.mark.filterwarnings("error:.*stays float")  # The head is the embedding.
 @pytest.mark.parametrize(("scheme", "most"), [("wint8", 0.01), ("wint4", 0.6)])
 def test_smollm2(scheme, most):
     folder = scratch()
