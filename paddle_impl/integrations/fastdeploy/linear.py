@@ -91,9 +91,9 @@ class LinearMethod(QuantMethod):
         return self._op(x)
 
     def _product(self, layer: Any, x: Tensor) -> Tensor:
+        self._check_usable(layer)
         if self._inlets or layer.quantized._pending:
             self.process_weights_after_loading(layer)
-        self._check_memory(layer)
         adds_bias = layer.add_bias if "add_bias" in vars(layer) else layer.with_bias
         return layer.quantized._product(x, layer.bias if adds_bias else None, None)
 

@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 
 from paddle_impl.layers import Linear
 from paddle_impl.lazy import PaddleLazy
+from qlayers._checkpoints.load.guard import check_not_half_loaded
 from qlayers._config.config import QuantConfig
 from qlayers._engines.selection import device_target, select_method
 from qlayers._fastdeploy import layers
@@ -57,6 +58,7 @@ class QuantMethod:
     """
 
     _kind: ClassVar[str]
+    is_mixed = False  # whether the model's last `load_weights` broke off
 
     def __init__(
         self, quant_config: FastDeployConfig, scheme: QuantConfig | None, stored_path: str | None = None
@@ -145,7 +147,11 @@ class QuantMethod:
         """Now, and not in the first requests or while a graph is captured."""
         warmup(Linear, layer.quantized, layers.most_tokens(layer), False)
 
-    def _check_memory(self, layer: Any) -> None:
+    def _check_usable(self, layer: Any) -> None:
+        if self.is_mixed:
+            raise RuntimeError("the model's last load_weights broke off; load all of its weights again")
+        if layer.quantized._forward_pre_hooks:  # Our loader's guard is one, and a product passes them by.
+            check_not_half_loaded(Linear._models, layer.quantized)
         if self._shares_memory and any(map(LAZY.lacks_memory, layer.quantized._resident().values())):
             raise RuntimeError(f"{layer.quantized.prefix} has no weights: they were cleared, or never sent")
 

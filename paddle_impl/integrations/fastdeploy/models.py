@@ -69,9 +69,10 @@ def _load_weights(model: Any, weights_iterator: Weights) -> Any:
     with paddle.no_grad(), _absorbing(parts, theirs), _taking_floats(model.fd_config):
         if served[0].quant_method.stored_path:
             weights_iterator = _load_ours(model, served, theirs, weights_iterator)
-        for layer in served:
-            layer.quant_method.open(layer)
-        result = load(weights_iterator)
+        with _all_or_refusing(served):
+            for layer in served:
+                layer.quant_method.open(layer)
+            result = load(weights_iterator)
         for layer in served:
             layer.quant_method.finish_if_whole(layer)
     return result
@@ -97,6 +98,19 @@ def _load_ours(model: Any, served: list[Any], theirs: list[Any], weights: Weight
     quantized, rest = files.split(rest, filter(None, map(known.path_of, theirs)))
     prefixes = [getattr(layer, "prefix", None) or "" for layer in model.sublayers()]
     return chain(files.as_stored(FRAMEWORK, quantized), files.as_floats(FRAMEWORK, rest, prefixes))
+
+
+@contextmanager
+def _all_or_refusing(served: list[Any]) -> Iterator[None]:
+    """Tensors take effect as they come, so a load that breaks off leaves old and new ones mixed."""
+    for layer in served:
+        layer.quant_method.is_mixed = False
+    try:
+        yield
+    except BaseException:
+        for layer in served:
+            layer.quant_method.is_mixed = True
+        raise
 
 
 @contextmanager

@@ -117,7 +117,7 @@ class MoEMethod(QuantMethod):
 
     def _experts(self, layer: Any, bias: Tensor | None) -> FusedMoE:
         """The bias is read at each call: the model owns it, and loads it after this layer is built."""
-        self._check_memory(layer)
+        self._check_usable(layer)
         vars(layer.quantized)["e_score_correction_bias"] = None if bias is None else bias.detach().flatten()
         return layer.quantized
 

@@ -1,6 +1,7 @@
 """Reinforcement learning: new weights take effect whole."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import paddle
@@ -65,6 +66,41 @@ def test_floats_in_several_calls():
         logits(model)
     model.load_weights([(name, last)])
     assert_same(model, load(later, *INT8))
+
+
+def test_a_load_that_breaks_off_leaves_no_mixture_that_runs():
+    model, later = load(float_folder("glm"), *INT8), float_folder("glm", seed=1)
+
+    def interrupted():
+        yield from (item for item in weights(later) if "layers.0." in item[0])
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        model.load_weights(interrupted())
+    with pytest.raises(RuntimeError, match="load_weights broke off"):
+        logits(model)
+    model.load_weights(weights(later))
+    assert_same(model, load(later, *INT8))
+
+
+def test_nor_does_one_from_a_quantized_checkpoint(monkeypatch):
+    first, later, faulty = (
+        models.write(scratch(), "qwen2", stored, quantization_config=models.AWQ)
+        for stored in (models.as_awq(models.tensors("qwen2", seed=seed))[0] for seed in range(3))
+    )
+    model = load(first)
+    with pytest.raises(ValueError, match="is missing"):  # This is found before anything changes.
+        model.load_weights([item for item in weights(faulty) if "1.mlp.up_proj.qzeros" not in item[0]])
+    assert_same(model, load(first))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            model.qwen2.layers[1].mlp.down_proj.quantized, "_receive", Mock(side_effect=KeyboardInterrupt)
+        )
+        model.load_weights(weights(later))
+    with pytest.raises(RuntimeError, match="interrupted"):
+        logits(model)
+    model.load_weights(weights(later))
+    assert_same(model, load(later))
 
 
 @pytest.mark.parametrize("source", ["files", "memory"])
