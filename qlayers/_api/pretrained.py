@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,8 +46,9 @@ class Pretrained:
         if dtype := next((dtype for dtype in (*asked, *stated) if dtype not in (None, "auto")), None):
             return dtype
         sizes: Counter[str] = Counter()
-        for name, entry in Tensors(self.folder).entries.items():
-            sizes[entry.dtype] += 0 if "scale" in name else entry.nbytes
+        with suppress(FileNotFoundError):  # transformers also reads float weights from other files.
+            for name, entry in Tensors(self.folder).entries.items():
+                sizes[entry.dtype] += 0 if "scale" in name else entry.nbytes
         return max(reversed(FLOAT_DTYPES), key=sizes.__getitem__)
 
 
@@ -67,8 +69,8 @@ def find_pretrained(
     if "quantization_config" in options:
         raise TypeError("from_pretrained takes the scheme as its second argument, not as quantization_config")
     is_quantized = declared_settings(folder, settings) is not None
-    if is_quantized and choices.quantizes:
-        raise ValueError(f"{name} is already quantized, and is never quantized again; give no config")
+    if is_quantized and (choices.quantizes or choices.rules):
+        raise ValueError(f"{name} is already quantized, and is never quantized again; give no config or skip")
 
     def fill(model: Module, device: Any) -> None:
         load(model, folder, device)

@@ -188,6 +188,10 @@ class FileNames(Protocol):
     def turned(self) -> Collection[str]:
         """The matrices, other than linears', that files hold the other way round."""
 
+    @property
+    def stand_ins(self) -> Collection[str]:
+        """The paths of our linears in whose place the library builds something that is no linear."""
+
     def adopt(self, checkpoint: Any, state: Container[str]) -> None:
         """Gives a checkpoint's tensors the model's names, of which `state` has those of its floats."""
 

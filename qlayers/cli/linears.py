@@ -30,7 +30,7 @@ FUSED_EXPERTS = Reason(
     "fused_experts", "experts stacked in a way that is not known", True, is_layer=False, is_stack=True
 )
 DTYPE = Reason("dtype", "not bfloat16, float16 or float32", firm=True)
-EMBEDDING = Reason("embedding", "an embedding", firm=True, is_layer=False)
+EMBEDDING = Reason("embedding", "an embedding", firm=True)  # or a linear with such a name, as ALBERT has
 TRANSPOSED = Reason("transposed", "stored [K, N], and not under a name of GPT-2's Conv1D", firm=True)
 TIED = Reason("tied", "a head that may be tied to the embedding", firm=True)
 SKIPPED = Reason("skipped", "matches --skip", firm=True)
@@ -51,7 +51,7 @@ _ROUTER = re.compile(ROUTERS)
 # A head that is tied is often left out of the files, so the config has to name it unseen.
 TIED_HEADS = (
     r"(.*\.)?(\w*lm_head|embed_out|proj_out|vocab_projector|output_projection|pred_layer\.proj"
-    r"|lm_loss|unembedding_projection|(\w*predictions|lm_head)\.(decoder|out_proj))|decoder|output"
+    r"|lm_loss|unembedding_projection|(\w*predictions|(lm_)?head)\.(decoder|out_proj))|decoder|output"
 )
 _HEAD = re.compile(r"(.*_)?head|classifier|score|qa_outputs|output_layer|seq_relationship")
 _WIDENING = "c_attn", "c_fc"  # In every model that has them, they have more outputs than inputs.

@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
+from qlayers._checkpoints.files.folder import find_folder
 from tests.checkpoints.files import GPTQ, gptq, holder, linear, weight_of, write
 from tests.checks import assert_layer
 from tests.kits import random
@@ -110,6 +111,23 @@ def test_a_part_that_the_model_lacks_is_named(kit, rng, tmp_path):
     with pytest.warns(UserWarning, match="no place for draft.weight") as caught:
         kit.ql.load_checkpoint(model, write(tmp_path, GPTQ, tensors | {"draft.weight": random(rng, 4)}))
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "consolidated.safetensors"])
+def test_a_second_copy_of_the_weights_is_not_fetched(tmp_path, monkeypatch, name):
+    select = pytest.importorskip("huggingface_hub.utils").filter_repo_objects
+    needed = {"config.json", name, "2_Dense/model.safetensors"}
+    others = {"consolidated.safetensors", "original/model.safetensors"} if name[0] == "m" else set()
+
+    def download(_, **patterns):
+        for file in select(needed | others, **patterns):
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            (tmp_path / file).touch()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert find_folder("owner/model") == tmp_path
+    assert {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*.*")} == needed
 
 
 def test_hub_names(kit, rng, tmp_path, monkeypatch):

@@ -206,6 +206,12 @@ def test_both_libraries_read_the_output_alike(qlayers, torch_cpu, tmp_path, name
     torch.testing.assert_close(architectures.logits(theirs), got, rtol=1e-4, atol=1e-4)
 
 
+def test_a_linear_that_is_named_like_an_embedding(qlayers, tmp_path):
+    floats = saved_model("AlbertForMaskedLM", tmp_path / "float", **SIZES, embedding_size=32)
+    qlayers("quantize", tmp_path / "float", "--scheme=wint8", "-o", tmp_path / "out")
+    assert not any(type(floats).from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
+
+
 def test_skipped_stacks_keep_their_names(qlayers, torch_cpu, tmp_path):
     floats, out = architectures.build("GraniteMoeForCausalLM"), tmp_path / "out"
     floats.save_pretrained(tmp_path / "float")

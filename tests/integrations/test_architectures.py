@@ -59,6 +59,14 @@ def test_it_is_quantized_saved_and_loaded(ql, tmp_path, recwarn, name, scheme):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_transformers_reads_what_is_saved(ql, tmp_path, name):
+    """In a scheme that compressed-tensors holds at these sizes, and that transformers can always build."""
+    model = ql.quantize_model(build(name), "wfp8")
+    model.save_pretrained(tmp_path)
+    assert_near(logits(type(model).from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_it_is_quantized_as_it_loads(ql, tmp_path, recwarn, name):
     (floats := build(name, "wint4")).save_pretrained(tmp_path)
     model = ql.from_pretrained(tmp_path, "wint4")

@@ -1,5 +1,7 @@
 """`ql.from_pretrained` on transformers' models."""
 
+import json
+
 import pytest
 
 from tests.integrations.tiny_transformers import Auto, assert_same, saved, tiny, torch, transformers
@@ -31,6 +33,38 @@ def test_the_dtype_is_the_saved_one_unless_given(ql, tmp_path):
         assert {p.dtype for p in ql.from_pretrained(tmp_path, dtype=dtype).parameters()} == {torch.float16}
 
 
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+
+
+@pytest.mark.parametrize("names", [None, ["LLaMAForCausalLM"]])
+def test_an_old_config(ql, tmp_path, names):
+    ql.save_checkpoint(model := ql.quantize_model(tiny(), "wint8"), tmp_path)
+    edit_config(tmp_path, architectures=names, num_beams=3)
+    assert_same(again := ql.from_pretrained(tmp_path, use_safetensors=True), model)
+    assert again.generation_config.num_beams == 3
+    edit_config(tmp_path, architectures=["LlamaForRewards"])
+    with pytest.raises(ValueError, match="give a model_class"):
+        ql.from_pretrained(tmp_path)
+
+
+def test_floats_that_only_transformers_reads(ql, tmp_path):
+    (floats := tiny()).config.save_pretrained(tmp_path)
+    edit_config(tmp_path, dtype=None)
+    torch.save(floats.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_same(ql.from_pretrained(tmp_path, "wint8"), ql.quantize_model(floats, "wint8", "lm_head"))
+
+
+def test_either_way_it_takes_a_method_and_casts(ql, tmp_path):
+    floats = saved(tmp_path / "float", "mixtral", num_key_value_heads=4, num_local_experts=2)
+    (model := ql.from_pretrained(floats, "wint8", method="framework")).save_pretrained(tmp_path)
+    for one in model, ql.from_pretrained(tmp_path, method="framework"):
+        block = one.half().model.layers[0]
+        assert block.self_attn.q_proj.method.name == block.mlp.experts.method.name == "framework"
+
+
 def test_another_class(ql, tmp_path):
     model = ql.from_pretrained(saved(tmp_path), "wint8", model_class=transformers.AutoModel)
     assert type(model) is transformers.LlamaModel and isinstance(model.layers[0].mlp.up_proj, ql.Linear)
@@ -46,5 +80,7 @@ def test_refusals(ql, tmp_path):
     ql.quantize_model(tiny(), "wint8").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="already quantized"):
         ql.from_pretrained(tmp_path, "wint4")
+    with pytest.raises(ValueError, match="already quantized"):
+        ql.from_pretrained(tmp_path, skip="q_proj")
     with pytest.raises(TypeError, match="second argument"):
         ql.from_pretrained(tmp_path, quantization_config=ql.QLayersConfig("wint4"))

@@ -44,6 +44,10 @@ class Stack:
         return func(*args, **kwargs)
 
 
+def is_unstacked(module: Any) -> bool:
+    return any(isinstance(value, Stack) for value in getattr(module, "__dict__", {}).values())
+
+
 def unstacked(module: Any) -> nn.Module | None:
     """Expert 3's `up_proj` becomes the linear `3.up_proj`, as in published files. Nothing is copied."""
     stacks = _STACKS.get(type(module).__name__)

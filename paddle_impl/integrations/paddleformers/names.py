@@ -50,6 +50,7 @@ class FormersNames:
     def __init__(self, model: Any) -> None:
         self.joined: dict[str, Joined] = {}
         self.turned: dict[str, tuple[int, ...]] = {}  # with their shapes in the model
+        self.stand_ins: tuple[str, ...] = ()
         self._moved: dict[str, str] = {}  # by a module's path, the one that files have for it
         self._beyond: list[str] = []
         self._statements = defaultdict(list)

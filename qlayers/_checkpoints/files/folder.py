@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ CONFIG_BYTES = 8 << 20
 LISTING_BYTES = 64 << 20  # for files with a line per tensor
 _DEEPEST = 64  # levels of JSON; no real config has ten
 _LONGEST = 1500  # characters of a message
+# Repositories often hold their weights twice. sentence-transformers' subfolders, which count, are numbered.
+_OTHER_COPIES = "[!0-9]*/*.safetensors", "consolidated*.safetensors", "*.fp16*.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -27,9 +30,15 @@ def find_folder(source: str | os.PathLike[str], *also: str, subfolder: str = "",
         raise FileNotFoundError(f"there is no folder {path}")
     from huggingface_hub import snapshot_download  # It is slow to import.
 
+    wanted, unwanted = (
+        [posixpath.join(subfolder, pattern) for pattern in patterns]
+        for patterns in (("*.json", "*.safetensors", *also), _OTHER_COPIES)
+    )
     try:
-        patterns = [posixpath.join(subfolder, pattern) for pattern in ("*.json", "*.safetensors", *also)]
-        return Path(snapshot_download(source, allow_patterns=patterns, **hub), subfolder)
+        fetch = partial(snapshot_download, source, allow_patterns=wanted, **hub)
+        folder = Path(fetch(ignore_patterns=unwanted), subfolder)
+        is_whole = any(folder.glob("*.safetensors")) or (folder / "model_index.json").exists()
+        return folder if is_whole else Path(fetch(), subfolder)
     except OSError as error:
         raise FileNotFoundError(f"there is no folder {source}, and the Hub gave none: {error}") from error
 

@@ -31,8 +31,8 @@ class LoadContext:
     checkpoint: Checkpoint
     device: Device  # for tensors that have no memory yet
     experts_type: type[MoEMixin] | None = None  # for transformers' fused experts
+    method: str | None = None  # for the layers that are made
     chosen: dict[str, QuantConfig] = field(default_factory=dict)  # by path, float layers to quantize
-    method: str | None = None  # for those
     # Each step adds to these two as it is made.
     linears: set[str] = field(default_factory=set)  # paths in the files, under which nothing may be left over
     replaced: set[str] = field(default_factory=set)  # tensors in the model

@@ -188,8 +188,7 @@ class ForeignExpertsLoad:
         self._layout: Layout = layout
         self._device = context.device_of(module.gate_up_proj)
         options = layout.options(module)
-        if config := context.chosen.get(places[0].path):
-            options |= {"quant_config": config, "method": context.method}
+        options.update(quant_config=context.chosen.get(places[0].path), method=context.method)
         self._layer: Module = context.experts_type(**options, device=Device("meta"), prefix=places[0].path)
         self._load = MoELoad(context, path, self._layer, self._device)
         context.replaced.update(f"{place.path}.{name}" for place in places for name in layout.names)

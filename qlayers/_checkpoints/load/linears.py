@@ -34,7 +34,7 @@ def plan_linears(context: LoadContext, linears: TiedLinears) -> list[Step]:
         if any(layer.marker() for layer in stored):
             swaps.append(LinearLoad(context, tied, stored, spec, device))
         elif config := context.chosen.get(tied[0][0].path):
-            chosen = spec._replace(config=config, forced=context.method)
+            chosen = spec._replace(config=config)
             swaps.append(QuantizingLoad(context, tied, (stored or layers)[0].path, chosen, device))
         elif spec.config:
             problem = "is float, but the model's layer is quantized; load first, then quantize"
@@ -114,7 +114,9 @@ def _describe(context: LoadContext, linear: Module) -> tuple[WeightSpec, Device]
         return linear._weight._spec, context.device_of(linear._weight._tensors["weight"])
     framework, weight = context.framework, float_matrix(context.layer_type._models, linear)
     n, k = weight.shape[::-1] if framework.transposed else weight.shape
-    return WeightSpec(framework, None, n, k, framework.dtype(weight)), context.device_of(weight)
+    return WeightSpec(framework, None, n, k, framework.dtype(weight), context.method), context.device_of(
+        weight
+    )
 
 
 def _same_kind(weight: QuantizedWeight, plain: PlainWeight) -> bool:

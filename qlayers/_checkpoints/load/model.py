@@ -49,7 +49,9 @@ def load_checkpoint(
     check_model(layer_type, model, "loaded")
     home = _real_device(framework, device)
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source, paddle_arch, revision)
-    context = LoadContext(layer_type, lazy, checkpoint, home, experts_type)
+    context = LoadContext(
+        layer_type, lazy, checkpoint, home, experts_type, choices.method if choices else None
+    )
     # Planning reads each quantized layer and lets it go, which keeps memory to one layer's worth.
     with brief_errors(), unguarded(models, model):
         if file_names := models.file_names(model):
@@ -60,7 +62,6 @@ def load_checkpoint(
             context.chosen = {places[0].path: conversion.config for places, conversion in mixtures}
             work = plan_quantizing(models, *asked, bool(mixtures))
             context.chosen |= {places[0].path: config for places, config in work}
-            context.method = choices.method
         with experts_unstacked(context, model):
             plan = Plan(context, model, packed)
     with refusing_to_run(models, model):

@@ -117,7 +117,7 @@ def gather(
         ]  # Readers differ on which they match.
     # Only a config with a model type lets transformers open the folder.
     misread = "model_type" in config and _transformers_misreads(moes, layers, all(expert_names.values()))
-    options, write = choose_format(layers, floats, tied or misread)
+    options, write = choose_format(layers, floats, tied or misread or bool(file_names.stand_ins))
     if layers:
         config["quantization_config"] = options
     for path in list(layers):
@@ -140,6 +140,7 @@ class _MixtralNames:
     def __init__(self, config: dict[str, Any]) -> None:
         self.joined: Mapping[str, Joined] = {}
         self.turned: Collection[str] = ()
+        self.stand_ins: Collection[str] = ()
         self._is_mixtral = config.get("model_type") == "mixtral"
 
     def published(self, name: str) -> str:

@@ -21,6 +21,7 @@ from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.experts import WEIGHTS, holds_fused_experts
+from torch_impl.integrations.unstacked import is_unstacked
 from torch_impl.layers import Linear
 
 
@@ -42,6 +43,16 @@ class TransformersNames:
             for path, module in self._modules.items()
             if isinstance(module, MoEMixin) or holds_fused_experts(Linear._models, module)
         }
+
+    @property
+    def stand_ins(self) -> Collection[str]:
+        """For `Conv1D`s, whose `nf` they keep, and for the matrices of stacked experts."""
+        return [
+            path
+            for path, module in self._modules.items()
+            if isinstance(module, Linear)
+            and (hasattr(module, "nf") or is_unstacked(self._modules.get(path.rsplit(".", 2)[0])))
+        ]
 
     def adopt(self, checkpoint: Checkpoint, state: Container[str]) -> None:
         """Gives the stored tensors the model's names, and converts those that it holds in another form."""

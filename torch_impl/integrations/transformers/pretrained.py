@@ -6,9 +6,19 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.models.auto import modeling_auto
 
 from qlayers._api.pretrained import Pretrained
 from torch_impl.integrations.transformers.config import QLayersConfig
+
+_GENERATING = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
+_GENERATORS = (
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+)
+_FOR_ITS_LOADER = "use_safetensors", "weights_only"  # We read safetensors alone.
 
 
 def load(source: Pretrained, dtype: torch.dtype, device: torch.device) -> nn.Module:
@@ -20,16 +30,24 @@ def load(source: Pretrained, dtype: torch.dtype, device: torch.device) -> nn.Mod
         # transformers needs accelerate for any device map.
         options = source.options | ({} if device.type == "cpu" else {"device_map": device})
         options |= {"quantization_config": request} if choices.quantizes else {}
-        return kind.from_pretrained(source.name, dtype=dtype, **source.hub, **options)
+        model = kind.from_pretrained(source.name, dtype=dtype, **source.hub, **options)
+        if choices.quantizes:  # With its marks, transformers refuses the casts that our layers allow.
+            model.hf_quantizer.remove_quantization_config(model)
+        return model
 
     generation = source.options.pop("generation_config", None)
     model = _without_memory(source, kind, dtype)
     source.fill(model, device)
-    if generation is None and (source.folder / "generation_config.json").is_file():
-        generation = transformers.GenerationConfig.from_pretrained(source.folder)
-    if generation is not None and model.can_generate():
-        model.generation_config = generation
+    if model.can_generate():
+        model.generation_config = generation or _generation_config(source)
     return model
+
+
+def _generation_config(source: Pretrained) -> Any:
+    """Older models keep it in `config.json`."""
+    if (source.folder / "generation_config.json").is_file():
+        return transformers.GenerationConfig.from_pretrained(source.folder)
+    return transformers.GenerationConfig.from_model_config(dict(source.settings))
 
 
 def _class_of(source: Pretrained) -> Any:
@@ -40,6 +58,13 @@ def _class_of(source: Pretrained) -> Any:
     for name in autos + names if source.options.get("trust_remote_code") else names + autos:
         if isinstance(kind := getattr(transformers, name, None), type):
             return kind
+    # Classes get renamed, and some tools leave theirs out. An encoder's config would not show its head.
+    kind = source.settings.get("model_type")
+    is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if all(name.endswith(_GENERATING) for name in names) and (names or not is_encoder):
+        for table in _GENERATORS:
+            if kind in table:
+                return getattr(transformers, table[kind])
     raise ValueError(f"{source.folder} names no class that transformers has, but {names}; give a model_class")
 
 
@@ -51,7 +76,7 @@ def _without_memory(source: Pretrained, kind: Any, dtype: torch.dtype) -> Any:
     for part in (config, config.get_text_config()):  # The layers know their schemes from now on.
         for key in ("quantization_config", "compression_config", "qlayers"):
             vars(part).pop(key, None)
-    options = {key: value for key, value in options.items() if key in source.options}
+    options = {key: value for key, value in options.items() if key in source.options.keys() - _FOR_ITS_LOADER}
     with torch.device("meta"):
         if hasattr(kind, "_from_config"):
             model = kind._from_config(config, dtype=dtype, **options)
