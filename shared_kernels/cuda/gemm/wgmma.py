@@ -201,8 +201,10 @@ class WgmmaGroups(Pipeline):
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
+        """Wide tiles take several warpgroups, as one leaves the tensor cores idle while it adds."""
         if takes_wgmma(chip, problem, tokens) and _takes_group_sums(problem):
-            yield from super().candidates(chip, problem, tokens, width)
+            tilings = super().candidates(chip, problem, tokens, width)
+            yield from (tiling for tiling in tilings if tiling.consumers > 1 or tiling.tokens <= 64)
 
     def _sum_registers(self, problem: Problem) -> tuple[int, int]:
         """Fragments of 16 bits take more."""
