@@ -106,8 +106,7 @@ def parameter_bytes(compiled):
     return [int(size) for size, kind in described if not kind.startswith("hidden")]
 
 
-@pytest.mark.alike("sm_90", "sm_80")
-@pytest.mark.alike("gfx90a", "gfx942")
+@pytest.mark.alike("sm_90", "sm_80", "gfx90a", "gfx942")
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.architecture)
 @pytest.mark.parametrize(
     "index",

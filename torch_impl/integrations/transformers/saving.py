@@ -46,7 +46,7 @@ def wrap_save_pretrained() -> None:
         with _as_checkpoint(self, folder, given["max_shard_size"]), staged(folder) as given["save_directory"]:
             plain(*call.args, **call.kwargs)
 
-    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    PreTrainedModel.save_pretrained = save_pretrained
 
 
 class _Contents(Quantizer):
