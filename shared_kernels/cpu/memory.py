@@ -35,9 +35,10 @@ STORAGES = (
         lambda value: codecs.to_small_float(E4M3, value).to(I8),
     ),
 )
-_STORAGE_INDEX = {np.dtype(storage.dtype): index for index, storage in enumerate(STORAGES)}
-_ITEM_SIZES = tuple(dtype.itemsize for dtype in _STORAGE_INDEX)
-_FLOATS = frozenset(list(_STORAGE_INDEX)[:3])
+# Not by dtype: opening another NumPy release's pickle can change the hash of one of ml_dtypes'.
+_STORAGE_INDEX = {storage.dtype: index for index, storage in enumerate(STORAGES)}
+_ITEM_SIZES = tuple(np.dtype(kind).itemsize for kind in _STORAGE_INDEX)
+_FLOATS = tuple(map(np.dtype, _STORAGE_INDEX))[:3]
 
 
 class Matrix(NamedTuple):
@@ -60,7 +61,7 @@ def address_of(array: np.ndarray) -> int:
 
 
 def matrix(array: np.ndarray) -> Matrix:
-    return Matrix._make((address_of(array), *array.shape, *array.strides, _STORAGE_INDEX[array.dtype]))
+    return Matrix._make((address_of(array), *array.shape, *array.strides, _STORAGE_INDEX[array.dtype.type]))
 
 
 def float_matrix(name: str, array: np.ndarray) -> Matrix:
