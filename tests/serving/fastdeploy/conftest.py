@@ -29,6 +29,12 @@ def float_logits(kind, arrays, **options):
     return harness.logits(model)
 
 
+def weights(folder):
+    from fastdeploy.model_executor.load_weight_utils import get_weight_iterator
+
+    return get_weight_iterator(str(folder))
+
+
 def schemes(model):
     """By path, for the layers that qlayers serves."""
     served = {path: layer for path, layer in model.named_sublayers() if hasattr(layer, "quantized")}

@@ -8,7 +8,7 @@ from tests.serving.fastdeploy import harness
 # isort: split
 import paddle
 
-from tests.serving.fastdeploy.conftest import schemes
+from tests.serving.fastdeploy.conftest import schemes, weights
 from tests.serving.models import error
 
 EXPERTS_APART = "--enable_expert_parallel", "--data_parallel_size", 2, "--tensor_parallel_size", 1
@@ -41,6 +41,16 @@ def check_tensor_parallel(rank, folder, flags):
     whole, half = harness.load(folder, *flags), harness.load(folder, *flags, rank=rank, ranks=2)
     assert schemes(half).keys() == schemes(whole).keys()
     assert error(harness.logits(half), harness.logits(whole)) < 1e-4
+
+
+def check_reloading(rank, folder, flags):
+    """The first flag is a folder of other weights."""
+    later, *flags = flags
+    whole = harness.load(later, *flags)
+    for apart in (), EXPERTS_APART:
+        half = harness.load(folder, *flags, *apart, rank=rank, ranks=2)
+        half.load_weights(weights(later))
+        assert error(harness.logits(half), harness.logits(whole)) < 1e-4
 
 
 def check_both(rank, folder, flags):

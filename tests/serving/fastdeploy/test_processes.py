@@ -9,8 +9,9 @@ from tests.serving.fastdeploy.harness import load
 from tests.serving.offline import scratch
 
 
-def quantized(kind, convert, options):
-    return models.write(scratch(), kind, convert(models.tensors(kind))[0], quantization_config=options)
+def quantized(kind, convert, options, seed=0):
+    stored, _ = convert(models.tensors(kind, seed=seed))
+    return models.write(scratch(), kind, stored, quantization_config=options)
 
 
 def test_two_ranks_match_one(capfd):
@@ -29,6 +30,8 @@ def test_two_ranks_match_one(capfd):
         f"tensor_parallel {gpt_oss}",
         f"tensor_parallel {quantized('qwen2', models.as_gptq, models.GPTQ)}",
         f"tensor_parallel {float_folder('glm')} --quantization wint4",
+        f"reloading {float_folder('glm')} {float_folder('glm', seed=1)} --quantization wint4",
+        f"reloading {awq} {quantized('deepseek', models.as_awq, models.AWQ, seed=1)}",
     ]
     status = local_ranks.run(2, ["-m", "tests.serving.fastdeploy.rank", *cases], timeout=900)
     out, err = capfd.readouterr()

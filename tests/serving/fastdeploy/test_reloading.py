@@ -9,18 +9,12 @@ import pytest
 
 from tests.serving import models
 from tests.serving.fastdeploy import harness
-from tests.serving.fastdeploy.conftest import float_folder, float_logits
+from tests.serving.fastdeploy.conftest import float_folder, float_logits, weights
 from tests.serving.fastdeploy.harness import load, logits
 from tests.serving.models import error
 from tests.serving.offline import scratch
 
 INT8 = "--quantization", "wint8"
-
-
-def weights(folder):
-    from fastdeploy.model_executor.load_weight_utils import get_weight_iterator
-
-    return get_weight_iterator(str(folder))
 
 
 def addresses(model):

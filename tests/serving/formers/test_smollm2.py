@@ -18,26 +18,33 @@ TEXT = (
 )
 
 
-@pytest.mark.filterwarnings("error:.*stays float")  # The head is the embedding.
-@pytest.mark.parametrize(("scheme", "most"), [("wint8", 0.01), ("wint4", 0.6)])
-def test_smollm2(scheme, most):
+def log_probabilities(model, tokens):
+    return paddle.nn.functional.log_softmax(paddle.to_tensor(logits(model, tokens), "float64")).numpy()
+
+
+@pytest.fixture(scope="module")
+def original():
+    """PaddleFormers takes minutes to load it."""
     folder = scratch()
     for file in Path(demo.download(demo.MODEL)).iterdir():  # PaddleFormers writes into the folder.
         (folder / file.name).symlink_to(file)
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    return folder, tokens, (model := stock("llama", folder)), log_probabilities(model, tokens)
 
-    def log_probabilities(model):
-        return paddle.nn.functional.log_softmax(paddle.to_tensor(logits(model, tokens), "float64")).numpy()
 
-    model, twin = ql.from_pretrained(folder, scheme, dtype="float32"), stock("llama", folder)
-    layers, found, expected = quantized(model), log_probabilities(model), log_probabilities(twin)
+@pytest.mark.filterwarnings("error:.*stays float")  # The head is the embedding.
+@pytest.mark.parametrize(("scheme", "most"), [("wint8", 0.01), ("wint4", 0.6)])
+def test_smollm2(original, scheme, most):
+    folder, tokens, twin, expected = original
+    model = ql.from_pretrained(folder, scheme, dtype="float32")
+    layers, found = quantized(model), log_probabilities(model, tokens)
     divergence = (np.exp(expected) * (expected - found)).sum(-1).mean()
     # The float model with the same rounded weights must agree closely.
     for name, layer in twin.named_sublayers():
         if name in layers:
             layer.weight.set_value(layers[name].dequantized_weight())
-    gap = abs(log_probabilities(twin) - found).max()
+    gap = abs(log_probabilities(twin, tokens) - found).max()
     print(f"{scheme}: KL {divergence:.4f} over {len(tokens)} tokens, gap {gap:.1e}")
     assert len(layers) == 210 and 0 < divergence < most and gap < 2e-3
     model.save_pretrained(saved := scratch())
-    assert np.array_equal(log_probabilities(ql.from_pretrained(saved)), found)
+    assert np.array_equal(log_probabilities(ql.from_pretrained(saved), tokens), found)
