@@ -16,6 +16,10 @@ STYLES = {
     "qlayers": {"color": "#0072b2", "marker": "o", "linewidth": 2, "zorder": 3},
     "Humming": {"color": "#d55e00", "marker": "s", "linewidth": 1.2},
     "torch._scaled_mm": {"color": "#009e73", "marker": "^", "linewidth": 1.2},
+    "Marlin": {"color": "#cc79a7", "marker": "v", "linewidth": 1.2},
+    "Machete": {"color": "#e69f00", "marker": "D", "linewidth": 1.2},
+    "DeepGEMM": {"color": "#000000", "marker": "x", "linewidth": 1.2},
+    "CUTLASS": {"color": "#56b4e9", "marker": "P", "linewidth": 1.2},
 }
 
 
