@@ -52,7 +52,7 @@ class PaddleModels:
     def child(self, parent: nn.Layer, name: str) -> nn.Layer | None:
         return parent._sub_layers[name]
 
-    def unstacked(self, experts: nn.Layer) -> None:
+    def unstacked(self, experts: nn.Layer, parts: object = None) -> None:
         return None
 
     def replace(self, parent: nn.Layer, name: str, layer: nn.Layer) -> None:

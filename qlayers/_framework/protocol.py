@@ -162,7 +162,7 @@ class Models(Protocol):
 
     def child(self, parent: Module, name: str) -> Module: ...
 
-    def unstacked(self, experts: Module) -> Module | None:
+    def unstacked(self, experts: Module, parts: Mapping[str, list[str]] | None = None) -> Module | None:
         """A twin of a module of stacked matrices, with a float linear over each. None for an unknown kind."""
 
     def replace(self, parent: Module, name: str, layer: Module) -> None: ...

@@ -20,6 +20,7 @@ from tests.checkpoints.published import (
     deepseek,
     encode,
     gptq,
+    integers,
     load,
     minimax,
     nvfp4,
@@ -32,6 +33,7 @@ from tests.checkpoints.published import (
     tensor_fp8,
     tiny,
     torch,
+    words,
 )
 from tests.integrations import architectures
 
@@ -306,6 +308,52 @@ def test_stacked_nvfp4_experts(turned):
     got = load(model, stored, {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"})
     model.load_state_dict(meant)
     assert_same_model(got, model)
+
+
+def act_order(w):
+    order = torch.randperm(w.shape[1])
+    stored, meant = gptq(w[:, order], group=32)
+    codes, back = integers(w[:, order], 4, 32)[0], order.argsort()
+    return stored | {"qweight": words(codes[:, back], 4).T, "g_idx": stored["g_idx"][back]}, meant[:, back]
+
+
+@pytest.mark.parametrize(
+    ("build", "rules"),
+    [
+        (minimax, {r"\.w[123]$": act_order}),
+        (qwen3_moe, {r"\.3\.up_proj": lambda w: gptq(w, 8), r"\.5\.": None, "experts": gptq}),
+    ],
+    ids=["act-order", "mixed"],
+)
+def test_experts_that_share_no_scheme(tmp_path, build, rules):
+    stored, meant = encode(published(model := build()), rules)
+    got = load(model, stored, GPTQ)
+    assert sum(isinstance(module, ql.Linear) for module in got.modules()) == sum(
+        "qweight" in n for n in stored
+    )
+    assert got.num_parameters() == model.num_parameters()
+    got.save_pretrained(tmp_path)
+    with torch.no_grad():
+        assert_near(logits := got(IDS).logits, reference(model, meant)(IDS).logits, 1e-4)
+        for again in ql.from_pretrained(tmp_path), type(model).from_pretrained(tmp_path):
+            assert torch.equal(again(IDS).logits, logits)
+
+
+@pytest.mark.parametrize(
+    ("rules", "config"),
+    [
+        ({"down": lambda w: packed_int(w, 8), "_proj$": lambda w: packed_int(w, 4, 64)}, compressed()),
+        ({"_proj$": packed_int}, {"quant_method": "sparseml", "quantization_config": compressed()}),
+        ({"mlp": gptq}, GPTQ | {"quant_method": "gptq_marlin", "dynamic": {"-:.*attn.*": True}}),
+        (
+            {"down": lambda w: gptq(w, 8), "_proj$": awq},
+            GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"},
+        ),
+    ],
+    ids=["shapes-count", "nested", "engine", "both-layouts"],
+)
+def test_other_labels(rules, config):
+    check(tiny("LlamaForCausalLM"), rules, config)
 
 
 def phimoe():

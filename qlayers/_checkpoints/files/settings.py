@@ -95,7 +95,8 @@ class Settings:
         names = self.get(key, default={}) or {}
         if not isinstance(names, Mapping):
             raise self.unsupported(key, advice="it must be a JSON object")
-        return {name: Settings((f"{self.origin}: {key}: {name}", part or {})) for name, part in names.items()}
+        parts = {name: {} if part is True else part or {} for name, part in names.items()}
+        return {name: Settings((f"{self.origin}: {key}: {name}", part)) for name, part in parts.items()}
 
     def forbid(self, *keys: str) -> None:
         for key in keys:

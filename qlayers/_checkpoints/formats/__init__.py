@@ -32,10 +32,12 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "auto_round": auto_round_reader,
     "intel/auto-round": auto_round_reader,
     "awq": AwqReader,
+    "awq_marlin": AwqReader,  # An engine's name for its kernel. The files are the usual ones.
     "compressed-tensors": CompressedTensorsReader,
     "compressed_tensors": CompressedTensorsReader,
     "fp8": Fp8Reader,
     "gptq": GptqReader,
+    "gptq_marlin": GptqReader,
     "modelopt": ModelOptReader,
     "modelopt_fp4": ModelOptReader,
     "modelopt_mixed": ModelOptReader,
@@ -43,4 +45,5 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "mxfp4": GptOssReader,
     "mxfp8": Fp8Reader,
     "qlayers": NativeReader,
+    "sparseml": CompressedTensorsReader,
 }

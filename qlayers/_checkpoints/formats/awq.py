@@ -4,7 +4,7 @@ import numpy as np
 
 from qlayers._checkpoints.files.settings import Settings
 from qlayers._checkpoints.files.tensors import Axis
-from qlayers._checkpoints.formats.gptq import GroupOptions
+from qlayers._checkpoints.formats.groups import GroupOptions
 from qlayers._checkpoints.stored import PlainWeight, StoredLinear, integer_weight
 from qlayers._packing.fields import pack, signed, unpack
 
@@ -20,14 +20,18 @@ class AwqReader:
         self.groups, self.has_zeros = GroupOptions(settings), settings.flag("zero_point", True)
 
     def read(self, layer: StoredLinear) -> PlainWeight:
-        layer.widen(block := (1, self.groups.group_size(layer)))
-        groups = layer.grid(block)[1]
-        codes = pack(_fields(layer, "qweight", layer.columns), 4)
-        # Most writers of symmetric weights say that there are no zero points, and store them anyway.
-        zeros = signed(_fields(layer, "qzeros", groups), 4) if self.has_zeros or "qzeros" in layer else None
-        if not self.has_zeros and zeros is not None and not zeros.any():
-            zeros = None
-        return integer_weight(layer, 4, block, codes, layer.scales("scales", (groups, layer.rows)).T, zeros)
+        return awq_weight(layer, self.groups, self.has_zeros)
+
+
+def awq_weight(layer: StoredLinear, options: GroupOptions, has_zeros: bool) -> PlainWeight:
+    layer.widen(block := (1, options.group_size(layer)))
+    groups = layer.grid(block)[1]
+    codes = pack(_fields(layer, "qweight", layer.columns), 4)
+    # Most writers of symmetric weights say that there are no zero points, and store them anyway.
+    zeros = signed(_fields(layer, "qzeros", groups), 4) if has_zeros or "qzeros" in layer else None
+    if not has_zeros and zeros is not None and not zeros.any():
+        zeros = None
+    return integer_weight(layer, 4, block, codes, layer.scales("scales", (groups, layer.rows)).T, zeros)
 
 
 def _fields(layer: StoredLinear, name: str, rows: Axis) -> np.ndarray:

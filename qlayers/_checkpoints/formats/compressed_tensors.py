@@ -25,7 +25,7 @@ from qlayers._config.config import QuantConfig, activation_format, weight_format
 from qlayers._config.schemes import ACTIVATIONS, ELEMENTS
 from qlayers._packing.fields import from_plain, pack, packed_to_plain, signed, to_plain, unpack, unsigned
 from qlayers._weight.spec import G_IDX
-from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format
+from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, WHOLE, Format, ceil_div
 
 _FORMATS = (
     "mixed-precision",
@@ -53,6 +53,8 @@ class CompressedTensorsReader:
         settings.forbid("transform_config")
         for key in filter(settings.has, ("sparsity_config", "moe_sparsity_config")):
             settings.section(key).choice("format", among=("dense",))  # That is only a note on zeros.
+        if settings.has("quantization_config"):  # Its first releases nested the rest.
+            settings = settings.section("quantization_config")
         settings.choice("format", among=_FORMATS, default=_FORMATS[0])
         groups = settings.sections("config_groups").values()
         self.schemes = [_Scheme(group) for group in groups if not _is_for_attention(group)]
@@ -64,7 +66,7 @@ class CompressedTensorsReader:
         if not closeness:
             raise layer.refusal("is quantized, but config_groups has no scheme for weights")
         if max(closeness) or not closeness[1:]:
-            return self.schemes[closeness.index(max(closeness))].read(layer)
+            return self.schemes[closeness.index(max(closeness))].as_stored(layer).read(layer)
         fitting = {}
         for scheme in self.schemes:
             with suppress(ValueError):
@@ -136,6 +138,20 @@ class _Scheme:
         inputs.choice(
             "scale_dtype", among=(None, *dtypes, *(f"torch.{name}" for name in dtypes)), default=None
         )
+
+    def as_stored(self, layer: StoredLinear) -> "_Scheme":
+        """With the bits and groups that a packed layer's shapes show, where they leave no doubt."""
+        words, scales = layer.shape("weight_packed"), layer.shape("weight_scale")
+        if not (self.integer and self.block[0] == 1 and words and scales and "weight_shape" in layer):
+            return self
+        scheme, n, k = copy(self), layer.rows.size, layer.columns.size
+        scheme.bits = next(
+            (bits for bits in (self.bits, 4, 8) if words == (n, ceil_div(k * bits, 32))), self.bits
+        )
+        blocks = self.block, *((1, size) for size in (32, 64, 128, 256) if k % size == 0), _PER_ROW
+        fitting = (block for block in blocks if scales == (n, Axis.whole(k).per(block[1]).size))
+        scheme.block = next(fitting, self.block)
+        return scheme
 
     def read(self, layer: StoredLinear) -> PlainWeight:
         layer.widen(self.block)
