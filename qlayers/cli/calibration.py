@@ -12,7 +12,7 @@ from qlayers import QuantConfig
 from qlayers._calibration.text import SELF, read_text
 from qlayers._checkpoints.files.tensors import Tensors
 from qlayers._checkpoints.formats.native import Layer
-from qlayers._checkpoints.save.model import split_experts
+from qlayers._checkpoints.save.model import Rows, band_of, split_experts
 from qlayers._checkpoints.walk import walk
 from qlayers._framework.protocol import Module
 from qlayers._layers.foreign import float_matrix, is_float_linear
@@ -74,28 +74,40 @@ class _Matching:
                 matrices = (self._stored(f"{place.path}.0.{name}") for name in ("down_proj", "w2"))
                 if path := next(filter(None, matrices), None):
                     yield exactly(place.path), self._configs[path]
-            elif is_float_linear(self._models, module) and (path := self._stored(place.path)):
+            elif is_float_linear(self._models, module) and (parts := self._parts(place.path)):
                 # A library may reorder a weight's rows as it loads, and keep the name.
                 own = self._runtime.weight_array(float_matrix(self._models, module))
-                if np.array_equal(own, self._tensors.read(f"{path}.weight").astype(own.dtype)):
-                    yield exactly(place.path), self._configs[path]
+                if all(
+                    np.array_equal(own[rows], self._tensors.read(f"{path}.weight").astype(own.dtype))
+                    for path, rows in parts.items()
+                ):
+                    yield exactly(place.path), self._configs[next(iter(parts))]
 
     def layers(self) -> Iterator[tuple[str, Layer]]:
         """Once the model is quantized."""
         for place, module in walk(self._models, self._model):
             if isinstance(module, MoEMixin):
-                found = list(
-                    split_experts(place.path, module, self._names and self._names.expert_names(place.path))
-                )
+                names = self._names and self._names.expert_names(place.path)
+                found = list(split_experts(place.path, module, names))
             elif isinstance(module, self._runtime.ql.Linear):
                 state = {name: self._runtime.array(t) for name, t in module._weight.state_dict().items()}
-                found = [(place.path, module._weight._spec, state)]
+                spec, parts = module._weight._spec, self._parts(place.path)
+                found = [(path, spec, band_of(spec, state, rows)) for path, rows in parts.items()]
             else:
                 continue
             for own_path, spec, arrays in found:
                 arrays.pop("bias", None)
-                if (path := self._stored(own_path)) and spec.config:
+                if (path := self._stored(own_path)) and spec.config and arrays:
                     yield path, Layer(spec.config, len(arrays["weight"]), spec.k, arrays)
+
+    def _parts(self, path: str) -> dict[str, Rows]:
+        """A linear's rows by their paths in the files, where it may be several. They need one config."""
+        joined = self._names and self._names.joined.get(path)
+        for way in joined.ways(path) if joined else [{path: slice(None)}]:
+            parts = {stored: rows for part, rows in way.items() if (stored := self._stored(part))}
+            if len(parts) == len(way) and len({self._configs[part] for part in parts}) == 1:
+                return parts
+        return {}
 
     def _stored(self, path: str) -> str | None:
         """A layer's path in the files, which may be those of the model without its head."""

@@ -258,13 +258,13 @@ def _split_rows(
 ) -> list[tuple[str, WeightSpec, Arrays]]:
     """A layer as its parts or as one fused matrix, in the first of the `ways` that keeps every value."""
     for way in ways:
-        states = [_band(spec, state, rows) for rows in way.values()]
+        states = [band_of(spec, state, rows) for rows in way.values()]
         if all(states):
             return [(part, spec, band) for part, band in zip(way, states, strict=True)]
     raise ValueError(f"{path} has blocks of scales that fit neither its parts nor its whole matrix")
 
 
-def _band(spec: WeightSpec, state: Arrays, rows: Rows) -> Arrays:
+def band_of(spec: WeightSpec, state: Arrays, rows: Rows) -> Arrays:
     """Some rows, with scales in the config's own blocks. Empty if they vary within its blocks."""
     band = {}
     for name, array in state.items():
