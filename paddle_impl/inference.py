@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from paddle import Tensor, no_grad
+from paddle import Tensor, arange, no_grad, ones
 
 from paddle_impl.graphs.ops import amp_as, amp_state
 
@@ -21,15 +21,17 @@ def inference(products: object = ()) -> Callable[[], AbstractContextManager[None
     return scope
 
 
+@no_grad()
 def generate(model: Any, prompts: Tensor, count: int, choose: Callable[[Tensor, Tensor], Tensor]) -> None:
-    from paddleformers.generation import LogitsProcessorList
-
-    model.generate(
-        prompts,
-        attention_mask=(prompts >= 0).astype("int64"),
-        max_new_tokens=count,
-        decode_strategy="greedy_search",
-        repetition_penalty=1.0,
-        use_cache=True,
-        logits_processors=LogitsProcessorList([choose]),
-    )
+    """PaddleFormers' own `generate` fails when it is given a processor of logits."""
+    (rows, length), tokens, cache = prompts.shape, prompts, None
+    for end in range(length, length + count):
+        output = model(
+            tokens,
+            position_ids=arange(end - tokens.shape[1], end).tile([rows, 1]).to(prompts.place),
+            attention_mask=ones([rows, end], "bool").to(prompts.place),
+            past_key_values=cache,
+            use_cache=True,
+            return_dict=True,
+        )
+        tokens, cache = choose(tokens, output.logits[:, -1]).argmax(1, keepdim=True), output.past_key_values

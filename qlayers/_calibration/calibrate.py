@@ -16,6 +16,7 @@ from qlayers._calibration.calls import Batch, evaluating, intercepting
 from qlayers._calibration.lockstep import Run, Stop
 from qlayers._calibration.targets import Call, ExpertsTarget, LastMoments, LinearTarget, Target
 from qlayers._framework.protocol import Module, Tensor
+from qlayers._layers.foreign import is_split
 from qlayers._layers.linear import LinearMixin
 from qlayers._models.experts import Conversion
 from qlayers._models.quantize import Fitted, Plan, modules_of
@@ -25,7 +26,14 @@ from qlayers._weight.weight import spec_for
 def calibrate(
     layer_type: type[LinearMixin], model: Module, batches: list[Batch], progress: bool | None, plan: Plan
 ) -> Fitted:
-    modules = list(modules_of(layer_type._models, model))
+    models = layer_type._models
+    modules = list(modules_of(models, model))
+    for (place, *_), _ in plan.linears:
+        if is_split(models, place.module(models)):
+            raise ValueError(
+                f"{place.path} holds one rank's share, and calibration needs whole layers. "
+                "Calibrate the model on one rank and save it: its checkpoint loads at any size"
+            )
     targets, twins = _targets(layer_type, plan)
     # In the order in which the model defines them, which is that of its blocks.
     places = {id(module): place for place, module in enumerate(reversed(modules))}

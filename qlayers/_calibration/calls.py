@@ -10,6 +10,7 @@ import numpy as np
 
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Device, Framework, Module, Tensor
+from qlayers._models.experts import needs_training
 
 
 class Batch:
@@ -61,10 +62,14 @@ def evaluating(modules: Iterable[Module]) -> Iterator[None]:
     """No dropout, no running statistics that change, and no KV cache, which grows with depth."""
     with ExitStack() as undo:
         for module in modules:
-            for owner, name in (module, "training"), (getattr(module, "config", None), "use_cache"):
-                if getattr(owner, name, None) is True:
-                    setattr(owner, name, False)
-                    undo.callback(setattr, owner, name, True)
+            config = getattr(module, "config", None)
+            for owner, name, value in (
+                (module, "training", needs_training(module)),
+                (config, "use_cache", False),
+            ):
+                if getattr(owner, name, None) is (not value):
+                    setattr(owner, name, value)
+                    undo.callback(setattr, owner, name, not value)
         yield
 
 

@@ -13,6 +13,7 @@ from qlayers._calibration.calls import Batch, evaluating, intercepting, listed
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Framework, Models, Module, Tensor
 from qlayers._layers.linear import LinearMixin
+from qlayers._models.experts import holds_fused_experts
 from qlayers._models.quantize import check_module, modules_of
 from qlayers._weight.holder import WeightHolder
 
@@ -82,7 +83,9 @@ def _twins(
     for name, child in models.children(model):
         if name not in others or isinstance(others[name], WeightHolder):
             continue
-        if isinstance(child, WeightHolder):
+        # Stacked experts that became linears are called as one, so they are measured as one.
+        parts = modules_of(models, child) if holds_fused_experts(models, others[name]) else [child]
+        if any(isinstance(part, WeightHolder) for part in parts):
             yield prefix + name, child, others[name]
         else:
             yield from _twins(models, child, others[name], f"{prefix}{name}.")

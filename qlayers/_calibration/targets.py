@@ -65,10 +65,14 @@ class Target(ABC):
     @abstractmethod
     def _observe(self, calls: list[Call]) -> None: ...
 
+    def _turned(self, matrix: Tensor) -> Tensor:
+        """From `[N, K]` to the framework's orientation, or back."""
+        return matrix.T if self._framework.transposed else matrix
+
     def _solve(self, spec: WeightSpec, matrix: Tensor, moments: Moments) -> QuantizedWeight[Tensor]:
         """`matrix` is in the framework's orientation."""
         arrays, format = self._arrays, spec.format(spec.dtype)
-        weight = arrays.rows(matrix if self._framework.transposed else matrix.T)
+        weight = arrays.rows(self._turned(matrix).T)
         state = spec.by_name(arrays.plain(format, solve(arrays.xp, format, weight, moments)))
         if spec.config and (scale := spec.config.input_scale):
             state["input_scale"] = arrays.tensor(np.float32([scale]))
@@ -148,16 +152,16 @@ class ExpertsTarget(Target):
         """A batch's tokens, and `[tokens, experts]` of their routing weights."""
         arrays, count, x = self._arrays, self._layout.num_experts, call.arguments[0]
         pair = arrays.pair(x, call.exact)
-        if (
-            self._layout.dense
-        ):  # Tokens come already weighted, once for each expert, and as zeros if not chosen.
-            ids = arrays.rows(
-                arrays.tensor(np.arange(count, dtype=np.float32).repeat(len(x) // count)[:, None])
-            )
+        if self._layout.dense:  # Each expert gets every token, already weighted: as zeros if not chosen.
+            owners = np.arange(count, dtype=np.float32).repeat(len(x) // count)
+            ids = arrays.rows(arrays.tensor(owners[:, None]))
             weights = arrays.xp.sign(abs(pair.x).sum(1))[:, None]
         else:
             ids, weights = map(arrays.rows, call.arguments[1:3])
-        table = arrays.xp.stack([(weights * (ids == expert)).sum(1) for expert in range(count)], 1)
+        xp, table = arrays.xp, weights
+        if not self._layout.weighs_all:
+            none = xp.zeros_like(weights)
+            table = xp.stack([xp.where(ids == expert, weights, none).sum(1) for expert in range(count)], 1)
         if (kept := call.batch.unpadded(x)) is None:
             return pair, table
         return arrays.select(pair, kept), arrays.select(Pair(table, None), kept).x
@@ -177,16 +181,16 @@ class ExpertsTarget(Target):
             spec = WeightSpec(self._framework, layer.quant_config, n, k, self._framework.dtype(self.matrix))
             if suffice(sum(len(pair.x) for pair in live), k):
                 moments = arrays.moments(live)
-                weights = [self._solve(spec, floats[shard_id], moments) for shard_id in shard_ids]
+                weights = [self._solve(spec, self._turned(floats[one]), moments) for one in shard_ids]
             else:
                 self.starved += [name] * (name not in self.starved)
-                weights = [quantize_by(spec, floats[shard_id]) for shard_id in shard_ids]
+                weights = [quantize_by(spec, self._turned(floats[one])) for one in shard_ids]
             for shard_id, weight in zip(shard_ids, weights, strict=True):
                 for part, tensor in weight.state_dict().items():
                     layer._load(stem + part, tensor, shard_id, expert)
                 if self._layout.has_bias:
                     layer._load(stem + "bias", self._parts[stem + "bias", shard_id][expert], shard_id, expert)
-            return [arrays.rows(weight.dequantize()) for weight in weights]
+            return [arrays.rows(self._turned(weight.dequantize())) for weight in weights]
 
         rounded = fit("w13_", ["w1", "w3"], tokens)
         original = [arrays.rows(floats[shard_id]) for shard_id in ("w1", "w3")]

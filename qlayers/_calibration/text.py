@@ -78,7 +78,9 @@ class TextBatches:
     def own_tokens(self) -> list[int]:
         """Passages that the model writes, each from a random token. The seed is fixed."""
         model = self._model
-        if model.config.is_encoder_decoder or not getattr(model, "can_generate", lambda: True)():
+        # PaddleFormers says of some causal models that they cannot, though they can.
+        can_write = type(model).__name__.endswith("ForCausalLM") or model.can_generate()
+        if model.config.is_encoder_decoder or not can_write:
             raise ValueError(f"{type(model).__name__} cannot write text from nothing; give it a text file")
         rng, length = np.random.default_rng(0), min(_PASSAGE, self._length - len(self._before))
         # A vocabulary begins with bytes and its commonest words, and has rare fragments later.
@@ -93,7 +95,8 @@ class TextBatches:
     def _passages(
         self, starts: np.ndarray, length: int, rng: np.random.Generator, bar: tqdm
     ) -> Iterator[int]:
-        columns, ends = [starts], getattr(self._model.generation_config, "eos_token_id", None)
+        settings = self._model.generation_config or self._model.config
+        columns, ends = [starts], getattr(settings, "eos_token_id", None)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             """Samples in NumPy, so that the framework's random state is neither read nor changed."""

@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     has_bias: bool
     gate: Gate
     dense: bool = False  # It is given every token once for each expert, and no choices.
+    weighs_all: bool = False  # It is given a routing weight for every expert, not only for those chosen.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -87,6 +88,8 @@ class _Kind(NamedTuple):
     has_bias: bool = False
     transposed: bool = True
     dense: bool = False
+    weighs_all: bool = False
+    needs_training: bool = False  # Outside training, it mixes up the tokens' routing weights.
 
 
 def _chunked_gate(module: Module, sums: Tensor) -> Tensor:
@@ -103,7 +106,9 @@ def _gpt_oss_gate(module: Module, sums: Tensor) -> Tensor:
 _KINDS = {
     ("transformers", "Llama4TextExperts"): _Kind(_chunked_gate, dense=True),
     ("paddleformers", "MoeExperts"): _Kind(_chunked_gate),
-    ("paddleformers", "GptOssExperts"): _Kind(_gpt_oss_gate, has_bias=True),
+    ("paddleformers", "GptOssExperts"): _Kind(
+        _gpt_oss_gate, has_bias=True, weighs_all=True, needs_training=True
+    ),
 }
 
 
@@ -114,6 +119,11 @@ def _kind_of(module: Module) -> _Kind | None:
     return _KINDS.get((owner.__module__.partition(".")[0], owner.__name__))
 
 
+def needs_training(module: Module) -> bool:
+    """Whether these are experts that compute rightly only in that mode."""
+    return bool((kind := _kind_of(module)) and kind.needs_training)
+
+
 def layout_of(framework: Framework, models: Models, module: Module) -> Layout | str:
     """Or why no `FusedMoE` can stand in for the module."""
     if (kind := _kind_of(module)) is None or "forward" in vars(module):
@@ -122,7 +132,7 @@ def layout_of(framework: Framework, models: Models, module: Module) -> Layout | 
         return "its experts have no gate"
     if obstacle := models.obstacle(module):
         return obstacle
-    apply_gate, has_bias, transposed, dense = kind
+    apply_gate, has_bias, transposed, dense, weighs_all, _ = kind
     names = WEIGHTS + BIASES * has_bias
     extra = getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False)
     if extra or module.state_dict().keys() != set(names):
@@ -137,7 +147,7 @@ def layout_of(framework: Framework, models: Models, module: Module) -> Layout | 
         return "its inputs and outputs differ in size"
     if (found := _find_gate(framework, module, partial(apply_gate, module), intermediate)) is None:
         return "its gate is none of those that FusedMoE has"
-    return Layout(count, hidden, intermediate, transposed, found[0], has_bias, found[1], dense)
+    return Layout(count, hidden, intermediate, transposed, found[0], has_bias, found[1], dense, weighs_all)
 
 
 class Conversion(NamedTuple):

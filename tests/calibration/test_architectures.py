@@ -7,6 +7,7 @@ import pytest
 
 from qlayers import get_config
 from tests.integrations.architectures import ARCHITECTURES, initialized, inputs, torch
+from tests.integrations.tiny_transformers import quantized_paths
 
 ql = pytest.importorskip("qlayers.torch")
 
@@ -62,6 +63,7 @@ def test_it_gains(name):
         error < 1.05 * nearest.layers[path] for path, error in found.layers.items() if "experts" in path
     )
     assert model.config.to_dict() == settings
+    assert all(path.startswith(tuple(found.layers)) for path in quantized_paths(ql, model))
 
 
 @pytest.mark.gpu

@@ -38,6 +38,22 @@ def build(name):
     return held_exactly(getattr(diffusers, name)(**HEADS, **MODELS[name][0]), "wint4")
 
 
+@pytest.mark.filterwarnings("ignore:calibration saw too few")  # The last block's text has no use.
+@pytest.mark.parametrize("name", NAMES)
+def test_calibration_gains(ql, name):
+    torch.manual_seed(0)
+    original = getattr(diffusers, name)(**HEADS, **MODELS[name][0])
+    shapes = MODELS[name][1] | {"encoder_hidden_states": (1, 6, 32)}
+    *seen, unseen = (
+        {key: torch.randn([32, *shape[1:]] if shape[0] == 1 else shape) for key, shape in shapes.items()}
+        | {"timestep": torch.rand(32)}
+        for _ in range(3)
+    )
+    models = (ql.quantize_model(copy.deepcopy(original), "wint4", calibration=b) for b in (seen, None))
+    found, nearest = (ql.evaluate(model, original, [unseen]).error for model in models)
+    assert found < 0.9 * nearest
+
+
 def output(model, device="cpu"):
     random, shapes = torch.Generator().manual_seed(0), MODELS[type(model).__name__][1]
     inputs = {

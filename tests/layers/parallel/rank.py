@@ -101,6 +101,8 @@ def check_fleet(kit, rng, group):
         )
         with pytest.raises(TypeError, match="split over several ranks"):
             kit.ql.Linear.from_float(first, "wint8")
+        with pytest.raises(ValueError, match="calibration needs whole layers"):
+            kit.ql.quantize_model(nn.Sequential(first), "wint8", calibration=[x])
         split, whole = (
             kit.ql.quantize_model(nn.Sequential(one, nn.Tanh(), other), CONFIGS.get(config, config))
             for one, other in ((first, second), floats)
