@@ -3,6 +3,8 @@
 Like the solver, this is written in what NumPy, torch and Paddle spell alike. `xp` is one of the three.
 """
 
+from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -11,6 +13,7 @@ import numpy as np
 from shared_kernels.formats import E8M0, Format
 
 Array = Any
+Trial = tuple[Array, list[Array | None]]  # losses by group and output, and what has them
 
 
 class Floats(NamedTuple):
@@ -66,30 +69,41 @@ class Grid:
         bands = values.reshape([-1, self.height])
         return (self.xp.zeros_like(bands) + reduce(bands, 1)[:, None]).reshape(values.shape)
 
-    def search(self, weight: Array, importance: Array) -> tuple[Array, Array | None]:
-        """The scales and zero points that leave the least squared error, with each input's weighted so."""
+    def candidates(self, weight: Array) -> Iterator[tuple[Array, Array | None]]:
+        """Scales and zero points that are worth trying."""
         xp, element = self.xp, self.format.element
         groups = weight.reshape([-1, self.width, weight.shape[1]])
-        importance = importance.reshape([-1, 1, self.width])
         above, below = (self.pooled(xp.amax(side, 1).clip(0, None), xp.amax) for side in (groups, -groups))
         if self.format.zero_point:
             widest = (above + below) / (element.high - self._low)
         else:
             widest = xp.maximum(above / element.high, below / -element.low)
-
-        def zeros_for(scales: Array) -> Array | None:
-            """Those that center the block's range, so that both of its ends clip alike."""
-            centered = (below - above) / (2 * scales) - 0.5
-            return centered.round().clip(self._low, element.high) if self.format.zero_point else None
-
-        best, least = widest, xp.full_like(widest, np.inf)
         for ratio in self._ratios():
             scales = self.storable(widest * ratio)
-            steps, zeros = scales[:, None], zeros_for(scales)
+            centered = (below - above) / (2 * scales) - 0.5  # so that both ends of the range clip alike
+            yield scales, centered.round().clip(self._low, element.high) if self.format.zero_point else None
+
+    def search(self, weight: Array, importance: Array) -> tuple[Array, Array | None]:
+        """The candidates that round to nearest with the least squared error, weighted so by input."""
+        groups = weight.reshape([-1, self.width, weight.shape[1]])
+
+        def trial(scales: Array, zeros: Array | None) -> Trial:
+            steps = scales[:, None]
             errors = self.levels(groups / steps, None if zeros is None else zeros[:, None]) * steps - groups
-            losses = self.pooled((importance @ (errors * errors))[:, 0], xp.sum)
-            best, least = xp.where(losses < least, scales, best), xp.minimum(losses, least)
-        return best, zeros_for(best)
+            return (importance.reshape([-1, 1, self.width]) @ (errors * errors))[:, 0], [scales, zeros]
+
+        scales, zeros = self.best(starmap(trial, self.candidates(weight)))
+        return scales, zeros
+
+    def best(self, trials: Iterator[Trial]) -> list[Array | None]:
+        """For each block, its part of the arrays whose loss there is least."""
+        xp, (least, kept) = self.xp, next(trials)
+        least = self.pooled(least, xp.sum)
+        for losses, arrays in trials:
+            losses, pairs = self.pooled(losses, xp.sum), zip(arrays, kept, strict=True)
+            kept = [None if new is None else xp.where(losses < least, new, old) for new, old in pairs]
+            least = xp.minimum(losses, least)
+        return kept
 
     def _ratios(self) -> list[float]:
         """Of a scale to the one that just spans its block."""

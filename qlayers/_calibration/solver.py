@@ -1,10 +1,12 @@
 """Chooses a matrix's codes and scales for the least error in its outputs, rather than in its weights.
 
 With E the error in the `[K, N]` weight and H the second moments of the inputs, the loss is the trace
-of E^T H E. Inputs are rounded one at a time, each making up for the errors before it, as in GPTQ. Then
-scales and codes are improved in turn, by steps that never raise the loss.
+of E^T H E. Inputs are rounded one at a time, each making up for the errors before it, as in GPTQ, and
+each group with several scales. Then scales and codes are improved in turn, by steps that never raise
+the loss.
 """
 
+from itertools import repeat
 from math import sqrt
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ _MEAN_SHARE = 0.3  # of the mean energy, which is added to each input's own
 _DRIFT_DAMPING = 3  # times as much
 _REFINEMENTS = 2
 _ROUNDOFF = 1e-4  # covers the error of float32 sums
+_WIDEST_TRIED = 128  # Wider groups take too long to round once for each candidate scale.
 _PANEL = 32  # Inputs that are swept between two large products.
 
 
@@ -79,14 +82,17 @@ class Rounding:
 
     def __init__(self, grid: Grid, weight: Array, hessian: Array) -> None:
         xp, self._grid, self._weight, self._hessian = grid.xp, grid, weight, hessian
-        # The busiest inputs go first, while many are left to make up for them. Groups stay in place.
-        quietest_first = xp.argsort(xp.diag(hessian))
-        self._order = xp.flip(quietest_first, [0])
-        self._places = xp.argsort(self._order)
-        factor = xp.flip(xp.linalg.cholesky(hessian[quietest_first][:, quietest_first]), [0, 1]).T
-        pivots = xp.diag(factor)
-        self.scales, self.zeros = grid.search(weight, (pivots * pivots)[self._places])
-        self.levels = self._swept(factor, xp.zeros_like(weight))
+        # The busiest inputs go first, while many are left to make up for them. A group's stay together.
+        energies = xp.diag(hessian).reshape([-1, grid.width])
+        groups = xp.argsort(-xp.amax(energies, 1))
+        self._order = (groups[:, None] * grid.width + xp.argsort(-energies[groups], 1)).reshape([-1])
+        self._places, backwards = xp.argsort(self._order), xp.flip(self._order, [0])
+        factor = xp.flip(xp.linalg.cholesky(hessian[backwards][:, backwards]), [0, 1]).T
+        if grid.width <= _WIDEST_TRIED:
+            self._round_by_trial(factor, xp.argsort(groups))
+        else:
+            self.scales, self.zeros = grid.search(weight, (xp.diag(factor) ** 2)[self._places])
+            self.levels = self._swept(factor, xp.zeros_like(weight))
 
     def codes(self) -> Array:
         return self.levels if self.zeros is None else self.levels + self._by_input(self.zeros)
@@ -106,26 +112,60 @@ class Rounding:
             scales = grid.storable(self.scales[group] + slopes / curvatures.clip(1e-30, None))
             self.scales[group], errors[inputs] = scales, self._weight[inputs] - levels * scales
 
+    def _round_by_trial(self, factor: Array, group_places: Array) -> None:
+        """Rounds each group in turn with all its candidate scales side by side, and keeps the best."""
+        grid, xp, weight = self._grid, self._grid.xp, self._weight[self._order]
+        feedback, errors, kept = self._feedback(factor), xp.zeros_like(weight), []
+        importance, n = xp.diag(factor) ** 2, weight.shape[1]
+        for start in range(0, len(weight), grid.width):
+            group = slice(start, start + grid.width)
+            targets = weight[group] + feedback[group] @ errors
+            candidates = list(grid.candidates(targets))
+            scales, zeros = (
+                None if parts[0] is None else xp.concatenate(parts, 1)[0]
+                for parts in zip(*candidates, strict=True)
+            )
+            values, targets = (xp.concatenate([one] * len(candidates), 1) for one in (weight[group], targets))
+            near, recent = feedback[group, group], xp.zeros_like(values)
+            levels = self._rounded(near, values, targets, recent, [(scales, zeros)] * grid.width)
+            losses = importance[group][None] @ (targets + near @ recent - levels * scales) ** 2
+            cuts = (slice(at, at + n) for at in range(0, len(scales), n))
+            trials = zip(cuts, candidates, strict=True)
+            kept.append(grid.best((losses[:, cut], [levels[:, cut], *tried]) for cut, tried in trials))
+            errors[group] = weight[group] - kept[-1][0] * kept[-1][1]
+        levels, scales, zeros = (
+            None if parts[0] is None else xp.concatenate(parts, 0) for parts in zip(*kept, strict=True)
+        )
+        self.levels, self.scales = levels[self._places], scales[group_places]
+        self.zeros = None if zeros is None else zeros[group_places]
+
     def _swept(self, coupling: Array, errors: Array) -> Array:
         """Rounds each input's weights plus what the others' errors ask of them. Arguments are in `_order`."""
-        grid, xp = self._grid, self._grid.xp
-        own = xp.diag(coupling)
-        feedback, weight = (coupling - xp.diag(own)) / own[:, None], self._weight[self._order]
-        groups, levels = (self._order // grid.width).tolist(), []
-        scales, zeros = (
-            list(self.scales),
-            [None] * len(self.scales) if self.zeros is None else list(self.zeros),
-        )
+        feedback, weight, levels = self._feedback(coupling), self._weight[self._order], []
+        by_group = list(zip(self.scales, repeat(None) if self.zeros is None else self.zeros, strict=False))
+        steps = [by_group[group] for group in (self._order // self._grid.width).tolist()]
         for start in range(0, len(weight), _PANEL):
             panel = slice(start, start + _PANEL)
             near, recent = feedback[panel, panel], errors[panel] + 0
             targets = weight[panel] + feedback[panel] @ errors - near @ recent
-            rows = zip(weight[panel], targets, near, groups[panel], strict=True)
-            for index, (values, target, shares, group) in enumerate(rows):
-                levels.append(grid.levels((target + shares @ recent) / scales[group], zeros[group]))
-                recent[index] = values - levels[-1] * scales[group]
+            levels.append(self._rounded(near, weight[panel], targets, recent, steps[panel]))
             errors[panel] = recent
-        return xp.stack(levels)[self._places]
+        return self._grid.xp.concatenate(levels, 0)[self._places]
+
+    def _rounded(
+        self, near: Array, weight: Array, targets: Array, errors: Array, steps: list[tuple[Array, Array]]
+    ) -> Array:
+        """The levels of a few inputs, each with a scale and zero point in `steps`. It updates `errors`."""
+        levels, rows = [], zip(weight, targets, near, steps, strict=True)
+        for index, (values, target, shares, (scales, zeros)) in enumerate(rows):
+            levels.append(self._grid.levels((target + shares @ errors) / scales, zeros))
+            errors[index] = values - levels[-1] * scales
+        return self._grid.xp.stack(levels)
+
+    def _feedback(self, coupling: Array) -> Array:
+        """What each input takes on of the others' errors."""
+        own = self._grid.xp.diag(coupling)
+        return (coupling - self._grid.xp.diag(own)) / own[:, None]
 
     def _errors(self) -> Array:
         return self._weight - self.levels * self._by_input(self.scales)

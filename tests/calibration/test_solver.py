@@ -43,9 +43,24 @@ def rounding(rng):
     return Rounding(Grid(np, Format(INT4, (1, 48), "float32"), (1, 48)), random(rng, (96, 40)), hessian)
 
 
+def test_a_group_keeps_the_scale_that_rounds_it_best(rounding):
+    """The first group, whose loss is what the inputs after it cannot make up for."""
+    inputs = rounding._order[:48]
+    weight, inverse = rounding._weight[inputs], np.linalg.inv(rounding._hessian.astype(np.float64))
+    hessian, losses = np.linalg.inv(inverse[np.ix_(inputs, inputs)]), []
+    for (scales,), _ in rounding._grid.candidates(weight):
+        errors = np.zeros(weight.shape)
+        for k in range(48):
+            shift = np.linalg.solve(hessian[k:, k:], hessian[k:, :k] @ errors[:k])[0]
+            errors[k] = weight[k] - ((weight[k] + shift) / scales).round().clip(-8, 7) * scales
+        losses.append(loss(hessian, errors))
+    found = loss(hessian, weight - rounding.levels[inputs] * rounding.scales[inputs[0] // 48])
+    np.testing.assert_allclose(found, np.min(losses, 0), rtol=1e-3)
+
+
 def test_each_input_is_rounded_from_the_best_unrounded_rest(rounding):
     weight, hessian = rounding._weight.astype(np.float64), rounding._hessian.astype(np.float64)
-    order, steps = np.argsort(-np.diag(hessian)), rounding.scales.repeat(48, 0)
+    order, steps = rounding._order, rounding.scales.repeat(48, 0)
     errors = weight - rounding.levels * steps
     for count, k in enumerate(order):
         done, rest = order[:count], order[count:]
@@ -69,7 +84,7 @@ def test_descent_gives_each_code_in_turn_its_best_value(rounding):
     weight, hessian, expected = rounding._weight, rounding._hessian.astype(np.float64), rounding.levels.copy()
     steps = rounding.scales.repeat(48, 0)
     rounding.descend()
-    for k in np.argsort(-np.diag(hessian)):
+    for k in rounding._order:
         losses = []
         for code in range(-8, 8):
             expected[k] = code
@@ -108,11 +123,11 @@ def test_every_format_gains_on_ragged_blocks(torch_cpu, rng, scheme, dtype):
     assert found < 0.5 * loss(x.T @ x, (nearest - weight).T).sum()
 
 
-@pytest.mark.parametrize("scheme", ["wint4-g32-zeros", "block_wise_fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["wint4-g32-zeros", "tensor_wise_fp8", "block_wise_fp8", "mxfp4", "nvfp4"])
 def test_a_frameworks_own_ops_do_as_well_as_numpy(lib, rng, scheme):
     """As on a GPU. One code that rounds the other way changes those after it, so only the losses agree."""
     format = weight_format(CONFIGS[scheme], "bfloat16")
-    weight, x = random(rng, (133, 70), scale=0.05), correlated(rng, 500, 70)
+    weight, x = random(rng, (133, 150), scale=0.05), correlated(rng, 500, 150)
     own = Arrays(lib.framework, lib.framework.device(lib.tensor(x)))
     own.xp = lib.lib
     expected = solved_loss(lib, Arrays(lib.framework, Device("cpu")), format, weight, x)
