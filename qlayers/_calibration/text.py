@@ -1,7 +1,6 @@
 """Batches for a language model: from a user's text, or from text that the model writes itself."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,9 @@ from shared_kernels.formats import ceil_div
 
 SELF = "self"
 _ROW, _ROWS_IN_BATCH = 256, 8
-_FEWEST_TOKENS, _TOKENS_PER_FEATURE = 8192, 8
+_FEWEST_TOKENS, _TOKENS_PER_FEATURE = 12288, 8
 _PASSAGE, _PASSAGES_AT_ONCE = 64, 128  # Many short passages cover more subjects than a few long ones.
+_QUOTE = 8  # tokens
 _PIECE, _MOST_PIECES = 2**14, 256  # characters of a large file that are tokenized
 
 
@@ -76,7 +76,7 @@ class TextBatches:
         ]
 
     def own_tokens(self) -> list[int]:
-        """Passages that the model writes, each from a random token. The seed is fixed."""
+        """Passages that the model writes, each from a random token, and quotes of them. The seed is fixed."""
         model = self._model
         # PaddleFormers says of some causal models that they cannot, though they can.
         can_write = type(model).__name__.endswith("ForCausalLM") or model.can_generate()
@@ -85,16 +85,14 @@ class TextBatches:
         rng, length = np.random.default_rng(0), min(_PASSAGE, self._length - len(self._before))
         # A vocabulary begins with bytes and its commonest words, and has rare fragments later.
         common = np.arange(len(self._tokenizer))[len(self._tokenizer) // 500 : len(self._tokenizer) // 5]
-        starts = rng.choice(
-            np.setdiff1d(common, self._tokenizer.all_special_ids), ceil_div(self._tokens, length)
-        )
-        groups = np.array_split(starts, ceil_div(len(starts), _PASSAGES_AT_ONCE))
+        count = ceil_div(self._tokens, length + length // 2)
+        starts = rng.choice(np.setdiff1d(common, self._tokenizer.all_special_ids), count)
+        groups = np.array_split(starts, ceil_div(count, _PASSAGES_AT_ONCE))
         with tqdm(desc="Writing text", total=len(groups) * (length - 1), disable=None, leave=False) as bar:
-            return [token for group in groups for token in self._passages(group, length, rng, bar)]
+            passages = np.concatenate([self._passages(group, length, rng, bar) for group in groups])
+        return _with_quotes(passages).ravel()[: self._tokens].tolist()
 
-    def _passages(
-        self, starts: np.ndarray, length: int, rng: np.random.Generator, bar: tqdm
-    ) -> Iterator[int]:
+    def _passages(self, starts: np.ndarray, length: int, rng: np.random.Generator, bar: tqdm) -> np.ndarray:
         settings = self._model.generation_config or self._model.config
         columns, ends = [starts], getattr(settings, "eos_token_id", None)
 
@@ -111,13 +109,21 @@ class TextBatches:
 
         prompts = self._tensor(np.array([[*self._before, start] for start in starts]))
         self._layer_type._models.generate(self._model, prompts, length - 1, choose)
-        yield from np.stack(columns, 1).ravel().tolist()
+        return np.stack(columns, 1)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return to_tensor(self._framework, array, self._device)
+
+
+def _with_quotes(passages: np.ndarray) -> np.ndarray:
+    """Half as long again. Real text repeats itself, and a model that is copying has other activations."""
+    count, length = passages.shape
+    starts = np.random.default_rng(0).integers(length, size=(count, length, 1))
+    places = (starts + np.arange(_QUOTE)).reshape(count, -1)[:, : length // 2] % length
+    return np.hstack([passages, np.take_along_axis(passages, places, 1)])
 
 
 def text_batches(

@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("calibration", "It runs the model, which takes a framework.")
     help = f"a text file, or {SELF} for text that the model writes; default: round to nearest"
     group.add_argument("--calibrate", metavar="TEXT_FILE", help=help)
-    help = "the most to calibrate on; default: 8192, and more for wide models"
+    help = "the most to calibrate on; default: 12288, and more for wide models"
     group.add_argument("--calibration-tokens", type=options.positive, metavar="N", help=help)
     group.add_argument("--device", metavar="D", help="cpu, gpu or gpu:N; default: a GPU if there is one")
 

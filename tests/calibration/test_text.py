@@ -57,6 +57,12 @@ def test_a_model_writes_from_its_own_distribution_with_a_seed_of_its_own(device)
     assert tokens.count(7) < 3 and tokens == writer.own_tokens() and torch.get_rng_state().equal(state)
 
 
+def test_each_passage_is_followed_by_quotes_of_itself():
+    tokens = TextBatches(ql.Linear, tiny(**SMALL), transformers.ByT5Tokenizer(), 2 * 96).own_tokens()
+    for text in ("".join(map(chr, tokens[at : at + 96])) for at in (0, 96)):
+        assert all(text[at : at + 8] in 2 * text[:64] for at in range(64, 96, 8))
+
+
 def test_rows_are_framed_and_come_from_all_of_a_text():
     model = tiny(**SMALL, max_position_embeddings=33)
     (batch,) = TextBatches(ql.Linear, model, transformers.ByT5Tokenizer(), 96).of(
