@@ -1,5 +1,6 @@
 """SmolLM2, through the demo, in both frameworks."""
 
+import copy
 import re
 
 import pytest
@@ -25,3 +26,17 @@ def test_demo(torch_cpu, paddle_cpu, capsys, monkeypatch, tokens, bounds):
         assert float(re.search(r"at most (\S+)", report)[1]) < 2e-3
         in_torch, in_paddle = re.findall(r"^    (.*)", report, re.MULTILINE)
         assert in_torch == in_paddle and "ravity" in in_torch
+
+
+@pytest.mark.full
+def test_demo_calibrates(torch_cpu, paddle_cpu, capsys, tmp_path):
+    """On the first two blocks, with a head of its own."""
+    demo, transformers = pytest.importorskip("demo"), pytest.importorskip("transformers")
+    source = demo.download(demo.MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=2)
+    model.config.tie_word_embeddings, model.lm_head = False, copy.deepcopy(model.lm_head)
+    model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
+    demo.main(["--cpu", "--tokens", "2", "--model", str(tmp_path), "--schemes", "wint4", "--calibrate"])
+    *_, nearest, _, in_torch, in_paddle = map(float, re.findall(r"KL (\S+)", capsys.readouterr().out))
+    assert 0 < in_torch < 0.7 * nearest and in_paddle == pytest.approx(in_torch, rel=0.01)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 import qlayers
+import qlayers.cli
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -24,13 +26,11 @@ class TorchModel:
 
     def __init__(self, folder: str, config: qlayers.QuantConfig | str | None, cpu: bool = False) -> None:
         import torch
-        from transformers import AutoModelForCausalLM
 
         import qlayers.torch as ql
 
         self.torch, self.device = torch, "cuda" if torch.cuda.is_available() and not cpu else "cpu"
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(self.device)
-        ql.quantize_model(self.model, config, skip=["lm_head"])
+        self.model = ql.from_pretrained(folder, config, dtype="float32", device_map=self.device)
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         with self.torch.no_grad():
@@ -111,6 +111,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--model", default=MODEL, help="a Hub name or a folder")
     parser.add_argument("--revision", help="the branch, tag or commit of a Hub name")
     parser.add_argument("--schemes", nargs="+", default=["wint8", "wint4"], type=scheme_name)
+    help = "also calibrate this scheme, and run its checkpoint; wint4 if none is named"
+    parser.add_argument("--calibrate", nargs="?", const="wint4", type=scheme_name, metavar="S", help=help)
     parser.add_argument("--prompt", default="What is gravity?")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--cpu", action="store_true", help="leave the GPU unused")
@@ -124,14 +126,15 @@ def main(arguments: list[str] | None = None) -> None:
     frameworks = {"torch": TorchModel, "paddle": PaddleModel}
 
     exact: dict[str, np.ndarray] = {}
-    for scheme in [None, *options.schemes]:
-        print(f"\n{scheme or 'float32'}")
+
+    def show(title: str, source: str, scheme: str | None) -> None:
+        print(f"\n{title}")
         logits = {}
         for name, kind in frameworks.items():
             if not importlib.util.find_spec(name):
                 print(f"  {name:6} is not installed")
                 continue
-            model = kind(folder, scheme, options.cpu)
+            model = kind(source, scheme, options.cpu)
             logits[name] = logits_of(model, texts)
             kl = kl_divergence(exact.setdefault(name, logits[name]), logits[name])
             model.generate(prompt, 2, tokenizer.eos_token_id)  # compiles the kernels
@@ -144,6 +147,17 @@ def main(arguments: list[str] | None = None) -> None:
         if len(logits) == 2:
             gap = abs(logits["torch"] - logits["paddle"]).max()
             print(f"  the two frameworks' logits differ by at most {gap:.1e}")
+
+    show("float32", folder, None)
+    for scheme in options.schemes:
+        show(scheme, folder, scheme)
+    if scheme := options.calibrate:
+        print(f"\nCalibrating {scheme} on text that the model writes, which takes a few minutes on a CPU")
+        with tempfile.TemporaryDirectory() as output:
+            command = ["quantize", folder, "--scheme", scheme, "--calibrate", "self", "-o", output]
+            if status := qlayers.cli.main(command + ["--device", "cpu"] * options.cpu):
+                raise SystemExit(status)
+            show(f"{scheme}, calibrated", output, None)
 
 
 if __name__ == "__main__":

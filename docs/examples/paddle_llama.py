@@ -112,7 +112,14 @@ class Llama(nn.Layer):
         if rope.get("rope_type", rope.get("type", "default")) != "default":
             raise ValueError("this example has only the default rotary embedding")
         head_dim = settings["hidden_size"] // settings["num_attention_heads"]
-        model = cls(SimpleNamespace(**{"head_dim": head_dim, **settings, **rope}), **options)
+        config = SimpleNamespace(**{"head_dim": head_dim, **settings, **rope})
+        if "quantization_config" in settings:
+            with paddle.LazyGuard():
+                model = cls(config, **options)
+            as_in_files = {"model": model} | ({"lm_head": model.lm_head} if model.lm_head else {})
+            ql.load_checkpoint(nn.LayerDict(as_in_files), folder)
+            return model
+        model = cls(config, **options)
         parameters = dict(model.named_parameters())
         with safe_open(Path(folder, "model.safetensors"), "paddle") as file:
             for key in file.offset_keys():
