@@ -26,8 +26,7 @@ class Batch:
         self._masks = [
             to_array(framework, mask).ravel() != 0
             for name, mask in self._options.items()
-            if name.endswith("attention_mask") and isinstance(mask, framework.tensor_type)
-            if mask.ndim == 2 and "float" not in framework.dtype(mask)
+            if name.endswith("attention_mask") and _is_padding_mask(framework, mask)
         ]
 
     def feed(self, model: Module) -> Any:
@@ -43,6 +42,11 @@ class Batch:
         """Which rows of an activation are no padding, if the batch's masks say that some are."""
         masks = [mask for mask in self._masks if len(mask) == prod(tensor.shape[:-1])]
         return None if not masks or (kept := np.any(masks, 0)).all() else kept
+
+
+def _is_padding_mask(framework: Framework, mask: Tensor) -> bool:
+    is_tensor = isinstance(mask, framework.tensor_type)
+    return is_tensor and len(mask.shape) == 2 and "float" not in framework.dtype(mask)
 
 
 def listed(framework: Framework, batches: Iterable[Any], name: str) -> list[Batch]:
@@ -79,10 +83,10 @@ def intercepting(modules: Iterable[Module], handler: Callable[..., Any]) -> Iter
     before = [(module, vars(module).get("forward")) for module in modules]
     try:
         for module, _ in before:
-            vars(module)["forward"] = partial(handler, module, module.forward)
+            module.__dict__["forward"] = partial(handler, module, module.forward)
         yield
     finally:
         for module, forward in before:
-            vars(module).pop("forward", None)
+            module.__dict__.pop("forward", None)
             if forward is not None:
-                vars(module)["forward"] = forward
+                module.__dict__["forward"] = forward

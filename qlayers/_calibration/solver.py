@@ -6,6 +6,7 @@ each group with several scales. Then scales and codes are improved in turn, by s
 the loss.
 """
 
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from math import sqrt
 from typing import Any, NamedTuple
@@ -121,21 +122,17 @@ class Rounding:
             group = slice(start, start + grid.width)
             targets = weight[group] + feedback[group] @ errors
             candidates = list(grid.candidates(targets))
-            scales, zeros = (
-                None if parts[0] is None else xp.concatenate(parts, 1)[0]
-                for parts in zip(*candidates, strict=True)
-            )
+            scales, zeros = _joined(candidates, lambda parts: xp.concatenate(parts, 1)[0])
             values, targets = (xp.concatenate([one] * len(candidates), 1) for one in (weight[group], targets))
             near, recent = feedback[group, group], xp.zeros_like(values)
             levels = self._rounded(near, values, targets, recent, [(scales, zeros)] * grid.width)
             losses = importance[group][None] @ (targets + near @ recent - levels * scales) ** 2
             cuts = (slice(at, at + n) for at in range(0, len(scales), n))
             trials = zip(cuts, candidates, strict=True)
-            kept.append(grid.best((losses[:, cut], [levels[:, cut], *tried]) for cut, tried in trials))
-            errors[group] = weight[group] - kept[-1][0] * kept[-1][1]
-        levels, scales, zeros = (
-            None if parts[0] is None else xp.concatenate(parts, 0) for parts in zip(*kept, strict=True)
-        )
+            best: Array = grid.best((losses[:, cut], [levels[:, cut], *tried]) for cut, tried in trials)
+            errors[group] = weight[group] - best[0] * best[1]
+            kept.append(best)
+        levels, scales, zeros = _joined(kept, xp.concatenate)
         self.levels, self.scales = levels[self._places], scales[group_places]
         self.zeros = None if zeros is None else zeros[group_places]
 
@@ -173,6 +170,11 @@ class Rounding:
     def _by_input(self, by_group: Array) -> Array:
         repeated = by_group[:, None] + self._grid.xp.zeros_like(self._weight[: self._grid.width])
         return repeated.reshape(self._weight.shape)
+
+
+def _joined(rows: Sequence[Sequence[Array]], join: Callable[[Sequence[Array]], Array]) -> list[Array]:
+    """Each column of a table of arrays, or None for a column that is absent."""
+    return [None if parts[0] is None else join(parts) for parts in zip(*rows, strict=True)]
 
 
 def _padded(xp: Any, matrix: Array, rows: int, columns: int) -> Array:

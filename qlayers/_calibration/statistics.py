@@ -101,7 +101,7 @@ class Arrays:
             pack_fields(fields.view(np.uint8), element.bits).view(element.storage),
             scales.view(np.uint8) if format.scale_dtype == E8M0 else scales,
             self._host(solution.zeros).astype(np.int8) if format.zero_point else None,
-            np.float32([solution.outer]) if format.outer_scale else None,
+            np.array([solution.outer], np.float32) if format.outer_scale else None,
         ).map(self.tensor)
 
     def _host(self, array: Array) -> np.ndarray:

@@ -75,7 +75,7 @@ class Target(ABC):
         weight = arrays.rows(self._turned(matrix).T)
         state = spec.by_name(arrays.plain(format, solve(arrays.xp, format, weight, moments)))
         if spec.config and (scale := spec.config.input_scale):
-            state["input_scale"] = arrays.tensor(np.float32([scale]))
+            state["input_scale"] = arrays.tensor(np.array([scale], np.float32))
         return build_weight(spec, state)
 
 
@@ -96,7 +96,8 @@ class LinearTarget(Target):
         self._tokens, self._largest = 0, 0.0
 
     def _observe(self, calls: list[Call]) -> None:
-        spec, fingerprint = self._spec, [self.path] if self._early else []
+        spec = self._spec
+        fingerprint: list[object] = [self.path] if self._early else []
         for (x, _), largest in self._live(calls):
             self._tokens, self._largest = self._tokens + len(x), max(self._largest, largest)
             fingerprint += [largest, *x.sum(0).tolist()]
@@ -122,7 +123,7 @@ class LinearTarget(Target):
         self.fitted = weight
         for linear in self.modules:
             layer = self.layers[id(linear)] = layer_for(self._layer_type, linear, weight)
-            del vars(layer)["forward"]  # It took the float module's, which is being intercepted.
+            del layer.__dict__["forward"]  # It took the float module's, which is being intercepted.
 
 
 class ExpertsTarget(Target):
