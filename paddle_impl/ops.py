@@ -14,6 +14,7 @@ from paddle_impl.memory.views import contiguous, reinterpret
 from qlayers._framework.ops import Index
 
 _XPU_FLOAT, _SETTING_VARIABLE = "XPU_PADDLE_FC_FLOAT", threading.Lock()
+_LANES = 16  # float32 values in a CPU's widest vector
 
 
 class PaddleOps:
@@ -73,7 +74,11 @@ class PaddleOps:
         return vector.cumsum(0, dtype="int32")
 
     def exp(self, tensor: Tensor) -> Tensor:
-        return paddle.exp(tensor)
+        if not (tensor.place.is_cpu_place() and (short := -int(tensor.size) % _LANES)):
+            return paddle.exp(tensor)
+        # Values that do not fill a vector would take other code, and so depend on their place in the batch.
+        filled = paddle.concat([tensor.flatten(), self.full([short], 0, "float32", tensor)])
+        return paddle.exp(filled)[:-short].reshape(tensor.shape)
 
     def gelu(self, tensor: Tensor) -> Tensor:
         return paddle.nn.functional.gelu(tensor)

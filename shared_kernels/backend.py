@@ -25,6 +25,7 @@ class Matrix(NamedTuple):
     k: int
     activations: Format | None = None
     gated: bool = False  # its halves are a Gate's, and only mapped products use it
+    invariant: bool = False  # A token's sums must have one order, whatever else is in the batch.
 
 
 class Gemm(Protocol):

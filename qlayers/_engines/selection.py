@@ -29,10 +29,11 @@ from qlayers._framework.protocol import Device, Framework
 from shared_kernels.backend import MappingBackend, Matrix
 from shared_kernels.cuda import compiler
 from shared_kernels.cuda.prepack import multiplies_in_8_bits
-from shared_kernels.formats import Format, unquantized_format
+from shared_kernels.formats import spans_rows, unquantized_format
 from shared_kernels.gpu import driver
 
 _VARIABLE = "QLAYERS_METHOD"
+INVARIANT_VARIABLE = "QLAYERS_BATCH_INVARIANT"
 _ANY_SHAPE = 4096, 4096  # for a layer that is only named
 _warned: set[str] = set()
 
@@ -85,6 +86,7 @@ def select_method(
         matrix = Matrix(unquantized_format("bfloat16"), *_ANY_SHAPE)
     else:
         matrix = Matrix(weight_format(config, "bfloat16"), *_ANY_SHAPE, activation_format(config))
+    matrix = _with_invariance(matrix, config)
     return _select(_Request(target, matrix, layer), config.name if config else None, method).method
 
 
@@ -101,6 +103,8 @@ def make_engine(
     `layer` is "linear", "mot" or "moe".
     """
     check_layer(layer)
+    if config or layer != "linear":
+        matrix = _with_invariance(matrix, config)
     request = _Request(device_target(device), matrix, layer, framework, device)
     method, faults, op = _select(request, config.name if config else None, forced)
     for fault in faults:
@@ -113,6 +117,23 @@ def make_engine(
         return FrameworkEngine(framework, device, matrix, method)
     backend = _backend(method.name, device, os.environ.get(driver.ARCH_VARIABLE))
     return KernelEngine(framework, device, matrix, method, backend)
+
+
+def wants_invariance() -> bool:
+    if (value := os.environ.get(INVARIANT_VARIABLE) or "0") not in ("0", "1"):
+        raise ValueError(f"{INVARIANT_VARIABLE} must be 0 or 1, got {value!r}")
+    return value == "1"
+
+
+def _with_invariance(matrix: Matrix, config: QuantConfig | None) -> Matrix:
+    if not wants_invariance():
+        return matrix
+    if config and matrix.activations and spans_rows(matrix.activations) and config.input_scale is None:
+        raise ValueError(
+            f"{config.name} with {config.activations} activations cannot be batch-invariant, as "
+            f"{INVARIANT_VARIABLE}=1 asks: it finds one scale over all tokens. Give it a static input_scale"
+        )
+    return matrix._replace(invariant=True)
 
 
 def _select(request: _Request, scheme: str | None, forced: str | None) -> _Choice:
@@ -140,7 +161,9 @@ def _first_that_serves(methods: tuple[str, ...], request: _Request, remark: str 
     faults: list[str] = []
     for name in methods:
         op, obstacle = None, _obstacle(name, target)
-        if name == "native":
+        if matrix.invariant and name in ("native", "framework"):
+            obstacle = f"the framework's products are not batch-invariant, as {INVARIANT_VARIABLE}=1 asks"
+        elif name == "native":
             found = fused_op(framework.name if framework else None, target.platform, matrix, layer)
             if isinstance(found, FusedOp) and found.is_slow and "framework" in methods:
                 found = f"{found.name} is slower than framework on {target.platform}"
@@ -155,7 +178,7 @@ def _first_that_serves(methods: tuple[str, ...], request: _Request, remark: str 
         if op:
             reason = f"{target.architecture or target.platform}: {op.framework}'s own {op.name}"
         else:
-            reason = _describe(name, target, matrix.format, matrix.activations)
+            reason = _describe(name, target, matrix) + "; batch-invariant" * matrix.invariant
         return _Choice(Method(name, "; ".join(filter(None, [reason, *refusals, remark]))), tuple(faults), op)
     raise ValueError("; ".join(refusals) + (f" ({remark})" if remark else ""))
 
@@ -185,12 +208,12 @@ def _triton_obstacle(target: Target) -> str | None:
     return rejection(target.platform, target.architecture)
 
 
-def _describe(method: str, target: Target, weight: Format, activations: Format | None) -> str:
+def _describe(method: str, target: Target, matrix: Matrix) -> str:
     where = target.architecture or target.platform
     if method == "cpu":
         return "the weight is on the CPU"
     if method == "cuda":
-        return f"{where}: {_describe_cuda(target.capability, weight, activations)}"
+        return f"{where}: {_describe_cuda(target.capability, matrix)}"
     if method == "triton":
         return f"{where}: portable Triton kernels" + (
             ", slower than cuda" if target.platform == "gpu" else ""
@@ -198,15 +221,17 @@ def _describe(method: str, target: Target, weight: Format, activations: Format |
     return f"{where}: the framework's own ops decode the weight on every call, which is slower than a kernel"
 
 
-def _describe_cuda(capability: int, weight: Format, activations: Format | None) -> str:
-    if multiplies_in_8_bits(weight, activations, capability):
-        return f"{'wgmma' if capability == 90 else 'mma.sync'} on the 8-bit tensor cores"
-    kernels = (
-        "mma.sync up to 4 tokens and wgmma above"
-        if capability == 90
-        else "mma.sync, and for many tokens the framework's matmul on decoded weights"
-    )
-    return f"activations are rounded and kept in 16 bits, then {kernels}" if activations else kernels
+def _describe_cuda(capability: int, matrix: Matrix) -> str:
+    kernels = "wgmma" if capability == 90 else "mma.sync"
+    if multiplies_in_8_bits(matrix.format, matrix.activations, capability):
+        return f"{kernels} on the 8-bit tensor cores"
+    if not matrix.invariant:
+        kernels = (
+            "mma.sync up to 4 tokens and wgmma above"
+            if capability == 90
+            else "mma.sync, and for many tokens the framework's matmul on decoded weights"
+        )
+    return f"activations are rounded and kept in 16 bits, then {kernels}" if matrix.activations else kernels
 
 
 @cache

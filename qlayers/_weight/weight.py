@@ -11,7 +11,7 @@ import numpy as np
 
 from qlayers._config.config import ConfigLike, get_config
 from qlayers._engines.engine import ExpertWeights, Method, QuantizedRows, check_operands
-from qlayers._engines.selection import UNQUANTIZED
+from qlayers._engines.selection import INVARIANT_VARIABLE, UNQUANTIZED, wants_invariance
 from qlayers._framework.host import to_array, to_tensor, with_memory
 from qlayers._framework.protocol import (
     Device,
@@ -460,7 +460,7 @@ class FloatWeight(QuantizedWeight[Tensor]):
 
     def _hold(self, state: State) -> None:
         self._tensors = {name: self._framework.parameter(tensor) for name, tensor in state.items()}
-        self._operands = list(self._tensors.values())
+        self._operands, self._must_be_invariant = list(self._tensors.values()), wants_invariance()
 
     def _read(self, expert: int = 0) -> dict[str, Tensor]:
         return {name: tensor.detach() for name, tensor in self._tensors.items()}
@@ -474,6 +474,14 @@ class FloatWeight(QuantizedWeight[Tensor]):
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
+        return self._float_product(x, bias)
+
+    def _float_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self._must_be_invariant:  # This waits for a call, since a checkpoint may yet bring a scheme.
+            raise ValueError(
+                f"an unquantized layer takes the framework's matmul, which is not batch-invariant, as "
+                f"{INVARIANT_VARIABLE}=1 asks; give it a scheme"
+            )
         return self._framework.float_linear(x, self._tensors["weight"], bias)
 
 

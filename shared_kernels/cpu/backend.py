@@ -45,6 +45,7 @@ class CpuBackend(Backend):
                 View(x, (CPU, 0), dtype, (tokens, k), (x_stride, 1)).numpy(),
                 View(bias, (CPU, 0), out_dtype, (n,), (1,)).numpy() if bias else None,
                 View(y, (CPU, 0), out_dtype, (tokens, n), (n, 1)).numpy(),
+                matrix.invariant,
             )
 
         return multiply

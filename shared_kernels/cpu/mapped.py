@@ -45,7 +45,7 @@ class CpuMappedGemm:
             slots = used[owners == expert]
             slots = slots[slots >= 0]
             sums = np.empty((len(slots), n), np.float32)
-            gemm(format, self._quantized(expert), inputs[slots // fanout], None, sums)
+            gemm(format, self._quantized(expert), inputs[slots // fanout], None, sums, self._matrix.invariant)
             with np.errstate(all="ignore"):
                 if factors:
                     sums *= _array(factors, "float32", slot_count)[slots, None]

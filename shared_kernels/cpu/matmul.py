@@ -54,8 +54,12 @@ def gemm(
     x: np.ndarray,
     bias: np.ndarray | None,
     y: np.ndarray,
+    invariant: bool = False,
 ) -> None:
-    """Fill `y`, `[M, N]`, from `x`, `[M, K]`. Scaling and accumulation are in float32."""
+    """Fill `y`, `[M, N]`, from `x`, `[M, K]`. Scaling and accumulation are in float32.
+
+    With `invariant`, a lone token is summed in the order that it would be among others.
+    """
     source, target = float_matrix("x", x), float_matrix("y", y)
     check_writable(y)
     (m, k), n = x.shape, target.columns
@@ -67,7 +71,7 @@ def gemm(
     if not y.size:
         return
     threads = threads_for(n * k * (m + 3) // 4)
-    if m == 1 and k and weight.block_columns % STEP == 0:
+    if m == 1 and k and weight.block_columns % STEP == 0 and not invariant:
         run(_gemv, format.element, *arguments, threads=threads, scratch=2 * k + 5 * GEMV_ROWS + 8 * STEP)
         return
     tokens = round_up(ceil_div(m, ceil_div(m, TASK_TOKENS)), TILE_TOKENS)

@@ -80,11 +80,11 @@ class CudaBackend(Conversions):
 def problem_of(chip: driver.Chip, matrix: Matrix, x: str | Format, out_dtype: str) -> Problem | None:
     """None where quantized activations must be decoded first."""
     layout = layout_of(matrix, chip)
+    problem = partial(Problem, layout, matrix.n, matrix.k, out_dtype=out_dtype, invariant=matrix.invariant)
     if isinstance(x, str):
         assert not layout.eight_bit, "this prepack serves quantized activations only"
-        return Problem(layout, matrix.n, matrix.k, x, out_dtype)
-    served = layout.eight_bit or x.element.bits > 8
-    return Problem(layout, matrix.n, matrix.k, x.element.name, out_dtype, x) if served else None
+        return problem(x)
+    return problem(x.element.name, x_format=x) if layout.eight_bit or x.element.bits > 8 else None
 
 
 def x_values(matrix: Matrix, x: Format, out_dtype: str) -> str | Format:

@@ -87,7 +87,7 @@ def multiplies_in_8_bits(weights: Format, activations: Format | None, capability
 
 
 def layout_of(matrix: Matrix, chip: Chip) -> Layout:
-    weights, _, k, activations, gated = matrix
+    weights, _, k, activations, gated = matrix[:5]
     overflows = activations and activations.element.is_integer and k > _LONGEST_INT32_SUM
     eight_bit = multiplies_in_8_bits(weights, activations, chip.capability) and not overflows
     return Layout(weights, eight_bit, gated)

@@ -111,9 +111,8 @@ class TritonBackend(MappingBackend):
     def gemm(
         self, matrix: Matrix, weight: QuantTensors[View], dtype: str | Format, out_dtype: str
     ) -> TritonGemm:
-        format, n, k = matrix[:3]
-        problem = Problem.of(self._device.target, format, dtype, out_dtype, n, k)
-        return TritonGemm(self._device, problem, tensors_in(weight.codes, matrix), n, k)
+        problem = self._problem(matrix, dtype, out_dtype)
+        return TritonGemm(self._device, problem, tensors_in(weight.codes, matrix), matrix.n, matrix.k)
 
     def quantized_gemm(
         self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
@@ -127,7 +126,7 @@ class TritonBackend(MappingBackend):
         """The framework's float32 matmul may round its operands."""
         if dtype == "float32" or matrix.format.element.bits > 8:
             return None
-        dot = Problem.of(self._device.target, matrix.format, dtype, dtype, matrix.n, matrix.k).dot
+        dot = self._problem(matrix, dtype, dtype).dot
         return Floor(_FLOOR_TOKENS[dot == dtype], partial(self._decode, matrix, weight.codes))
 
     def _decode(self, matrix: Matrix, packed: View, first_row: int, out: View, stream: int) -> None:
@@ -145,7 +144,7 @@ class TritonBackend(MappingBackend):
         )
 
     def tile_width(self, matrix: Matrix, x: str | Format, out_dtype: str, load: ExpertLoad) -> int:
-        tiles = Problem.of(self._device.target, matrix.format, x, out_dtype, matrix.n, matrix.k).tiles
+        tiles = self._problem(matrix, x, out_dtype).tiles
         share = max(load.counts) if load.counts else load.slots / load.experts
         return next((tile.tokens for tile in tiles if share <= 0.75 * tile.tokens), tiles[-1].tokens)
 
@@ -159,11 +158,15 @@ class TritonBackend(MappingBackend):
     ) -> MappedGemm | None:
         if isinstance(x, Format) and x.element.bits <= 8:
             return None
-        (format, n, k), (first, second) = matrix[:3], (expert.codes for expert in experts)
-        problem = Problem.of(self._device.target, format, x, out_dtype, n // 2 if gate else n, k)
+        (n, k), (first, second) = matrix[1:3], (expert.codes for expert in experts)
+        problem = self._problem(matrix._replace(n=n // 2) if gate else matrix, x, out_dtype)
         return TritonMappedGemm(
             self._device, problem, tensors_in(first, matrix), n, k, second.pointer - first.pointer, gate
         )
+
+    def _problem(self, matrix: Matrix, x: str | Format, out_dtype: str) -> Problem:
+        problem = Problem.of(self._device.target, matrix.format, x, out_dtype, matrix.n, matrix.k)
+        return problem._replace(invariant=matrix.invariant)
 
     def _find_scales(
         self,

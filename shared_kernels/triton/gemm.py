@@ -100,6 +100,7 @@ class Problem(NamedTuple):
     out_dtype: str
     n_aligned: bool  # y's width is a multiple of 16
     k_aligned: bool  # x's rows are whole vectors
+    invariant: bool = False
 
     @staticmethod
     def of(target: Target, format: Format, x: str | Format, out_dtype: str, n: int, k: int) -> "Problem":
@@ -116,7 +117,9 @@ class Problem(NamedTuple):
 
     @property
     def tiles(self) -> tuple[Tile, ...]:
-        """From the smallest to the largest."""
+        """From the smallest to the largest. Tiles of another size may take other instructions."""
+        if self.invariant:
+            return (_FLOAT32_TILES[-1] if self.dot == "float32" else _TENSOR_CORE_TILES[2],)
         return _FLOAT32_TILES if self.dot == "float32" else _TENSOR_CORE_TILES
 
     def plan(self, tile: Tile) -> Plan:
@@ -162,7 +165,9 @@ def _program(problem: Problem, tile: Tile, kernel: str, types: tuple, **constant
     weight = packed_type(problem.format)._replace(
         rows="i32:16" if problem.n_aligned else "i32", columns=columns
     )
-    return Program(kernel, (x, weight, *types), {"PLAN": plan, **constants}, tile.warps, plan.stages, True)
+    contracts = not problem.invariant  # The dense and the mapped kernel would not do so in the same places.
+    constants = {"PLAN": plan, **constants}
+    return Program(kernel, (x, weight, *types), constants, tile.warps, plan.stages, contracts)
 
 
 @cache
@@ -187,7 +192,8 @@ def _tiling(problem: Problem, tokens: int, n: int, k: int) -> tuple[Program, int
     """The program, how many tiles there are, and into how many parts K is split."""
     tile = next((tile for tile in problem.tiles if tokens <= tile.tokens), problem.tiles[-1])
     count, splits = ceil_div(tokens, tile.tokens) * ceil_div(n, tile.outputs), 1
-    while count * splits < tile.programs and splits < _MOST_SPLITS and k >= 8 * SPAN * splits:
+    most_splits = 1 if problem.invariant else _MOST_SPLITS
+    while count * splits < tile.programs and splits < most_splits and k >= 8 * SPAN * splits:
         splits *= 2
     return dense_program(problem, tile), count, splits
 

@@ -186,3 +186,15 @@ def test_the_prepack_adds_under_3_percent(config):
             prod(spec.shape) * ITEM_BYTES[spec.dtype] for spec in layout.format.tensor_specs(n, k).present()
         )
         assert plain <= layout.size(n, k) <= 1.03 * plain
+
+
+@every_chip
+def test_invariant_tilings_of_a_problem_split_k_alike(chip):
+    for (name, config), dtype, (n, k) in itertools.product(CONFIGS.items(), DTYPES[::2], LLAMA[1:4:2]):
+        dense = problem_for(chip, config, dtype, n, k)._replace(invariant=True)
+        mapped = dense._replace(mapped=True)
+        widths = {tile_width(chip, mapped, ExpertLoad(slots, 8)) for slots in (1, 100, 8192)}
+        tilings = [choose_tiling(chip, dense, tokens) for tokens in (1, 16, 200, 4096)]
+        tilings += [choose_tiling(chip, mapped, 8 * width, width) for width in widths]
+        ways = {(type(t), *(getattr(t, part, 1) for part in ("split", "warps", "k_warps"))) for t in tilings}
+        assert len(ways) == 1, name

@@ -123,7 +123,7 @@ class TracedWeight:
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = self._held
         if weight._form is None:
-            return FRAMEWORK.float_linear(x, weight._tensors["weight"], bias)
+            return weight._float_product(x, bias)
         op = recorded_linear if FRAMEWORK.needs_gradient(x, bias) else linear
         return op(x, bias, [], FRAMEWORK.dtype(x), weight._operands, weight._form)
 

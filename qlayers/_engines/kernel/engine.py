@@ -131,7 +131,7 @@ class KernelEngine(Engine):
         bias: Tensor | None,
         input_scale: Tensor | None,
     ) -> Tensor:
-        framework, (_, n, _, activations, _) = self.framework, self.matrix
+        framework, (_, n, _, activations) = self.framework, self.matrix[:4]
         self._check_operands(x, bias)
         view, stage = framework.view(x), self._stage()
         bound, shape, tokens = (
@@ -216,9 +216,8 @@ class KernelEngine(Engine):
         gemm, decoded = bind_or_decode(bind, backend, self.matrix, x_format, dtype)
         if isinstance(gemm, NeedsScratch):
             gemm = with_scratch(self.framework, self.device, gemm)
-        return self._bound.setdefault(
-            (x_format, dtype), _Bound(gemm, decoded, backend.floor(self.matrix, weight, dtype))
-        )
+        floor = None if self.matrix.invariant else backend.floor(self.matrix, weight, dtype)
+        return self._bound.setdefault((x_format, dtype), _Bound(gemm, decoded, floor))
 
     def _multiply_quantized(
         self,
@@ -238,7 +237,7 @@ class KernelEngine(Engine):
         return self._launch(stage, bound, operand(values), bias, leading, dtype)
 
     def _multiply_decoded(self, floor: Floor, x: Tensor, bias: Tensor | None) -> Tensor:
-        framework, (_, n, k, _, _) = self.framework, self.matrix
+        framework, (_, n, k) = self.framework, self.matrix[:3]
 
         def decode(rows: slice) -> Tensor:
             weights = framework.empty((rows.stop - rows.start, k), framework.dtype(x), self.device)

@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     fanout: int = 1
     factors: bool = False
     plain: bool = False  # The weights are FP8 in the plain layout, and are swizzled on their way in.
+    invariant: bool = False  # Every tiling must add a token's products in the same order.
 
     @property
     def steps(self) -> int:

@@ -88,7 +88,9 @@ def tile_width(chip: Chip, problem: Problem, load: ExpertLoad) -> int:
 def _widths(chip: Chip, problem: Problem) -> Sequence[int]:
     """They depend on the formats alone, as MoE's two products share their tiles."""
     if not takes_wgmma(chip, problem, WIDTHS[0]):
-        return (16,) if problem.dtype == "float32" else mma_tiles.WIDTHS
+        # With no warps along K a block has more rows, which may leave no room for the widest tile.
+        widths = mma_tiles.WIDTHS[:-1] if problem.invariant else mma_tiles.WIDTHS
+        return (16,) if problem.dtype == "float32" else widths
     return [width for width in WIDTHS if width <= widest(problem)]
 
 

@@ -1,6 +1,6 @@
 """The mma.sync kernel that streams weights past few tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Self
@@ -15,7 +15,7 @@ from shared_kernels.gpu.driver import Chip
 
 def streams(problem: Problem, tokens: int) -> bool:
     """No other kernel takes float32."""
-    return problem.dtype == "float32" or (tokens <= 4 and not problem.layout.swizzled)
+    return problem.dtype == "float32" or (tokens <= 4 and not (problem.layout.swizzled or problem.invariant))
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,14 @@ class MmaStream(Tiling):
         if not streams(problem, tokens):
             return
         width = min(width, 16) if width else next((w for w in (2, 4, 8) if tokens <= w), 16)
-        most_warps = min(16 if width <= 8 else 4, max(4, 2 * problem.steps - 1))
         # A lower tile of wide codes leaves room for 16 warps.
-        for tiles in (1, 2) if problem.layout.format.element.bits > 4 and width <= 8 else (1, 2, 4):
+        heights: Sequence[int] = (
+            (1, 2) if problem.layout.format.element.bits > 4 and width <= 8 else (1, 2, 4)
+        )
+        if problem.invariant:  # The warps split K, and other sizes would leave room for more or fewer.
+            width, heights = 16, (1,)
+        most_warps = min(16 if width <= 8 else 4, max(4, 2 * problem.steps - 1))
+        for tiles in heights:
             tilings = (
                 cls(width, tiles, warps, depth)
                 for warps, depth in product((16, 8, 4, 2), (3, 2))

@@ -43,7 +43,8 @@ class MmaTiles(Tiling):
     @classmethod
     def fitting(cls, chip: Chip, problem: Problem, widths: Sequence[int]) -> Iterator[Self]:
         step_slices = problem.layout.step * ITEM_BYTES[problem.dtype] // 128
-        for across, (tiles, row_warps, k_warps), resident in product(widths, _SHAPES, (1, 2, 3)):
+        shapes = [shape for shape in _SHAPES if shape[2] == 1 or not problem.invariant]
+        for across, (tiles, row_warps, k_warps), resident in product(widths, shapes, (1, 2, 3)):
             tiling = cls(across, tiles, row_warps, k_warps, ceil_div(k_warps, step_slices), 0, resident)
             budget, registers = chip.shared_bytes_each(resident), across * tiles // 2 + 20 * tiles + 56
             if registers <= min(65536 // (tiling.threads * resident), 264):

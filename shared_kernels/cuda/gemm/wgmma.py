@@ -53,7 +53,7 @@ class Pipeline(Tiling):
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
-        heights, splits = ((1, 1), (2, 1), (3, 1), (2, 2)), (1, 2, 3, 4, 8)
+        heights, splits = ((1, 1), (2, 1), (3, 1), (2, 2)), (1,) if problem.invariant else (1, 2, 3, 4, 8)
         for across, (consumers, tiles), split in product([width] if width else WIDTHS, heights, splits):
             tiling = cls(across, consumers, tiles, 0, split)
             sums, most = tiling._sum_registers(problem)
@@ -226,7 +226,8 @@ class WgmmaTokensA(Pipeline):
         format = problem.layout.format
         blocks = format.block == (STEP, STEP) and not (problem.layout.gated and problem.n % STEP)
         fp8 = takes_wgmma(chip, problem, tokens) and problem.layout.swizzled and problem.operand == "e4m3"
-        if fp8 and width in (None, 128) and (format.block[1] == WHOLE or blocks):
+        # It applies scales in another order than the kernel that few tokens take.
+        if fp8 and width in (None, 128) and (format.block[1] == WHOLE or blocks) and not problem.invariant:
             # A multicast pair shares weights, so it needs tiles of tokens that pair up, and of one expert.
             multicast = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2
             for tiles in (1, 2):
