@@ -99,6 +99,7 @@ class _PassesAsLinear(nn.Linear):
 
 class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
     __doc__, forward = LinearMixin.__doc__, recordable(LinearMixin.forward)
+    _joined_product = recordable(LinearMixin._joined_product)
     _witness: floats.Witness | None = None
 
     def _reads_as_floats(self, name: str) -> bool:

@@ -19,6 +19,7 @@ from paddle_impl.integrations.fastdeploy.configs import (
 from paddle_impl.integrations.fastdeploy.registration import register_fastdeploy
 from paddle_impl.layers import Linear
 from paddle_impl.memory.pinned import unpinning as _unpinning
+from paddle_impl.mlp import GatedMLP, MoTGatedMLP
 from paddle_impl.moe import FusedMoE
 from paddle_impl.mot import (
     MoTLinear,
@@ -41,8 +42,10 @@ __all__ = [
     "BlockWiseFP8Config",
     "ColumnParallelLinear",
     "FusedMoE",
+    "GatedMLP",
     "Linear",
     "MergedColumnParallelLinear",
+    "MoTGatedMLP",
     "MoTLinear",
     "MoTMergedColumnParallelLinear",
     "MoTQKVParallelLinear",
@@ -60,6 +63,7 @@ __all__ = [
     "export_weight",
     "from_pretrained",
     "functional",
+    "fuse",
     "get_config",
     "import_weight",
     "linear",
@@ -80,6 +84,7 @@ vars(functional).update(
 evaluate = _FUNCTIONS.evaluate
 export_weight = _FUNCTIONS.export_weight
 from_pretrained = _FUNCTIONS.from_pretrained
+fuse = _FUNCTIONS.fuse
 import_weight = _FUNCTIONS.import_weight
 linear = _FUNCTIONS.linear  # A type checker keeps this signature.
 linear = _recordable(linear)

@@ -11,6 +11,7 @@ from qlayers._api.functional import Functional as _Functional
 from qlayers._weight.weight import QuantizedWeight
 from torch_impl.functions import FUNCTIONS as _FUNCTIONS
 from torch_impl.layers import Linear
+from torch_impl.mlp import GatedMLP, MoTGatedMLP
 from torch_impl.modes import outside_graphs as _outside_graphs
 from torch_impl.moe import FusedMoE
 from torch_impl.mot import (
@@ -30,8 +31,10 @@ from torch_impl.parallel import (
 __all__ = [
     "ColumnParallelLinear",
     "FusedMoE",
+    "GatedMLP",
     "Linear",
     "MergedColumnParallelLinear",
+    "MoTGatedMLP",
     "MoTLinear",
     "MoTMergedColumnParallelLinear",
     "MoTQKVParallelLinear",
@@ -44,6 +47,7 @@ __all__ = [
     "export_weight",
     "from_pretrained",
     "functional",
+    "fuse",
     "get_config",
     "import_weight",
     "linear",
@@ -60,6 +64,7 @@ functional = _outside_graphs(_Functional(Linear._framework))
 evaluate = _FUNCTIONS.evaluate
 export_weight = _FUNCTIONS.export_weight
 from_pretrained = _FUNCTIONS.from_pretrained
+fuse = _FUNCTIONS.fuse
 import_weight = _FUNCTIONS.import_weight
 linear = _FUNCTIONS.linear
 load_checkpoint = _FUNCTIONS.load_checkpoint

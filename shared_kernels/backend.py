@@ -24,8 +24,13 @@ class Matrix(NamedTuple):
     n: int
     k: int
     activations: Format | None = None
-    gated: bool = False  # its halves are a Gate's, and only mapped products use it
+    gated: bool = False  # Its halves are a Gate's.
     invariant: bool = False  # A token's sums must have one order, whatever else is in the batch.
+    gate: Gate | None = None  # the epilogue of a Gemm on a gated matrix
+
+    @property
+    def outputs(self) -> int:
+        return self.n // 2 if self.gate else self.n
 
 
 class Gemm(Protocol):
@@ -112,6 +117,7 @@ class Backend(Protocol):
     """Floats and scales may have any strides. Rows of codes are dense, at any distance."""
 
     x_alignment: int  # in bytes, of every row of x
+    has_dense_gate: bool = False  # whether a Gemm takes a gated matrix, and applies its `gate`
 
     @property
     def prepack(self) -> Prepack | None:

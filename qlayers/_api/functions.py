@@ -13,6 +13,7 @@ from qlayers._calibration.evaluate import Evaluation, evaluate
 from qlayers._config.config import ConfigLike
 from qlayers._framework.modes import follow_autocast
 from qlayers._framework.protocol import DTypeT, Lazy, TensorT
+from qlayers._fusion.fuse import fuse
 from qlayers._layers.linear import LinearMixin, check_out_dtype
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.quantize import Choices, quantize_model
@@ -206,6 +207,23 @@ class Functions(Generic[TensorT, DTypeT]):
             (['2', '0'], True)
         """
         return evaluate(self._layer_type, model, original, batches)
+
+    def fuse(self, model: ModelT, example: Any = None) -> ModelT:
+        """Gives one launch to linears that take the same input, such as Q, K and V, and returns the model.
+
+        A gated MLP's activation becomes the epilogue of its gate and up. Only what a trial run proves is
+        changed, and a warning names the rest. The state dict stays as it was, and no weight is held twice.
+
+        Args:
+            model: Quantized, and on its device. A move or a copy undoes what was fused.
+            example: A small batch to try it on: a tensor, a tuple of arguments or a dict.
+                Default: a few tokens, or random floats.
+
+        Example:
+            >>> model = ql.fuse(ql.quantize_model(nn.Sequential(nn.Linear(256, 64)), "wint4"))
+        """
+        fuse(self._layer_type, model, example)
+        return model
 
     def warmup(self, model: ModelT, max_tokens: int = 8192, *, progress: bool | None = None) -> ModelT:
         """Compiles, on all cores, every kernel that the model's layers could take, and returns the model.

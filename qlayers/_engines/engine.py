@@ -131,6 +131,10 @@ class Engine(ABC):
         assert self.matrix.activations
         return self.quantized_linear(self.resident(plain), self.matrix.activations, x, bias, dtype)
 
+    def gating(self, gate: Gate) -> "Engine | None":
+        """One whose `linear` takes the same resident tensors and applies the gate, if a kernel can."""
+        return None
+
     def stack(self, count: int) -> QuantTensors[Tensor]:
         """Unwritten resident tensors of `count` such matrices, on a leading axis. See `expert`."""
         return self._allocate(self._stacked_specs((count,)))

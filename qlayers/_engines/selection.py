@@ -116,6 +116,8 @@ def make_engine(
     if method.name == "framework":
         return FrameworkEngine(framework, device, matrix, method)
     backend = _backend(method.name, device, os.environ.get(driver.ARCH_VARIABLE))
+    if layer == "linear" and not backend.has_dense_gate:
+        matrix = matrix._replace(gated=False)
     return KernelEngine(framework, device, matrix, method, backend)
 
 

@@ -1,5 +1,6 @@
 """The logic of `Linear`, which each framework mixes into its own module class."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias
 
 from qlayers._config.config import ConfigLike, QuantConfig
@@ -22,8 +23,12 @@ from qlayers._layers.foreign import (
     qualified_name,
     replacement_obstacle,
 )
+from qlayers._layers.siblings import Siblings
+from qlayers._ops.epilogues import add_residual, apply_gate
 from qlayers._weight.holder import WeightHolder
 from qlayers._weight.weight import QuantizedWeight, bias_in, blank_weight, check_weight, quantize
+from shared_kernels.epilogue import Gate, GateFunction
+from shared_kernels.formats import FLOAT_DTYPES
 
 Input: TypeAlias = TensorT | tuple[TensorT, ...]  # floats, or `(codes, scales)`
 
@@ -43,6 +48,8 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
         >>> list(layer(randn(2, 5, 256)).shape)
         [2, 5, 64]
     """
+
+    _siblings: Siblings | None = None  # the layers that `fuse` has joined it with
 
     def __init__(self, weight: QuantizedWeight[TensorT], bias: TensorT | None = None) -> None:
         check_weight(self._framework, weight)
@@ -95,33 +102,75 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
         """The values that the layer multiplies by, in float32: `[N, K]` in torch and `[K, N]` in Paddle."""
         return self._weight.dequantize()
 
-    def forward(self, x: Input[TensorT], out_dtype: Any = None) -> TensorT:
-        """Computes `x @ W^T + bias`, of shape `[..., N]`.
+    def forward(
+        self, x: Input[TensorT], out_dtype: Any = None, *, residual: TensorT | None = None
+    ) -> TensorT:
+        """Computes `x @ W^T + bias + residual`, of shape `[..., N]`.
 
         Args:
             x: `[..., K]` in the layer's dtype, or `(codes, scales)` from one of `functional`'s quantizers.
             out_dtype: The result's dtype for `(codes, scales)`. Default: the layer's.
+            residual: Of the result's shape and dtype. Default: None.
         """
-        return self._product(x, self._parameters["bias"], out_dtype)
+        if residual is not None:
+            self._check_residual(x, residual, out_dtype)
+        y = self._siblings.product(self, x) if self._siblings is not None and out_dtype is None else None
+        if y is None:
+            y = self._product(x, self._parameters["bias"], out_dtype)
+        return y if residual is None else add_residual(self._framework, y, residual)
 
     if TYPE_CHECKING:
         __call__ = forward
 
-    def _product(self, x: Input[Tensor], bias: Tensor | None, out_dtype: Any) -> Tensor:
-        """Every layer's product with its weight goes through here."""
+    def _product(
+        self,
+        x: Input[Tensor],
+        bias: Tensor | None,
+        out_dtype: Any,
+        whole: bool = False,
+        gate: Gate | None = None,
+    ) -> Tensor:
+        """Every layer's product with its weight goes through here. The `whole` has its siblings' rows too."""
         framework, weight, own = self._framework, self._current_weight(), self._input_dtype
+        if whole:
+            weight = weight._whole
         if self._modes.any():
             own, (x, bias) = follow_autocast(framework, self._modes, own, x, bias)
             weight = self._modes.traceable(weight)
         if isinstance(x, tuple):
             dtype = own if out_dtype is None else framework.dtype_name(out_dtype)
-            return weight._quantized_linear(
-                x, bias if dtype == own else bias_in(framework, bias, dtype), dtype
-            )
+            y = weight._quantized_linear(x, bias if dtype == own else bias_in(framework, bias, dtype), dtype)
+            return y if gate is None else apply_gate(framework, y, gate)
         if out_dtype is not None or not isinstance(x, framework.tensor_type) or framework.dtype(x) != own:
             check_tensor(framework, x, "x", [own])
             check_out_dtype(framework, x, out_dtype)
-        return weight._linear(x, bias)
+        return weight._linear(x, bias) if gate is None else weight._gated_linear(x, bias, gate)
+
+    def _joined_product(
+        self, x: Input[Tensor], layers: Sequence[Module], gate: GateFunction | None
+    ) -> Tensor:
+        """The products of all its siblings, side by side or through a gate. Biases may change at any time."""
+        biases, bias, ops = [layer._parameters["bias"] for layer in layers], None, self._framework.ops
+        if some := [own for own in biases if own is not None]:
+            for index, layer in enumerate(layers):
+                if biases[index] is None:
+                    biases[index] = ops.full([layer.out_features], 0, self._framework.dtype(some[0]), some[0])
+            bias = ops.concat(biases, 0)
+        return self._product(x, bias, None, True, None if gate is None else Gate(gate))
+
+    @property
+    def _output_width(self) -> int:
+        return self.out_features
+
+    def _check_residual(self, x: Input[Tensor], residual: Tensor, out_dtype: Any) -> None:
+        framework, rows = self._framework, x[0] if isinstance(x, tuple) and x else x
+        if self._modes.any():
+            check_tensor(framework, residual, "residual", FLOAT_DTYPES)
+        else:
+            dtype = self._input_dtype if out_dtype is None else framework.dtype_name(out_dtype)
+            check_tensor(framework, residual, "residual", [dtype], self._device)
+        if isinstance(rows, framework.tensor_type):  # The product refuses any other x.
+            check_shape(residual, "residual", [*rows.shape[:-1], self._output_width])  # type: ignore[attr-defined]
 
     def extra_repr(self) -> str:
         return f"{self._weight._summary()}, bias={self._parameters['bias'] is not None}"

@@ -75,6 +75,7 @@ class MoTMixin(ParallelMixin[TensorT], Generic[TensorT, OutputT]):
         vae_indices: TensorT | None = None,
         *,
         out_dtype: Any = None,
+        residual: TensorT | None = None,
     ) -> OutputT | Any:
         """Multiplies each token by its own expert's weight. With neither list, every token is text.
 
@@ -86,20 +87,25 @@ class MoTMixin(ParallelMixin[TensorT], Generic[TensorT, OutputT]):
             text_indices: An int32 or int64 vector of x's rows, counted as if x were flattened. Default: None.
             vae_indices: The same for the image's tokens. Default: None.
             out_dtype: The result's dtype for `(codes, scales)`. Default: the layer's.
+            residual: Added to y, whose shape and dtype it has. Default: None.
 
         Returns:
             y, of shape `[..., N]`. With `return_bias` it is `(y, bias)`. That bias is None unless
             `skip_bias_add` is set, and then has each token's own, as `[..., N]`.
         """
         if text_indices is None and vae_indices is None:
-            return super().forward(x, out_dtype)
+            return super().forward(x, out_dtype, residual=residual)
         if text_indices is None or vae_indices is None:
             raise ValueError("give both text_indices and vae_indices, or neither; one may be an empty tensor")
+        if residual is not None:
+            self._check_residual(x, residual, out_dtype)
         if self.tp_size == 1:
             y, ids = self._routed_product(x, text_indices, vae_indices, out_dtype)
         else:
             y, ids = self._routed_product(self._before(x), text_indices, vae_indices, out_dtype)
             y = self._after(y)
+        if residual is not None:
+            y = self._with_residual(y, residual)
         return (y, self._token_bias(ids) if self.skip_bias_add else None) if self.return_bias else y
 
     if TYPE_CHECKING:

@@ -41,6 +41,14 @@ class LinearOptions(ColumnOptions, RowOptions, total=False):
     """Those of any tensor-parallel layer with one part."""
 
 
+class MLPOptions(PlacementOptions, total=False):
+    """See `GatedMLP`."""
+
+    activation: str
+    swiglu_limit: float | None
+    reduce_results: bool
+
+
 class MoEOptions(PlacementOptions, Generic[TensorT], total=False):
     """See `FusedMoE`."""
 

@@ -10,8 +10,10 @@ from qlayers._layers.foreign import float_matrix
 from qlayers._layers.linear import Input, check_float_linear
 from qlayers._layers.loading import LoadingMixin
 from qlayers._layers.options import LinearOptions, ParallelOptions
+from qlayers._ops.epilogues import add_residual
 from qlayers._sharding.group import ALONE, Group
 from qlayers._sharding.shard import Shard, by_columns, by_heads, by_rows
+from shared_kernels.epilogue import Gate
 
 
 class ParallelMixin(LoadingMixin[TensorT]):
@@ -36,6 +38,7 @@ class ParallelMixin(LoadingMixin[TensorT]):
         method: str | None = None,
         prefix: str = "",
         _layer: str = "linear",
+        _gated: bool = False,
     ) -> None:
         place = ALONE if disable_tp else (tp_group, tp_rank, tp_size)
         group = Group(self._framework, self._collectives, "tp", *place)
@@ -43,7 +46,9 @@ class ParallelMixin(LoadingMixin[TensorT]):
             divide(group.rank, group.size),
             (quant_config, params_dtype, scale_dtype, device, method),
         )
-        super().__init__(self._new_weight(shard, options, act_order, layer=_layer), bias, prefix)
+        super().__init__(
+            self._new_weight(shard, options, act_order, layer=_layer, gated=_gated), bias, prefix
+        )
         self._tp, self.tp_rank, self.tp_size = group, group.rank, group.size
         self.skip_bias_add, self.return_bias, self._adds_bias = skip_bias_add, return_bias, True
         self.input_size, self.input_size_per_partition = shard.k, len(shard.columns)
@@ -88,28 +93,39 @@ class ParallelMixin(LoadingMixin[TensorT]):
         """The framework's dtype of inputs, outputs and bias."""
         return self._framework.empty((1,), self._input_dtype, self._weight._device).dtype
 
-    def forward(self, x: Input[TensorT], out_dtype: Any = None) -> TensorT | Any:
+    def forward(
+        self, x: Input[TensorT], out_dtype: Any = None, *, residual: TensorT | None = None
+    ) -> TensorT | Any:
         """Computes the rank's product, with the exchanges that the layer's options ask for.
 
         Args:
             x: `[..., K]` in the layer's dtype, or `(codes, scales)` from one of `functional`'s quantizers.
             out_dtype: The result's dtype for `(codes, scales)`. Default: the layer's.
+            residual: Added to y, whose shape and dtype it has. Where ranks' results are left to be summed,
+                rank 0 alone adds it. Default: None.
 
         Returns:
             y, of shape `[..., N]`. With `return_bias` it is `(y, bias)`, where a bias that was added is None.
         """
         if self._pending:
             self._finish_loading()
+        if residual is not None:
+            self._check_residual(x, residual, out_dtype)
         bias = self._parameters["bias"]
         added = bias if self._adds_bias and not self.skip_bias_add else None
         if self.tp_size == 1:
             y = self._product(x, added, out_dtype)
         else:
             y = self._after(self._product(self._before(x), added, out_dtype))
+        if residual is not None:
+            y = self._with_residual(y, residual)
         return (y, bias if self.skip_bias_add else None) if self.return_bias else y
 
     if TYPE_CHECKING:
         __call__ = forward
+
+    def _with_residual(self, y: Tensor, residual: Tensor) -> Tensor:
+        return add_residual(self._framework, y, residual)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, tp_rank={self.tp_rank}, tp_size={self.tp_size}"
@@ -205,6 +221,10 @@ class ColumnMixin(ParallelMixin[TensorT]):
     def _after(self, y: Tensor) -> Tensor:
         return self._tp.gathered(y, self.output_partition_sizes) if self.gather_output else y
 
+    @property
+    def _output_width(self) -> int:
+        return self.output_size if self.gather_output else self.out_features
+
 
 class MergedColumnMixin(ColumnMixin[TensorT]):
     """Several column-parallel layers over one input, such as gate and up: `y = concat(x @ W_i^T + bias_i)`.
@@ -243,6 +263,13 @@ class MergedColumnMixin(ColumnMixin[TensorT]):
         divide = partial(by_rows, input_size, output_sizes, fused=True)
         ParallelMixin.__init__(self, divide, bias, quant_config, **options)
         self.gather_output = gather_output
+
+    def _gated_forward(self, x: Input[Tensor], gate: Gate) -> Tensor:
+        """For a gate and an up, whose results stay on their rank."""
+        if self._pending:
+            self._finish_loading()
+        x = x if self.tp_size == 1 else self._before(x)
+        return self._product(x, self._parameters["bias"], None, gate=gate)
 
 
 class QKVMixin(ColumnMixin[TensorT]):
@@ -334,3 +361,6 @@ class RowMixin(ParallelMixin[TensorT]):
 
     def _after(self, y: Tensor) -> Tensor:
         return self._tp.summed(y) if self.reduce_results else y
+
+    def _with_residual(self, y: Tensor, residual: Tensor) -> Tensor:
+        return super()._with_residual(y, residual) if self.reduce_results or self.tp_rank == 0 else y

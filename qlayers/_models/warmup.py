@@ -17,6 +17,7 @@ from qlayers._sharding.lifecycle import LifecycleMixin
 from qlayers._weight.holder import WeightHolder
 from qlayers._weight.weight import EngineWeight
 from shared_kernels.cuda.compiler import in_processes
+from shared_kernels.epilogue import Gate
 
 _CPU_TOKENS = 1, 16  # one count for each of its kernels
 _MOST_AT_ONCE = 512  # Larger calls go one by one, to spare memory.
@@ -27,8 +28,9 @@ def warmup(layer_type: type[LinearMixin], model: Module, max_tokens: int, progre
     if type(max_tokens) is not int or max_tokens < 1:
         raise ValueError(f"max_tokens must be a positive integer, got {max_tokens!r}")
     engines = {layer: engines_of(layer) for layer in modules_of(layer_type._models, model)}
+    gates = {layer: gate for block in engines for layer, gate in _gates_of(block).items()}
     calls = [
-        (tokens, partial(_rehearse, layer_type._framework, layer, used[0], tokens))
+        (tokens, partial(_rehearse, layer_type._framework, layer, used[0], tokens, gates.get(layer)))
         for layer, used in engines.items()
         if used
         for tokens in _token_counts(used[0], max_tokens)
@@ -54,6 +56,11 @@ def engines_of(layer: Module) -> list[Engine]:
     return [weight._engine for weight in weights if isinstance(weight, EngineWeight)]
 
 
+def _gates_of(block: Module) -> dict[Module, Gate]:
+    """A gated MLP says which of its layers has a gate for an epilogue."""
+    return block._qlayers_gates() if hasattr(type(block), "_qlayers_gates") else {}
+
+
 def _token_counts(engine: Engine, max_tokens: int) -> Sequence[int]:
     if engine.method.name in ("native", "framework"):
         return ()
@@ -62,7 +69,7 @@ def _token_counts(engine: Engine, max_tokens: int) -> Sequence[int]:
     return sorted({min(2**power, max_tokens) for power in range(max_tokens.bit_length() + 1)})
 
 
-def _rehearse(framework: Framework, layer: Module, engine: Engine, tokens: int) -> None:
+def _rehearse(framework: Framework, layer: Module, engine: Engine, tokens: int, gate: Gate | None) -> None:
     """Calls the layer on zeros, without its collectives or any function of the user's."""
 
     def zeros(dtype: str, *shape: int) -> Tensor:
@@ -85,6 +92,8 @@ def _rehearse(framework: Framework, layer: Module, engine: Engine, tokens: int) 
             layer._experts(x, *choices, None, dtype, False)
             continue
         layer._product(x, None, None)
+        if gate:
+            layer._product(x, None, None, True, gate)
         if isinstance(layer, MoTMixin):
             order = framework.ops.arange(tokens, x)
             layer._routed_product(x, order[:1], order, None)

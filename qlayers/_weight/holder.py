@@ -167,7 +167,8 @@ class WeightHolder:
     def __getstate__(self) -> dict[str, Any]:
         # Weights pickle themselves in the plain layout, which opens on any device.
         parameters = self._parameters | dict.fromkeys(self._registered)
-        return {**vars(self), "_parameters": parameters, "_registered": None}
+        state = {name: value for name, value in vars(self).items() if name != "_siblings"}
+        return state | {"_parameters": parameters, "_registered": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_registered": dict.fromkeys(NAMES)})  # type: ignore[misc]

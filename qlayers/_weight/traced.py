@@ -2,6 +2,7 @@
 
 A form is text that means the same in every process and holds no value of the weight. So identical
 layers share a graph, a cached graph fits any weight of its form, and a reload changes only tensors.
+The form of some rows of a joined weight is `start:stop:` and then that weight's.
 """
 
 import json
@@ -10,6 +11,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from qlayers._framework.protocol import Device, Framework, Tensor
+from qlayers._weight.joined import rows_of
 from qlayers._weight.spec import G_IDX, WeightSpec
 from qlayers._weight.weight import EngineWeight, ExpertStack
 from shared_kernels.formats import QuantTensors
@@ -21,16 +23,28 @@ class TracedForm(NamedTuple):
     spec: WeightSpec
     scale_dtype: str
     tensors: list[str]  # the name of each
+    rows: slice | None = None
+
+
+def whole_form(form: str) -> str:
+    return form[form.index("[") :]
 
 
 @cache
 def read_traced(framework: Framework, form: str) -> TracedForm:
+    if (whole := whole_form(form)) != form:
+        joined, (start, stop) = read_traced(framework, whole), map(int, form.split(":")[:2])
+        return joined._replace(spec=joined.spec._replace(n=stop - start), rows=slice(start, stop))
     scale_dtype, tensors, *fields = json.loads(form)
     return TracedForm(WeightSpec.from_plain(framework, *fields), scale_dtype, tensors)
 
 
 def borrowed_weight(framework: Framework, form: str, tensors: Sequence[Tensor]) -> EngineWeight:
     """It multiplies and dequantizes, for one call."""
+    if form[0] != "[":
+        spec, _, _, rows = read_traced(framework, form)
+        assert rows
+        return rows_of(borrowed_weight(framework, whole_form(form), tensors), spec, rows)
     skeleton, names = _skeleton(framework, form, framework.device(tensors[0]), framework.address(tensors[0]))
     held, weight = dict(zip(names, tensors, strict=True)), object.__new__(type(skeleton))
     vars(weight).update(
@@ -48,5 +62,5 @@ def _skeleton(
     framework: Framework, form: str, device: Device, address: int
 ) -> tuple[EngineWeight, list[str]]:
     """It holds no tensor. An engine keeps its kernels bound to one weight, so each address has its own."""
-    spec, scale_dtype, names = read_traced(framework, form)
+    spec, scale_dtype, names, _ = read_traced(framework, form)
     return (ExpertStack if spec.experts else EngineWeight)(spec, device, scale_dtype, G_IDX in names), names

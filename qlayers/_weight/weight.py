@@ -25,11 +25,13 @@ from qlayers._framework.protocol import (
     item,
 )
 from qlayers._ops.activations import quantized_input, quantized_rows
+from qlayers._ops.epilogues import apply_gate
 from qlayers._packing.columns import ColumnMap, check_groups
 from qlayers._packing.fields import check_scales
 from qlayers._weight.spec import G_IDX, State, WeightSpec, check_act_order
 from qlayers._weight.stamp import stamp_text
 from shared_kernels.dlpack import ITEM_BYTES
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES, QuantTensors, TensorSpec, ceil_div
 
 PICKLE_VERSION = 2
@@ -141,7 +143,10 @@ class QuantizedWeight(ABC, Generic[TensorT]):
     def _move(self, device: Device) -> None:
         """In place, so that layers which share this weight go on sharing it."""
         if device != self._device:
-            vars(self).update(vars(self.to(device)))
+            self._become(self.to(device))
+
+    def _become(self, other: "QuantizedWeight[TensorT]") -> None:
+        vars(self).update(vars(other))
 
     def _converted(self, spec: WeightSpec, device: Device) -> "QuantizedWeight[TensorT]":
         """The weight of a layer that is moved, or cast to the spec's dtype. Codes and scales keep theirs."""
@@ -186,6 +191,14 @@ class QuantizedWeight(ABC, Generic[TensorT]):
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         raise TypeError(FLOATS_ONLY)
+
+    def _gated_linear(self, x: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
+        return apply_gate(self._framework, self._linear(x, bias), gate)
+
+    @property
+    def _whole(self) -> "QuantizedWeight[TensorT]":
+        """The weight whose rows these are, if they were joined with others."""
+        return self
 
     @abstractmethod
     def _hold(self, state: State) -> None:
@@ -289,12 +302,12 @@ class EngineWeight(QuantizedWeight[Tensor]):
     def _overwrite(self, state: State, expert: int = 0) -> None:
         framework, spec = self._framework, self._spec
         # Affine scales keep the dtype that they come in. Others are widened to float32, which is exact.
-        scale_dtype = _scale_dtype(framework, state)
+        scale_dtype = scale_dtype_of(framework, state)
         specs = spec.state_specs(scale_dtype, self._act_order)
         if specs != spec.state_specs(self._scale_dtype, self._act_order):
             fresh = self._empty_like(spec, self._device, scale_dtype)
             fresh._overwrite(state, expert)
-            vars(self).update(vars(fresh))
+            self._become(fresh)
             return
         state = {name: _as_dtype(framework, tensor, specs[name].dtype) for name, tensor in state.items()}
         self._engine.overwrite(self._matrix(expert), self._stored(state))
@@ -340,6 +353,11 @@ class EngineWeight(QuantizedWeight[Tensor]):
         if self._sources is None:  # the common case, which is spared two calls
             return self._engine.linear(self._resident, x, bias, self._input_scale)
         return self._multiply(x, bias)
+
+    def _gated_linear(self, x: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
+        if self._framework.needs_gradient(x, bias) or not (engine := self._engine.gating(gate)):
+            return super()._gated_linear(x, bias, gate)
+        return engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)
@@ -494,7 +512,7 @@ class MetaWeight(FloatWeight):
 def build_weight(spec: WeightSpec, state: State) -> QuantizedWeight[Tensor]:
     """Holds a state in the plain layout, in the way that suits its spec and device."""
     device = spec.framework.device(state["weight"])
-    weight = _without_tensors(spec, device, _scale_dtype(spec.framework, state), G_IDX in state)
+    weight = _without_tensors(spec, device, scale_dtype_of(spec.framework, state), G_IDX in state)
     weight._hold(state)
     return weight
 
@@ -517,7 +535,7 @@ def _without_tensors(spec: WeightSpec, device: Device, scale_dtype: str, act_ord
     return (MetaWeight if device.platform == "meta" else kind)(spec, device, scale_dtype, act_order)
 
 
-def _scale_dtype(framework: Framework, state: State) -> str:
+def scale_dtype_of(framework: Framework, state: State) -> str:
     return framework.dtype(state.get("weight_scale", state["weight"]))
 
 

@@ -42,7 +42,7 @@ def write_floats(
     if fresh._specs() == weight._specs():
         weight._load(fresh.state_dict())
     else:  # Act-order, or scales of another dtype, belonged to the old values.
-        vars(weight).update(vars(fresh))
+        weight._become(fresh)
     for layer in list(layers):
         layer._register_weight()
     if float(((weight.dequantize() - old) * change).sum()) < 0.5 * float((change * change).sum()):

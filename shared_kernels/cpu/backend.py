@@ -4,7 +4,7 @@ import numpy as np
 
 from shared_kernels import cpu
 from shared_kernels.backend import Backend, Gemm, Given, Matrix
-from shared_kernels.cpu.mapped import CpuMappedGemm
+from shared_kernels.cpu.mapped import CpuMappedGemm, joined
 from shared_kernels.dlpack import CPU, View
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import Format, QuantTensors
@@ -13,6 +13,7 @@ from shared_kernels.mapping import ExpertLoad, MappedGemm
 
 class CpuBackend(Backend):
     x_alignment = 1
+    has_dense_gate = True
     prepack = None
     dispatch = None
 
@@ -39,14 +40,14 @@ class CpuBackend(Backend):
         tensors = weight.map(View.numpy)
 
         def multiply(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int) -> None:
-            cpu.gemm(
-                format,
-                tensors,
-                View(x, (CPU, 0), dtype, (tokens, k), (x_stride, 1)).numpy(),
-                View(bias, (CPU, 0), out_dtype, (n,), (1,)).numpy() if bias else None,
-                View(y, (CPU, 0), out_dtype, (tokens, n), (n, 1)).numpy(),
-                matrix.invariant,
-            )
+            inputs = View(x, (CPU, 0), dtype, (tokens, k), (x_stride, 1)).numpy()
+            biases = View(bias, (CPU, 0), out_dtype, (n,), (1,)).numpy() if bias else None
+            out = View(y, (CPU, 0), out_dtype, (tokens, matrix.outputs), (matrix.outputs, 1)).numpy()
+            sums = np.empty((tokens, n), np.float32) if matrix.gate else out
+            cpu.gemm(format, tensors, inputs, biases, sums, matrix.invariant)
+            if matrix.gate:
+                with np.errstate(all="ignore"):
+                    out[:] = joined(matrix.gate, sums)
 
         return multiply
 

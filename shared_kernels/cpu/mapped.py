@@ -51,7 +51,7 @@ class CpuMappedGemm:
                     sums *= _array(factors, "float32", slot_count)[slots, None]
                 if bias := _address(*biases, expert):
                     sums += _array(bias, self._out_dtype, n).astype(np.float32)
-                out[slots] = _join(self._gate, sums) if self._gate else sums
+                out[slots] = joined(self._gate, sums) if self._gate else sums
 
     def _quantized(self, expert: int) -> QuantTensors[np.ndarray]:
         return QuantTensors._make(
@@ -70,7 +70,8 @@ def _array(address: int, dtype: str, *shape: int) -> np.ndarray:
     return View(address, (CPU, 0), dtype, shape, dense_strides(shape)).numpy()
 
 
-def _join(gate: Gate, sums: np.ndarray) -> np.ndarray:
+def joined(gate: Gate, sums: np.ndarray) -> np.ndarray:
+    """From float32 `[tokens, 2 * N]` to `[tokens, N]`."""
     gates, ups = np.split(sums, 2, axis=1)
     gates, ups = np.minimum(gates, gate.limit), np.clip(ups, -gate.limit, gate.limit)
     slope, cubic, up_offset, erf = gate.curve

@@ -27,6 +27,7 @@ class CudaBackend(Conversions):
     def __init__(self, index: int) -> None:
         super().__init__(driver.device(index))
         self.prepack, self.dispatch = CudaPrepack(self.device), CudaDispatch(self.device)
+        self.has_dense_gate = self.device.chip.capability == 90  # Others need the floor, which cannot gate.
 
     def gemm(self, matrix: Matrix, weight: QuantTensors[View], dtype: str, out_dtype: str) -> Gemm:
         problem = problem_of(self.device.chip, matrix, dtype, out_dtype)
@@ -81,6 +82,8 @@ def problem_of(chip: driver.Chip, matrix: Matrix, x: str | Format, out_dtype: st
     """None where quantized activations must be decoded first."""
     layout = layout_of(matrix, chip)
     problem = partial(Problem, layout, matrix.n, matrix.k, out_dtype=out_dtype, invariant=matrix.invariant)
+    if matrix.gate:
+        problem = partial(problem, gate=matrix.gate.curve, gate_limit=matrix.gate.limit)
     if isinstance(x, str):
         assert not layout.eight_bit, "this prepack serves quantized activations only"
         return problem(x)

@@ -18,16 +18,30 @@ from qlayers.cli.bench import TABLE_SCHEMES
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import timing
 from tests.benchmarks.gpu_decoder import decoder
+from tests.benchmarks.gpu_fusing import fusing
 from tests.benchmarks.gpu_host import host, startup
 from tests.benchmarks.gpu_linear import PEAK_TFLOPS, cliffs, table
 from tests.benchmarks.gpu_moe import moe
 from tests.benchmarks.gpu_mot import mot
-from tests.benchmarks.gpu_paths import PATHS, path_cliffs, path_moe, paths
+from tests.benchmarks.gpu_paths import PATHS, invariance, path_cliffs, path_moe, paths
 from tests.benchmarks.gpu_results import OURS, Results
 
 SECTIONS = {
     one.__name__: one
-    for one in (table, host, decoder, mot, moe, startup, cliffs, paths, path_moe, path_cliffs)
+    for one in (
+        table,
+        host,
+        decoder,
+        fusing,
+        mot,
+        moe,
+        startup,
+        cliffs,
+        invariance,
+        paths,
+        path_moe,
+        path_cliffs,
+    )
 }
 DTYPES = "bfloat16", "float16"
 

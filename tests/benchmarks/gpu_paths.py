@@ -9,7 +9,7 @@ from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks.gpu_linear import compiled_weights, measure, summed
 from tests.benchmarks.gpu_moe import MARLIN, beside_marlin
 from tests.benchmarks.gpu_results import OURS, cell, print_table, speedup
-from tests.benchmarks.peers import CUBLAS
+from tests.benchmarks.peers import CUBLAS, INVARIANT
 
 
 class Path(NamedTuple):
@@ -59,6 +59,22 @@ def path_moe(results, options):
             cell(speedup(race, "wint4", [MARLIN]), "{:.2f}") for race in times
         ]
     print_table("Method, M", shapes.MOE_TOKENS, rows)
+
+
+def invariance(results, options):
+    """The time with QLAYERS_BATCH_INVARIANT=1 over that without, summed over Llama-3-8B's projections."""
+    token_counts, rows = options.tokens or TABLE_TOKENS, {}
+    contenders = [(OURS, scheme) for scheme in options.schemes]
+    for setting in "01":  # Threads compile ahead, and they all have one environment.
+        with patch.dict(os.environ, QLAYERS_BATCH_INVARIANT=setting):
+            (weights,) = compiled_weights(shapes.TABLE_MODELS, "bfloat16", contenders, token_counts).values()
+    contenders += [(INVARIANT, scheme) for scheme in options.schemes]
+    races = measure(results, weights, contenders, token_counts, 9, section="invariance").values()
+    for scheme in options.schemes:
+        rows[f"`{scheme}`"] = [
+            cell(speedup(summed(race), scheme, [(INVARIANT, scheme)]), "{:.2f}") for race in races
+        ]
+    print_table("M", token_counts, rows)
 
 
 def _races(results, options, models, dtype, rounds):

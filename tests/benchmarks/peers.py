@@ -1,8 +1,10 @@
 """The linear layers that are compared: ours and its peers, each made from the same float weight."""
 
 import copy
+import os
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -15,6 +17,7 @@ from tests.benchmarks.peers_humming import HummingLinear
 from tests.benchmarks.timing import DEVICE
 
 CUBLAS = "cuBLAS", None
+INVARIANT = "qlayers, batch-invariant"
 
 
 def normal(*shape, dtype=torch.bfloat16, std=1.0):
@@ -98,6 +101,9 @@ def make_copies(contender, weight, count):
     if contender in _BUNDLED:
         return _BUNDLED[contender](weight, count)
     name, scheme = contender
+    if name == INVARIANT:
+        with patch.dict(os.environ, QLAYERS_BATCH_INVARIANT="1"):
+            return make_copies((OURS, scheme), weight, count)
     layer = _MAKERS[name](weight, scheme)
     return [layer, *(copy.deepcopy(layer) for _ in range(count - 1))]
 

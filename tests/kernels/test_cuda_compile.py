@@ -91,6 +91,17 @@ def test_kernels_for_plain_weights_compile(chip):
         assert_compiles(choose_tiling(chip, problem, tokens).program(problem), chip)
 
 
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("wint4-g128", 1), ("wint4-g128", 64), ("block_wise_fp8", 4096)]
+)
+@pytest.mark.parametrize("gate", [Gate(), None], ids=["joined", "apart"])
+def test_dense_kernels_for_a_gated_matrix_compile(name, tokens, gate):
+    config, chip = CONFIGS[name], CHIPS[2]
+    matrix = Matrix(weight_format(config, "bfloat16"), 4096, 4096, activation_format(config), True, gate=gate)
+    problem = problem_of(chip, matrix, matrix.activations or "bfloat16", "bfloat16")
+    assert_compiles(choose_tiling(chip, problem, tokens).program(problem), chip)
+
+
 def test_the_floor_compiles_and_follows_the_card():
     config = CONFIGS["nvfp4-a4"]
     matrix = Matrix(weight_format(config, "float16"), 4096, 4096, activation_format(config))

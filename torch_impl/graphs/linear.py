@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from qlayers._layers.mot_matmul import Expert, routed_linear
+from qlayers._ops.epilogues import apply_gate
 from qlayers._weight.spec import WeightSpec
-from qlayers._weight.traced import borrowed_weight, read_traced
+from qlayers._weight.traced import borrowed_weight, read_traced, whole_form
 from qlayers._weight.weight import EngineWeight
+from shared_kernels.epilogue import Gate
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
 
 
@@ -30,6 +32,12 @@ def _linear(
 
 def _fake_linear(x: Tensor, *rest: Any) -> Tensor:
     return rows_like(x, _outputs(rest[-1]), rest[2])
+
+
+def _gated_linear(
+    x: Tensor, bias: Tensor | None, function: str, limit: float, weight: list[Tensor], form: str
+) -> Tensor:
+    return _weight(weight, form)._gated_linear(x, bias, Gate(function, limit))  # type: ignore[arg-type]
 
 
 def _routed(
@@ -70,6 +78,7 @@ def _input_gradient(grad: Tensor, weight: list[Tensor], form: str) -> Tensor:
 
 linear = define("linear", _linear, _fake_linear)
 recorded_linear = define("recorded_linear", _linear, _fake_linear)
+gated_linear = define("gated_linear", _gated_linear, lambda x, *rest: rows_like(x, _outputs(rest[-1]) // 2))
 routed = define("routed_linear", _routed, _fake_routed)
 recorded_routed = define("recorded_routed_linear", _routed, _fake_routed)
 dequantize = define("dequantize", _dequantize, _fake_dequantize)
@@ -127,6 +136,12 @@ class TracedWeight:
         op = recorded_linear if FRAMEWORK.needs_gradient(x, bias) else linear
         return op(x, bias, [], FRAMEWORK.dtype(x), weight._operands, weight._form)
 
+    def _gated_linear(self, x: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
+        weight = self._held
+        if weight._form is None or FRAMEWORK.needs_gradient(x, bias):
+            return apply_gate(FRAMEWORK, self._linear(x, bias), gate)
+        return gated_linear(x, bias, gate.function, gate.limit, weight._operands, weight._form)
+
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         weight = self._held
         if weight._form is None:
@@ -146,6 +161,10 @@ class Operands:
     @property
     def _spec(self) -> WeightSpec:
         return read_traced(FRAMEWORK, self._form).spec
+
+    @property
+    def _whole(self) -> "Operands":
+        return Operands(self._operands, whole_form(self._form))
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return TracedWeight(self)._linear(x, bias)

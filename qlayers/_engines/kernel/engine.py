@@ -15,6 +15,7 @@ from qlayers._engines.kernel.shortcut import Shortcut, shortcut_for, with_scratc
 from qlayers._framework.protocol import Device, Framework, Tensor
 from shared_kernels.backend import Floor, Given, ManyKernels, MappingBackend, Matrix, NeedsScratch, Values
 from shared_kernels.dlpack import View, pointer
+from shared_kernels.epilogue import Gate
 from shared_kernels.formats import Format, QuantTensors, TensorSpec
 
 _MOST_SHORTCUTS = 128  # for one layer, each for a shape of x
@@ -39,6 +40,7 @@ class KernelEngine(Engine):
         self._shortcuts: dict[object, Shortcut | None] = {}
         self._addresses: list[int] = []
         self._mapped = Bindings(backend)
+        self._gating: dict[Gate, KernelEngine] = {}
 
     def _quantize(
         self,
@@ -131,7 +133,7 @@ class KernelEngine(Engine):
         bias: Tensor | None,
         input_scale: Tensor | None,
     ) -> Tensor:
-        framework, (_, n, _, activations) = self.framework, self.matrix[:4]
+        framework, n, activations = self.framework, self.matrix.outputs, self.matrix.activations
         self._check_operands(x, bias)
         view, stage = framework.view(x), self._stage()
         bound, shape, tokens = (
@@ -189,6 +191,12 @@ class KernelEngine(Engine):
             operand = stage.quantized_input(x_format, x, None)
             return self._launch(stage, _Bound(gemm, None, None), operand, bias, (x.codes.shape[0],), dtype)
         return super().fp8_linear(plain, x, bias, dtype)
+
+    def gating(self, gate: Gate) -> Engine | None:
+        if self.matrix.gated and gate not in self._gating:
+            matrix = self.matrix._replace(gate=gate)
+            self._gating[gate] = KernelEngine(self.framework, self.device, matrix, self.method, self._backend)
+        return self._gating.get(gate)
 
     def product(self, request: ExpertRequest) -> ExpertMatmul:
         return KernelExpertMatmul(self, request, self._mapped)
@@ -256,14 +264,15 @@ class KernelEngine(Engine):
         dtype: str,
     ) -> Tensor:
         """Float x is all in `codes`."""
-        y = self.framework.empty((*leading, self.matrix.n), dtype, self.device)
+        y = self.framework.empty((*leading, self.matrix.outputs), dtype, self.device)
         scales = (x.scales.pointer, x.scales.strides[1]) if x.scales else ()
         bias_address = 0 if bias is None else stage.dense_address(self.framework.view(bias))
         bound.gemm(*stage.aligned(x.codes), bias_address, pointer(y), stage.stream, *scales)
         return y
 
     def variants(self, most_tokens: int) -> list[Callable[[], object]]:
-        gemms: list[object] = [*(bound.gemm for bound in self._bound.values()), *self._mapped.gemms()]
+        bounds = (bound for engine in (self, *self._gating.values()) for bound in engine._bound.values())
+        gemms: list[object] = [*(bound.gemm for bound in bounds), *self._mapped.gemms()]
         return [job for gemm in gemms if isinstance(gemm, ManyKernels) for job in gemm.variants(most_tokens)]
 
     def resident_specs(self) -> QuantTensors[TensorSpec]:

@@ -33,7 +33,12 @@ def shortcut_for(
     tokens, stride = readable_rows(x.shape, x.strides, x.dtype, backend.x_alignment)
     if not stride:
         return None
-    empty, address, y_shape, dtype = framework.empty, framework.address, (*x.shape[:-1], matrix.n), x.dtype
+    empty, address, y_shape, dtype = (
+        framework.empty,
+        framework.address,
+        (*x.shape[:-1], matrix.outputs),
+        x.dtype,
+    )
     current_stream = int if device.platform == "cpu" else partial(framework.stream, device)
     launch: Callable[..., None] = gemm
     format = matrix.activations

@@ -97,14 +97,15 @@ def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launc
     n, k, kernel = problem.n, problem.k, tiling.variant(device, problem)()
     across, down = tiling.grid(device.chip, problem, tokens)
     item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.box_rows
+    last = (tokens, problem.gate_limit) if problem.gate else (tokens,)
 
     def launch(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int) -> None:
-        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens)
+        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, *last)
 
     def launch_with_tensor_map(
         weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int
     ) -> None:
         x_map = matrix_map(device, x, item_bytes, tokens, k, x_stride, box_rows)
-        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, x_map)
+        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, *last, x_map)
 
     return launch_with_tensor_map if box_rows else launch

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
-from math import gcd
+from math import gcd, inf
 from pathlib import PurePath
 from typing import ClassVar, NamedTuple, Self
 
@@ -15,7 +15,8 @@ from shared_kernels.formats import WHOLE, Format, ceil_div
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
-_PROBLEM, _MAPPING, _PLAIN, _NEITHER = "PiiPPPqPii", "PPPPqif", "Pq32x", "48x"  # as in problem.cuh
+# As in problem.cuh. One of the last four follows the first.
+_PROBLEM, _MAPPING, _PLAIN, _GATE_LIMIT, _NOTHING = "PiiPPPqPii", "PPPPqif", "Pq32x", "44xf", "48x"
 _TENSOR_MAP_BYTES = 128
 _PTX_TYPES = {"bfloat16": "bf16", "float32": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
@@ -33,6 +34,7 @@ class Problem(NamedTuple):
     factors: bool = False
     plain: bool = False  # The weights are FP8 in the plain layout, and are swizzled on their way in.
     invariant: bool = False  # Every tiling must add a token's products in the same order.
+    gate_limit: float = inf  # of a dense product
 
     @property
     def steps(self) -> int:
@@ -111,6 +113,7 @@ class Tiling(ABC):
             **{f"X_{side}": x.get(side, 0) for side in ("BLOCK_ROWS", "BLOCK_COLUMNS")},
             "Output": CUDA_TYPES[problem.out_dtype],
             "ROW_MULTIPLE": gcd(problem.n, self.store_rows),
+            "JOINS": bool(problem.gate),
             "MAPPED": problem.mapped,
             "FANOUT": problem.fanout,
             "FACTORS": problem.factors,
@@ -138,7 +141,8 @@ class Variant(NamedTuple):
 @cache
 def _load(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
     binary, symbol = tiling.program(problem).binary_for(device), PurePath(tiling.source).stem
-    signature = [_PROBLEM + (_MAPPING if problem.mapped else _PLAIN if problem.plain else _NEITHER)]
+    dense = _PLAIN if problem.plain else _GATE_LIMIT if problem.gate else _NOTHING
+    signature = [_PROBLEM + (_MAPPING if problem.mapped else dense)]
     if tiling.box_rows:
         signature.append(f"{_TENSOR_MAP_BYTES * (1 + problem.plain)}s")
     sizes = tiling.threads, tiling.shared_bytes(problem), tiling.cluster

@@ -226,8 +226,9 @@ class WgmmaTokensA(Pipeline):
         format = problem.layout.format
         blocks = format.block == (STEP, STEP) and not (problem.layout.gated and problem.n % STEP)
         fp8 = takes_wgmma(chip, problem, tokens) and problem.layout.swizzled and problem.operand == "e4m3"
-        # It applies scales in another order than the kernel that few tokens take.
-        if fp8 and width in (None, 128) and (format.block[1] == WHOLE or blocks) and not problem.invariant:
+        # It applies scales in another order than the kernel for few tokens, and stores no halves apart.
+        barred = problem.invariant or (problem.layout.gated and not (problem.gate or problem.mapped))
+        if fp8 and width in (None, 128) and (format.block[1] == WHOLE or blocks) and not barred:
             # A multicast pair shares weights, so it needs tiles of tokens that pair up, and of one expert.
             multicast = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2
             for tiles in (1, 2):

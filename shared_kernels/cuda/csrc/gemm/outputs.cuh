@@ -28,7 +28,10 @@ template <int BYTES> void store_if(bool wanted, void* to, const u32* words) {
 #undef STORE
 }
 
-constexpr int JOINED = GATED ? 2 : 1;  // rows that make one result
+// The gate JOINS the interleaved halves of a GATED matrix. Without it they go APART, each to its half of y.
+constexpr bool JOINS = QL_JOINS, APART = GATED && !JOINS;
+constexpr int JOINED = JOINS ? 2 : 1;  // rows that make one result
+static_assert(GATED || !JOINS);
 
 // What rows `row` and `row + 1` bring to their results. Built early, so that its loads are back when needed.
 struct RowTerms {
@@ -53,7 +56,7 @@ struct RowTerms {
 template <int ROWS> struct Results {
   static constexpr int COUNT = ROWS / JOINED;
   // All of its rows exist or none, and so it can leave in one store.
-  static constexpr bool WHOLE = sizeof(Output::Bits) == 2 && ROW_MULTIPLE % ROWS == 0;
+  static constexpr bool WHOLE = sizeof(Output::Bits) == 2 && ROW_MULTIPLE % ROWS == 0 && !APART;
   u32 words[WHOLE ? ceil_div(COUNT, 2) : COUNT];
 
   Results() = default;
@@ -65,7 +68,7 @@ template <int ROWS> struct Results {
     for (int i = 0; i < ROWS; i += 2) {
       const float4 pair = terms[i / 2];
       const float even = fmaf(sums[i], unit * pair.x, pair.z), odd = fmaf(sums[i + 1], unit * pair.y, pair.w);
-      if (GATED) values[i / 2] = gated(even, odd, problem.mapping.gate_limit);
+      if (JOINS) values[i / 2] = gated(even, odd, problem.mapping.gate_limit);
       else values[i] = even, values[i + 1] = odd;
     }
 #pragma unroll
@@ -73,14 +76,14 @@ template <int ROWS> struct Results {
       words[i] = WHOLE ? HalfOutput::pair(values[2 * i], values[2 * i + 1]) : Output::encode(values[i]);
   }
 
-  // Nothing is stored unless `wanted`. The matrix has `rows` rows from its first on.
-  void store(bool wanted, Output::Bits* to, int rows) const {
+  // Nothing is stored unless `wanted`. The matrix has `rows` rows from its first on, whose results lie `gap` apart.
+  void store(bool wanted, Output::Bits* to, int rows, int gap = 1) const {
     if constexpr (WHOLE) {
       store_if<2 * COUNT>(wanted, to, words);
     } else if (wanted) {
 #pragma unroll
       for (int i = 0; i < COUNT; i++)
-        if (JOINED * i < rows) to[i] = words[i];
+        if (JOINED * i < rows) to[i * gap] = words[i];
     }
   }
 };
@@ -97,9 +100,10 @@ struct Outputs {
 
   Outputs() = default;
   Outputs(const Batch& batch, int row)
-      : y(batch.problem.y + row / JOINED), rows(batch.weights.n - row), slots(rows > 0 ? batch.slots() : 0), terms(batch, row) {}
+      : y(batch.problem.y + row / (GATED ? 2 : 1)), rows(batch.weights.n - row), slots(rows > 0 ? batch.slots() : 0), terms(batch, row) {}
 
   void store(const Problem& problem, int slot, const float (&sums)[2], float unit) const {
-    Results<2>(problem, slot, sums, unit, {terms.floats()}).store(u32(slot) < slots, y + start_of(problem, slot), rows);
+    const int gap = APART ? problem.weights.n / 2 : 1;
+    Results<2>(problem, slot, sums, unit, {terms.floats()}).store(u32(slot) < slots, y + start_of(problem, slot), rows, gap);
   }
 };

@@ -32,7 +32,7 @@ struct Mapping {
   const Output::Bits* second_bias;
   i64 expert_bytes;
   int width;
-  float gate_limit;
+  float gate_limit;  // A dense product with a gate has this field alone.
 };
 
 struct PlainWeights {

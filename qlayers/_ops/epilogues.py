@@ -1,0 +1,38 @@
+"""What may follow a product, in the framework's own ops. They keep gradients, and can be traced."""
+
+from math import inf
+
+from qlayers._framework.protocol import Framework, Tensor
+from shared_kernels.epilogue import Gate
+
+
+def apply_gate(framework: Framework, halves: Tensor, gate: Gate) -> Tensor:
+    """From `[..., 2 * N]`, gates first, to `[..., N]`."""
+    functional, wide, n = (
+        framework.library.nn.functional,
+        _computable(framework, halves),
+        halves.shape[-1] // 2,
+    )
+    gates, ups = wide[..., :n], wide[..., n:]
+    if gate.limit < inf:
+        gates, ups = gates.clip(max=gate.limit), ups.clip(-gate.limit, gate.limit)
+    slope, cubic, up_offset, erf = gate.curve
+    if erf:
+        active = functional.gelu(gates)
+    elif cubic:
+        active = gates * functional.sigmoid(slope * gates * (1 + cubic * gates * gates))
+    else:
+        active = functional.silu(gates) if slope == 1 else gates * functional.sigmoid(slope * gates)
+    return (active * (ups + up_offset if up_offset else ups)).to(halves.dtype)
+
+
+def add_residual(framework: Framework, y: Tensor, residual: Tensor) -> Tensor:
+    """Their dtypes differ only under autocast, and the sum then has the residual's."""
+    return (_computable(framework, y.to(residual.dtype)) + _computable(framework, residual)).to(
+        residual.dtype
+    )
+
+
+def _computable(framework: Framework, tensor: Tensor) -> Tensor:
+    """On the CPU, Paddle has no 16-bit arithmetic."""
+    return tensor.to(framework.library.float32) if framework.on_cpu(tensor) else tensor
