@@ -28,6 +28,8 @@ def use(x: Tensor, model: nn.Sequential) -> None:
     assert_type(ql.get_config("wint4", group_size=64), qlayers.QuantConfig)
     assert_type(weight.dequantize(), Tensor)
     assert_type(ql.Linear(weight)(x), Tensor)
+    assert_type(ql.GatedMLP(8, 8, activation="gelu")(x, residual=x), Tensor)
+    assert_type(ql.fuse(model), nn.Sequential)
     assert_type(ql.FusedMoE.from_float(x, x, 2, renormalize=False)(x, x), Tensor)
     assert_type(ql.RowParallelLinear(8, 8, reduce_results=False)(x), Tensor | Any)
     assert_type(ql.MoTRowParallelLinear(8, 8)(x, x, x), tuple[Tensor, Tensor | None] | Any)

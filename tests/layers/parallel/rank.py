@@ -79,6 +79,21 @@ def check_a_pair_of_layers(kit, rng, group):
     assert_close(kit.array(opened(first(x))[0]), results[0])
 
 
+def check_a_gated_mlp(kit, rng, group, ranks):
+    """The residual and down's bias come once. Without being asked, it is not split."""
+    floats = [
+        kit.float_linear(uneven(rng, shape), random(rng, shape[0])) for shape in ((K, N), (K, N), (N, K))
+    ]
+    values, results = random(rng, (4, N)), []
+    for options in {}, {"tp_size": ranks} if group is None else {"tp_group": group}:
+        mlp, x = kit.ql.GatedMLP.from_float(*floats, "wint8", **options), kit.trainable(values)
+        assert mlp.down_proj.tp_size == (ranks if options else 1)
+        (y := mlp(x, residual=x)).sum().backward()
+        results.append([kit.array(tensor) for tensor in (y, x.grad, mlp(x.detach(), residual=x.detach()))])
+    for whole, split in zip(*results, strict=True):
+        assert_close(split, whole)
+
+
 def check_fleet(kit, rng, group):
     """Shares cut groups and blocks. fleet's own collectives need a GPU, so one rank is the reference."""
     from paddle.distributed import fleet
@@ -139,6 +154,7 @@ def main(name, folder=None):
         else:
             check_layers(kit, np.random.default_rng(ranks), group, ranks)
             check_a_pair_of_layers(kit, np.random.default_rng(ranks), group)
+            check_a_gated_mlp(kit, np.random.default_rng(ranks), group, ranks)
             if name == "paddle":
                 check_fleet(kit, np.random.default_rng(ranks), group)
     distributed.barrier()
