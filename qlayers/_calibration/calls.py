@@ -33,10 +33,14 @@ class Batch:
         """The model gets copies, since it may write to its inputs."""
 
         def own(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(own, value))
+            if type(value) is dict:
+                return {name: own(item) for name, item in value.items()}
             is_tensor = isinstance(value, self._framework.tensor_type)
             return self._framework.copy(value, self.device) if is_tensor else value
 
-        return model(*map(own, self._arguments), **{name: own(item) for name, item in self._options.items()})
+        return model(*map(own, self._arguments), **own(self._options))
 
     def unpadded(self, tensor: Tensor) -> np.ndarray | None:
         """Which rows of an activation are no padding, if the batch's masks say that some are."""

@@ -14,14 +14,14 @@ from qlayers._calibration.statistics import Arrays, Pair, suffice
 from qlayers._config.config import QuantConfig, activation_format, get_config
 from qlayers._engines.fallback.experts import join
 from qlayers._framework.arrays import workspace
-from qlayers._framework.protocol import Framework, Module, Tensor
+from qlayers._framework.protocol import Framework, Module, Tensor, check_shape, check_tensor
 from qlayers._layers.foreign import float_matrix
 from qlayers._layers.linear import LinearMixin
 from qlayers._models.experts import Conversion
 from qlayers._models.quantize import layer_for
 from qlayers._weight.spec import WeightSpec
 from qlayers._weight.weight import QuantizedWeight, build_weight, quantize_by
-from shared_kernels.formats import E4M3, spans_rows
+from shared_kernels.formats import E4M3, FLOAT_DTYPES, spans_rows
 
 
 class Call(NamedTuple):
@@ -115,7 +115,10 @@ class LinearTarget(Target):
 
     def _live(self, calls: list[Call]) -> Iterator[tuple[Pair, float]]:
         """One batch at a time, as these are copies in float32."""
+        name = f"the calibration input of {self.path}"
         for batch, (x, *_), exact in calls:
+            check_tensor(self._framework, x, name, FLOAT_DTYPES)
+            check_shape(x, name, [*x.shape[:-1], self._spec.k])
             pair, kept = self._arrays.pair(x, exact), batch.unpadded(x)
             yield self._arrays.live(pair if kept is None else self._arrays.select(pair, kept), self.path)
 

@@ -161,6 +161,21 @@ def test_a_model_may_write_to_its_inputs(torch_cpu):
     assert same_bytes(*states) and batches[0].equal(samples(torch_cpu)[0][0])
 
 
+def test_nor_does_it_reach_the_tensors_that_a_batch_nests(lib):
+    def in_place(self, given):
+        return self.b(self.a(given["streams"][0].add_(given["streams"][1])))
+
+    def added(self, x):
+        return self.b(self.a(x + x))
+
+    batches, _ = samples(lib)
+    nested = [({"streams": [x, x]},) for x in batches]
+    found = lib.ql.quantize_model(module(lib, in_place, names="ab"), INT4, calibration=nested)
+    assert same_bytes(lib.array(batches[0]), lib.array(samples(lib)[0][0]))
+    expected = lib.ql.quantize_model(module(lib, added, names="ab"), INT4, calibration=batches)
+    assert same_bytes(lib.state(found), lib.state(expected))
+
+
 def test_linears_that_are_never_called_gain_too(torch_cpu):
     def direct(self, x):
         return torch_cpu.nn.functional.linear(x @ self.a.weight.T, self.b.weight, self.b.bias)
@@ -245,3 +260,11 @@ def test_evaluate_measures_what_numpy_does(lib):
     )
     with pytest.raises(ValueError, match="quantized model and then its float original"):
         lib.ql.evaluate(original, model, batches)
+
+
+def test_a_batch_that_a_layer_cannot_take_is_refused_by_name(lib):
+    model, (batches, _) = module(lib, chain), samples(lib)
+    with pytest.raises(TypeError, match=r"calibration input of a must be a \w+ tensor, got numpy\.ndarray"):
+        lib.ql.quantize_model(model, INT4, calibration=[lib.array(batches[0])])
+    with pytest.raises(ValueError, match=r"input of a must have shape \[2, 100, 64\], got \[2, 100, 5\]"):
+        lib.ql.quantize_model(model, INT4, calibration=[*batches, batches[0][..., :5]])
