@@ -7,6 +7,7 @@ from qlayers import _shadowing
 _shadowing.check("paddle_impl")
 
 from paddle_impl.functions import FUNCTIONS as _FUNCTIONS
+from paddle_impl.graphs.calls import outside_graphs as _outside_graphs
 from paddle_impl.graphs.calls import recordable as _recordable
 from paddle_impl.integrations.fastdeploy.configs import (
     BlockWiseFP8Config,
@@ -72,10 +73,7 @@ __all__ = [
     "warmup",
 ]
 
-functional: _Functional[_paddle.Tensor, _paddle.dtype] = _Functional(Linear._framework)
-vars(functional).update(
-    {name: _unpinning(getattr(functional, name)) for name in vars(_Functional) if not name.startswith("_")}
-)
+functional: _Functional[_paddle.Tensor, _paddle.dtype] = _outside_graphs(_Functional(Linear._framework))
 
 evaluate = _FUNCTIONS.evaluate
 export_weight = _FUNCTIONS.export_weight

@@ -16,6 +16,7 @@ from paddle.utils import flatten, pack_sequence_as
 
 from paddle_impl.graphs.ops import amp_as, amp_state, eager, python_op
 from paddle_impl.memory.pinned import held_tensors, unpinning
+from qlayers._api.functional import Functional
 from qlayers._weight.weight import RELOADED
 
 _set_translator = core.set_eval_frame
@@ -24,12 +25,29 @@ core.eval_frame_skip_file_prefix((__file__,))
 
 def recordable(function: Callable[..., Any]) -> Any:
     """For a function of x, or a layer's `forward`."""
+    return _untranslated(function, _record)
+
+
+def outside_graphs(functional: Functional[Tensor, paddle.dtype]) -> Functional[Tensor, paddle.dtype]:
+    """A graph breaks at each function. A whole one can hold `weight_only_linear`, as it can Paddle's."""
+    for name in (name for name in vars(Functional) if not name.startswith("_")):
+        in_program = _record if name == "weight_only_linear" else _refuse
+        setattr(functional, name, _untranslated(getattr(functional, name), in_program))
+    return functional
+
+
+def _untranslated(function: Callable[..., Any], in_program: Callable[..., Any]) -> Any:
     eager_function = unpinning(function)
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         if not in_dynamic_mode():
-            return _record(function, arguments, options)
+            try:
+                return in_program(function, arguments, options)
+            except Exception:
+                # Paddle would hand this program's freed parameters to the next one at its address, and crash.
+                _global_parameter_recorder.pop(paddle.pir.core.default_main_program())
+                raise
         # Without `full_graph`, the graph breaks here, and Paddle must not translate what is called.
         translator = _set_translator(None)
         try:
@@ -42,13 +60,14 @@ def recordable(function: Callable[..., Any]) -> Any:
 
 
 def _record(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
-    try:
-        bound = signature(function).bind(*arguments, **options)  # so that x is the first tensor
-        return _Call(function, (bound.args, bound.kwargs)).record()
-    except Exception:
-        # Paddle would hand this program's freed parameters to the next one at its address, and crash.
-        _global_parameter_recorder.pop(paddle.pir.core.default_main_program())
-        raise
+    bound = signature(function).bind(*arguments, **options)  # so that x is the first tensor
+    return _Call(function, (bound.args, bound.kwargs)).record()
+
+
+def _refuse(function: Callable[..., Any], *_: Any) -> Any:
+    raise NotImplementedError(
+        f"to_static cannot trace functional.{function.__name__}; call it outside, or give full_graph=False"
+    )
 
 
 class _Call:
@@ -75,7 +94,8 @@ class _Call:
         if value.shape[-1:] == [-1] and value.ndim > 1 and value is self._inputs[0]:
             raise ValueError(f"to_static must know the last axis of x, got shape {value.shape}")
         shape = [1 if length < 0 else length for length in value.shape]
-        return paddle.ones(shape).cast(value.dtype)._copy_to(held_tensors(self._leaves)[0].place, True)
+        sample, held = paddle.ones(shape).cast(value.dtype), held_tensors(self._leaves)
+        return sample._copy_to(held[0].place, True) if held else sample
 
     def _run(self, tensors: Sequence[Tensor]) -> Any:
         rest = iter(tensors)

@@ -115,6 +115,35 @@ def test_the_function_and_quantized_input(paddle_cpu, rng):
     assert_same(paddle_cpu, static(*inputs), products(*inputs))
 
 
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_weight_only_linear_is_traced_as_its_namesake_is(paddle_cpu, rng, full_graph):
+    kit, quant = paddle_cpu, paddle_cpu.ql.functional
+    codes, scales = quant.weight_quantize(kit.tensor(random(rng, (128, 64))), "weight_only_int4", 80, 64)
+    values, bias = random(rng, (2, 3, 128)), kit.tensor(random(rng, 64))
+
+    def product(x):
+        return quant.weight_only_linear(x * 2, codes, bias, scales, "int4", group_size=64)
+
+    def with_gradient(function):
+        y = function(x := paddle.to_tensor(values, stop_gradient=False))
+        y.sum().backward()
+        return y, x.grad
+
+    static = paddle.jit.to_static(product, full_graph=full_graph, backend=None)
+    assert_same(kit, with_gradient(static), with_gradient(product))
+
+
+def test_other_functions_break_the_graph_or_are_refused_by_name(paddle_cpu, rng):
+    x = paddle_cpu.tensor(random(rng, (3, K)))
+
+    def scales(x):
+        return paddle_cpu.ql.functional.fp8_per_token_quant(x * 2)[1] + 1
+
+    assert_same(paddle_cpu, paddle.jit.to_static(scales, full_graph=False, backend=None)(x), scales(x))
+    with pytest.raises(NotImplementedError, match=r"cannot trace functional\.fp8_per_token_quant"):
+        paddle.jit.to_static(scales, full_graph=True, backend=None)(x)
+
+
 def test_x_may_be_a_parameter_a_constant_or_a_keyword(paddle_cpu, rng):
     kit, ql = paddle_cpu, paddle_cpu.ql
     layer, weight = CASES["wint4"](kit, rng, "float32").layer, ql.quantize(paddle.randn([K, N]), "wint8")
