@@ -1,6 +1,7 @@
 """`to_static`: a whole call becomes one Python op, which runs the layer as it is at that time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from inspect import signature
 from typing import Any
@@ -17,6 +18,7 @@ from paddle.utils import flatten, pack_sequence_as
 from paddle_impl.graphs.ops import amp_as, amp_state, eager, python_op
 from paddle_impl.memory.pinned import held_tensors, unpinning
 from qlayers._api.functional import Functional
+from qlayers._weight.holder import WeightHolder
 from qlayers._weight.weight import RELOADED
 
 _set_translator = core.set_eval_frame
@@ -76,10 +78,11 @@ class _Call:
         self._leaves = list(map(_as_value, flatten(given)))  # A parameter or a constant may be an input.
         self._amp = amp_state()  # A program keeps the AMP that it was traced under.
         self._inputs = [leaf for leaf in self._leaves if isinstance(leaf, Value)]
+        roots = (leaf for leaf in self._leaves if isinstance(leaf, nn.Layer))
+        self._layers = [layer for root in roots for layer in root.sublayers(True)]
 
     def record(self) -> Any:
-        layers = [one for leaf in self._leaves if isinstance(leaf, nn.Layer) for one in leaf.sublayers(True)]
-        if any(getattr(layer, size, 1) > 1 for layer in layers for size in ("tp_size", "ep_size")):
+        if any(getattr(layer, size, 1) > 1 for layer in self._layers for size in ("tp_size", "ep_size")):
             # On several threads, ranks could begin independent collectives in different orders.
             paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
         # A trial makes the usual checks now, and shows what the results are like.
@@ -131,13 +134,14 @@ class _Call:
             inputs, grads = [t.detach() for t in tensors[: len(self._inputs)]], tensors[len(self._inputs) :]
             for place in places:
                 inputs[place].stop_gradient = False
-            with paddle.enable_grad():
+            # Not `paddle.grad`: inside a user's own call of it, a second one frees the first's graph.
+            with paddle.enable_grad(), _stand_ins(self._layers, trained) as parameters:
                 pairs = [
                     (y, g) for y, g in zip(self._outputs(inputs), grads, strict=True) if not y.stop_gradient
                 ]
-                sources = [inputs[place] for place in places] + trained
-                found = paddle.grad([y for y, _ in pairs], sources, [g for _, g in pairs], allow_unused=True)
-            return [paddle.zeros_like(t) if g is None else g for t, g in zip(sources, found, strict=True)]
+                paddle.autograd.backward([y for y, _ in pairs], [g for _, g in pairs])
+            sources = [inputs[place] for place in places] + parameters
+            return [paddle.zeros_like(source) if source.grad is None else source.grad for source in sources]
 
         given = self._inputs + wanting[len(places) :]
         context, grad_specs = StaticPyLayerContext(), [(value.shape, value.dtype) for value in wanting]
@@ -153,6 +157,22 @@ class _Call:
             return [next(found) if place in places else None for place in range(len(self._inputs))] + [*found]
 
         return [*flatten(paddle.static.nn.static_pylayer(record_forward, given, record_backward))]
+
+
+@contextmanager
+def _stand_ins(layers: list[nn.Layer], parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """New leaves take these parameters' places, so that a backward pass leaves their gradients alone."""
+    leaves = {id(parameter): parameter.detach() for parameter in parameters}
+    for leaf in leaves.values():
+        leaf.stop_gradient = False
+    tables: list[dict[str, Any]] = [layer._parameters for layer in layers]
+    for holder in (layer for layer in layers if isinstance(layer, WeightHolder)):  # for experts' biases
+        tables += [holder._registered, *(getattr(one, "_extras", {}) for one in holder._weights().values())]
+    with ExitStack() as undo:
+        for table in tables:
+            undo.callback(table.update, own := {name: t for name, t in table.items() if id(t) in leaves})
+            table.update({name: leaves[id(tensor)] for name, tensor in own.items()})
+        yield list(leaves.values())
 
 
 def _as_value(leaf: Any) -> Any:

@@ -70,6 +70,17 @@ def test_gradients(paddle_cpu, rng, capfd, name):
     assert_backward_fails(y, capfd, "modified by an inplace operation")
 
 
+def test_paddle_grad_goes_through_a_program(paddle_cpu, rng):
+    """It used to crash the process."""
+    kit = paddle_cpu
+    block, x = Block(kit.layer(random(rng, (N, K)), "wint4", random(rng, N))), kit.tensor(random(rng, (3, K)))
+    sources = x, block.layer.bias
+    x.stop_gradient = block.layer.bias.stop_gradient = False
+    found, expected = (paddle.grad(one(x).square().sum(), sources) for one in (static_twin(block), block))
+    assert_same(kit, tuple(found), tuple(expected))
+    assert block.layer.bias is sources[1] and all(source.grad is None for source in sources)
+
+
 def test_a_layer_by_itself(paddle_cpu, rng):
     case = CASES["wint4"](paddle_cpu, rng, "bfloat16")
     (x,) = case.inputs(paddle_cpu, rng, 3, "bfloat16")
