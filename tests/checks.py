@@ -26,7 +26,7 @@ INTEGER_CONFIGS = {
 }
 CONFIGS = {
     **INTEGER_CONFIGS,
-    **{name: get_config(name) for name in SCHEMES if not name.startswith("wint")},
+    **{name: get_config(name) for name in SCHEMES if name not in ("wint4", "wint8")},
     "static": get_config("tensor_wise_fp8", input_scale=0.01),
     "block-pow2": get_config("block_wise_fp8", scale_rounding="up"),
     "block-a16": get_config("block_wise_fp8", activations=None),
