@@ -12,6 +12,7 @@ from typing import Any
 from qlayers._calibration.calibrate import calibrate
 from qlayers._calibration.calls import listed
 from qlayers._calibration.text import SELF, read_text, text_batches
+from qlayers._checkpoints.checkpoint import quantized_paths
 from qlayers._checkpoints.files.folder import brief_errors, find_folder, read_config
 from qlayers._checkpoints.files.settings import declared_settings
 from qlayers._checkpoints.files.tensors import Tensors
@@ -68,7 +69,9 @@ def find_pretrained(
         raise FileNotFoundError(f"{folder} has no config.json{advice}")
     if "quantization_config" in options:
         raise TypeError("from_pretrained takes the scheme as its second argument, not as quantization_config")
-    is_quantized = declared_settings(folder, settings) is not None
+    if options.pop("output_loading_info", False):
+        raise TypeError("from_pretrained returns the model alone, and takes no output_loading_info")
+    is_quantized = declared_settings(folder, settings) is not None or _holds_codes(folder)
     if is_quantized and (choices.quantizes or choices.rules):
         raise ValueError(f"{name} is already quantized, and is never quantized again; give no config or skip")
 
@@ -77,6 +80,13 @@ def find_pretrained(
 
     source = os.path.expanduser(name)
     return Pretrained(source, hub, folder, settings, is_quantized, choices, model_class, options, fill)
+
+
+def _holds_codes(folder: Path) -> bool:
+    """Whatever the config says. A loader of floats would pass them over, or take them for the weights."""
+    with suppress(OSError, ValueError):  # That loader reads more kinds of folder, and has its own errors.
+        return bool(quantized_paths(Tensors(folder)))
+    return False
 
 
 def calibrating(

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.integrations.tiny_transformers import Auto, assert_same, saved, tiny, torch, transformers
 
@@ -84,3 +85,22 @@ def test_refusals(ql, tmp_path):
         ql.from_pretrained(tmp_path, skip="q_proj")
     with pytest.raises(TypeError, match="second argument"):
         ql.from_pretrained(tmp_path, quantization_config=ql.QLayersConfig("wint4"))
+
+
+def test_quantized_tensors_beside_a_float_config(ql, tmp_path):
+    """A save that is killed leaves them so. transformers would put random weights in their place."""
+    before = (saved(tmp_path) / "config.json").read_text()
+    (model := ql.from_pretrained(tmp_path, "wint4")).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(before)
+    with pytest.warns(UserWarning, match="is not the one saved"):
+        assert_same(ql.from_pretrained(tmp_path), model)
+    with pytest.raises(ValueError, match="already quantized"):
+        ql.from_pretrained(tmp_path, "wint8")
+    save_file(load_file(tmp_path / "model.safetensors"), tmp_path / "model.safetensors")  # with no record
+    with pytest.raises(ValueError, match="no quantization_config says how"):
+        ql.from_pretrained(tmp_path)
+
+
+def test_there_is_no_loading_info(ql, tmp_path):
+    with pytest.raises(TypeError, match="takes no output_loading_info"):
+        ql.from_pretrained(saved(tmp_path), "wint8", output_loading_info=True)
