@@ -107,3 +107,9 @@ def test_a_float_model_is_replaced_only_when_asked(kit, rng, model, tmp_path, sh
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
     kit.ql.save_checkpoint(model, folder, overwrite=True)
     assert same_bytes(loaded(kit, folder)[0], kit.state(model))
+
+
+def test_floats_are_kept_though_a_config_calls_them_quantized(kit, rng, model, tmp_path):
+    write(tmp_path, GPTQ, {"proj.weight": random(rng, (8, 64))})
+    with pytest.raises(FileExistsError, match="holds a float model"):
+        kit.ql.save_checkpoint(model, tmp_path)

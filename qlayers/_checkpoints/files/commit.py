@@ -24,7 +24,7 @@ from qlayers._checkpoints.files.tensors import (
     octets,
     write_header,
 )
-from shared_kernels.formats import TensorSpec
+from shared_kernels.formats import FLOAT_DTYPES, TensorSpec
 
 
 def output_folder(target: str | os.PathLike[str]) -> Path:
@@ -36,12 +36,15 @@ def output_folder(target: str | os.PathLike[str]) -> Path:
 
 
 def holds_float_model(folder: Path) -> bool:
-    """Whether a save would replace weights of which nothing says that they are quantized."""
+    """Whether a save would replace weights that are all floats, or that nothing says are quantized."""
     if not any((folder / name).exists() for name in (SINGLE_FILE, INDEX)):
         return False
     with suppress(ValueError, OSError):
-        if record := Tensors(folder).metadata.get(RECORD):
+        tensors = Tensors(folder)
+        if record := tensors.metadata.get(RECORD):
             return "quantization_config" not in json.loads(record)
+        if all(entry.dtype in FLOAT_DTYPES for entry in tensors.entries.values()):
+            return True
     with suppress(ValueError):
         return declared_settings(folder, read_config(folder)) is None
     return True
