@@ -101,6 +101,18 @@ def test_a_pipeline_saves_and_loads(ql, tmp_path):
         ql.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("earlier", ["quantized", "float"])
+def test_diffusers_leaves_an_earlier_file_beside_its_own(ql, tmp_path, earlier):
+    (ql.quantize_model(build(FLUX), "fp8") if earlier == "quantized" else build(FLUX)).save_pretrained(
+        tmp_path
+    )
+    (model := build(FLUX)).proj_out.bias.data += 1
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert_near(output(ql.from_pretrained(tmp_path)), output(model))
+    ql.quantize_model(model, "wint8").save_pretrained(tmp_path)
+    assert torch.equal(output(ql.from_pretrained(tmp_path)), output(model))
+
+
 OFFLOADS = {
     "sequential": lambda model, device: pytest.importorskip("accelerate").cpu_offload(model, device),
     "whole": lambda model, device: pytest.importorskip("accelerate").cpu_offload_with_hook(model, device),

@@ -20,7 +20,8 @@ from qlayers._checkpoints.files.folder import LISTING_BYTES, read_config, read_j
 from shared_kernels.formats import WHOLE, TensorSpec, ceil_div, round_up
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_DIFFUSERS = f"diffusion_pytorch_{SINGLE_FILE}", f"diffusion_pytorch_{INDEX}"  # Variants lie beside them.
+# In the order that diffusers tries them. Variants lie beside them.
+_DIFFUSERS = f"diffusion_pytorch_{INDEX}", f"diffusion_pytorch_{SINGLE_FILE}"
 RECORD, SAVE_ID = "qlayers", "qlayers_save"  # keys of the metadata in our own files
 _MOST_OPEN = 200  # Processes may open few files. Further shards are opened for each read.
 _LEAST_SKIP = 128  # It is cheaper to read fewer bytes of a row than to seek past them.
@@ -137,7 +138,8 @@ class Tensors:
     """Making one checks that every file is there and whole, and that all come from one save."""
 
     def __init__(self, folder: Path) -> None:
-        self.config, self.listing = read_config(folder), _find_listing(folder)
+        self.config = read_config(folder)
+        self.listing = _find_listing(folder, self.config)
         self.metadata: dict[str, str] = {}  # of the first file
         self.used: set[str] = set()  # those that have passed `check`, so that none is dropped unnoticed
         self._files: dict[Path, _OpenFile] = {}
@@ -298,9 +300,11 @@ def nbytes(specs: Iterable[TensorSpec]) -> int:
     return sum(prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs)
 
 
-def _find_listing(folder: Path) -> Path:
+def _find_listing(folder: Path, config: dict[str, Any]) -> Path:
     """The index of a sharded checkpoint, or the one file of a whole one."""
-    for pattern in (SINGLE_FILE, INDEX, *_DIFFUSERS, "*.safetensors.index.json", "*.safetensors"):
+    # diffusers leaves our files beside its own, and we leave its. The config shows who saved last.
+    theirs = _DIFFUSERS if "_class_name" in config and "qlayers" not in config else ()
+    for pattern in (*theirs, SINGLE_FILE, INDEX, *_DIFFUSERS, "*.safetensors.index.json", "*.safetensors"):
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) > 1:
             names = ", ".join(path.name for path in found)

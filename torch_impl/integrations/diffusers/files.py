@@ -29,7 +29,7 @@ def wrap_saving_and_loading() -> None:
         if refused := [option for option in _UNSUPPORTED if given.get(option)]:
             raise ValueError(f"save_pretrained takes no {refused[0]} for a model with qlayers' layers")
         if given.get("is_main_process", True):
-            FUNCTIONS.save_checkpoint(self, given["save_directory"])
+            FUNCTIONS.save_checkpoint(self, given["save_directory"], overwrite=True)
 
     @wraps(load)
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
