@@ -206,6 +206,23 @@ def test_both_libraries_read_the_output_alike(qlayers, torch_cpu, tmp_path, name
     torch.testing.assert_close(architectures.logits(theirs), got, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("MixtralForCausalLM", "--override=w2=wfp8"),
+        ("NemotronHForCausalLM", "--override=experts=wfp8"),
+        ("NemotronHForCausalLM", "--skip=experts"),
+        ("NemotronHForCausalLM", "--scheme=w8a8"),
+        ("Llama4ForCausalLM", "--skip=experts"),
+    ],
+)
+def test_transformers_is_not_left_to_make_up_experts(qlayers, torch_cpu, tmp_path, name, flag):
+    (floats := architectures.build(name)).save_pretrained(tmp_path / "float")
+    qlayers("quantize", tmp_path / "float", "--scheme=wint8", flag, "-o", out := tmp_path / "out")
+    ours, theirs = torch_cpu.ql.from_pretrained(out), type(floats).from_pretrained(out)
+    torch.testing.assert_close(architectures.logits(theirs), architectures.logits(ours), rtol=1e-4, atol=1e-4)
+
+
 def test_a_linear_that_is_named_like_an_embedding(qlayers, tmp_path):
     floats = saved_model("AlbertForMaskedLM", tmp_path / "float", **SIZES, embedding_size=32)
     qlayers("quantize", tmp_path / "float", "--scheme=wint8", "-o", tmp_path / "out")

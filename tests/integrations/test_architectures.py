@@ -93,3 +93,9 @@ def test_real_models(ql, tmp_path, recwarn, name, prompt):
         m.generate(**tokens, max_new_tokens=4).tolist() for m in (floats, model, ql.from_pretrained(tmp_path))
     ]
     assert texts[0] == texts[1] == texts[2]
+
+
+def test_transformers_finds_the_float_experts_of_llama4(torch_cpu, tmp_path):
+    model = torch_cpu.ql.quantize_model(build("Llama4ForCausalLM"), "wint8", ["lm_head", "experts"])
+    model.save_pretrained(tmp_path)
+    assert_near(logits(type(model).from_pretrained(tmp_path)), logits(model))

@@ -250,6 +250,11 @@ def misleads_transformers(configs: Iterable[QuantConfig]) -> bool:
     return bool(others) or not (config._scheme.is_affine and config.symmetric and not config.activations)
 
 
+def loses_stacked_experts(config: Mapping[str, Any]) -> bool:
+    """Whether this format makes transformers look for the model's experts one by one, even float ones."""
+    return config.get("model_type") in ("llama4", "llama4_text")
+
+
 def expresses(layer: Layer) -> bool:
     """Whether the layer can be written in this format, and mean the same numbers."""
     config = layer.config

@@ -117,6 +117,7 @@ def gather(
         ]  # Readers differ on which they match.
     # Only a config with a model type lets transformers open the folder.
     misread = "model_type" in config and _transformers_misreads(moes, layers, all(expert_names.values()))
+    misread |= compressed_tensors.loses_stacked_experts(config)
     options, write = choose_format(layers, floats, tied or misread or bool(file_names.stand_ins))
     if layers:
         config["quantization_config"] = options

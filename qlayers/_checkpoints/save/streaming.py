@@ -1,5 +1,6 @@
 """Quantizes a float checkpoint into another, holding one linear weight at a time."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from qlayers._checkpoints.files.tensors import Tensors, spec_of
 from qlayers._checkpoints.formats.compressed_tensors import (
     expresses,
+    loses_stacked_experts,
     misleads_transformers,
     under_any_wrapper,
 )
-from qlayers._checkpoints.formats.native import Layer
+from qlayers._checkpoints.formats.native import Layer, by_scheme
 from qlayers._checkpoints.save.model import choose_format
 from qlayers._checkpoints.stored import PlainWeight
 from qlayers._config.config import QuantConfig, weight_format
@@ -23,6 +25,7 @@ TAKES_ONE_BY_ONE = (
     *(f"{family}_moe" for family in ("qwen2", "qwen3", "qwen3_5", "glm4")),
     *("qwen3_5_moe_text", "qwen3_next", "deepseek_v2", "deepseek_v3", "olmoe"),
 )
+_EXPERT = re.compile(r"(.*\.experts\.\d+\.\w+)\.weight")
 
 
 class Conversion:
@@ -44,7 +47,7 @@ class Conversion:
         kinds = {path: (configs[path], self.specs.pop(name)) for name, path in self._weights.items()}
         blanks = {kind: _blank_layer(*kind) for kind in set(kinds.values())}
         layers = {path: blanks[kinds[path]] for path in configs}
-        own = format == "qlayers" if format else _transformers_misreads(source, configs)
+        own = format == "qlayers" if format else _transformers_misreads(source, layers)
         self.options, self._tensors_of = choose_format(layers, ignored, own)
         if format not in (None, self.options["quant_method"]):
             path = next(path for path, layer in layers.items() if not expresses(layer))
@@ -84,11 +87,17 @@ class Conversion:
         return _layer(config, weight.shape, quantize_array(weight_format(config, weight.dtype.name), weight))
 
 
-def _transformers_misreads(source: Tensors, configs: dict[str, QuantConfig]) -> bool:
+def _transformers_misreads(source: Tensors, layers: dict[str, Layer]) -> bool:
     """In compressed-tensors' format. It initializes at random whatever it does not find."""
-    entries = [source.entries[f"{path}.weight"] for path in configs]
-    takes_them = source.config.get("model_type") in TAKES_ONE_BY_ONE
-    fits = takes_them and not misleads_transformers(configs.values())
+    entries = [source.entries[f"{path}.weight"] for path in layers]
+    experts = {match[1] for match in map(_EXPERT.fullmatch, source.entries) if match}
+    configs, kind = [scheme.config for scheme in by_scheme(layers)], source.config.get("model_type")
+    if loses_stacked_experts(source.config) or (configs[1:] and experts & layers.keys()):
+        return True
+    # With other models' experts, transformers raises at these two.
+    if kind == "nemotron_h" and experts and (experts - layers.keys() or configs[0].name == "w8a8"):
+        return True
+    fits = kind in TAKES_ONE_BY_ONE and not misleads_transformers(layer.config for layer in layers.values())
     return any(entry.transposed or (entry.stacked and not fits) for entry in entries)
 
 
