@@ -210,6 +210,8 @@ def test_both_libraries_read_the_output_alike(qlayers, torch_cpu, tmp_path, name
     ("name", "flag"),
     [
         ("MixtralForCausalLM", "--override=w2=wfp8"),
+        ("JambaForCausalLM", "--override=experts=wfp8"),
+        ("DeepseekV3ForCausalLM", "--override=shared_experts=wfp8"),
         ("NemotronHForCausalLM", "--override=experts=wfp8"),
         ("NemotronHForCausalLM", "--skip=experts"),
         ("NemotronHForCausalLM", "--scheme=w8a8"),
@@ -219,6 +221,14 @@ def test_both_libraries_read_the_output_alike(qlayers, torch_cpu, tmp_path, name
 def test_transformers_is_not_left_to_make_up_experts(qlayers, torch_cpu, tmp_path, name, flag):
     (floats := architectures.build(name)).save_pretrained(tmp_path / "float")
     qlayers("quantize", tmp_path / "float", "--scheme=wint8", flag, "-o", out := tmp_path / "out")
+    ours, theirs = torch_cpu.ql.from_pretrained(out), type(floats).from_pretrained(out)
+    torch.testing.assert_close(architectures.logits(theirs), architectures.logits(ours), rtol=1e-4, atol=1e-4)
+
+
+def test_experts_of_one_scheme_need_no_format_of_ours(qlayers, torch_cpu, tmp_path):
+    (floats := architectures.build("MixtralForCausalLM")).save_pretrained(tmp_path / "float")
+    flags = "--scheme=wint8", "--override=experts=wint4,group_size=32", "-o", (out := tmp_path / "out")
+    assert qlayers.report("quantize", tmp_path / "float", *flags)["format"] == "compressed-tensors"
     ours, theirs = torch_cpu.ql.from_pretrained(out), type(floats).from_pretrained(out)
     torch.testing.assert_close(architectures.logits(theirs), architectures.logits(ours), rtol=1e-4, atol=1e-4)
 

@@ -46,7 +46,9 @@ class Conversion:
         self.specs = {name: spec_of(name, entry) for name, entry in source.entries.items()}
         kinds = {path: (configs[path], self.specs.pop(name)) for name, path in self._weights.items()}
         blanks = {kind: _blank_layer(*kind) for kind in set(kinds.values())}
-        layers = {path: blanks[kinds[path]] for path in configs}
+        # transformers reads all experts by the first group of the config, so theirs must come first.
+        ordered = sorted(configs, key=lambda path: not _EXPERT.fullmatch(f"{path}.weight"))
+        layers = {path: blanks[kinds[path]] for path in ordered}
         own = format == "qlayers" if format else _transformers_misreads(source, layers)
         self.options, self._tensors_of = choose_format(layers, ignored, own)
         if format not in (None, self.options["quant_method"]):
@@ -91,12 +93,14 @@ def _transformers_misreads(source: Tensors, layers: dict[str, Layer]) -> bool:
     """In compressed-tensors' format. It initializes at random whatever it does not find."""
     entries = [source.entries[f"{path}.weight"] for path in layers]
     experts = {match[1] for match in map(_EXPERT.fullmatch, source.entries) if match}
-    configs, kind = [scheme.config for scheme in by_scheme(layers)], source.config.get("model_type")
-    if loses_stacked_experts(source.config) or (configs[1:] and experts & layers.keys()):
+    quantized, kind = (
+        {path: layers[path] for path in experts & layers.keys()},
+        source.config.get("model_type"),
+    )
+    if len(by_scheme(quantized)) > 1 or loses_stacked_experts(source.config):
         return True
-    # With other models' experts, transformers raises at these two.
-    if kind == "nemotron_h" and experts and (experts - layers.keys() or configs[0].name == "w8a8"):
-        return True
+    if kind == "nemotron_h" and any(p not in layers or layers[p].config.name == "w8a8" for p in experts):
+        return True  # For other models it raises.
     fits = kind in TAKES_ONE_BY_ONE and not misleads_transformers(layer.config for layer in layers.values())
     return any(entry.transposed or (entry.stacked and not fits) for entry in entries)
 
