@@ -1,5 +1,6 @@
 """Quantizes a float checkpoint into another, holding one linear weight at a time."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from qlayers._checkpoints.files.tensors import Tensors, spec_of
 from qlayers._checkpoints.formats.compressed_tensors import (
     expresses,
+    loses_stacked_experts,
     misleads_transformers,
     under_any_wrapper,
 )
-from qlayers._checkpoints.formats.native import Layer
+from qlayers._checkpoints.formats.native import Layer, by_scheme
 from qlayers._checkpoints.save.model import choose_format
 from qlayers._checkpoints.stored import PlainWeight
 from qlayers._config.config import QuantConfig, weight_format
@@ -23,6 +25,7 @@ TAKES_ONE_BY_ONE = (
     *(f"{family}_moe" for family in ("qwen2", "qwen3", "qwen3_5", "glm4")),
     *("qwen3_5_moe_text", "qwen3_next", "deepseek_v2", "deepseek_v3", "olmoe"),
 )
+_EXPERT = re.compile(r"(.*\.experts\.\d+\.\w+)\.weight")
 
 
 class Conversion:
@@ -43,8 +46,10 @@ class Conversion:
         self.specs = {name: spec_of(name, entry) for name, entry in source.entries.items()}
         kinds = {path: (configs[path], self.specs.pop(name)) for name, path in self._weights.items()}
         blanks = {kind: _blank_layer(*kind) for kind in set(kinds.values())}
-        layers = {path: blanks[kinds[path]] for path in configs}
-        own = format == "qlayers" if format else _transformers_misreads(source, configs)
+        # transformers reads all experts by the first group of the config, so theirs must come first.
+        ordered = sorted(configs, key=lambda path: not _EXPERT.fullmatch(f"{path}.weight"))
+        layers = {path: blanks[kinds[path]] for path in ordered}
+        own = format == "qlayers" if format else _transformers_misreads(source, layers)
         self.options, self._tensors_of = choose_format(layers, ignored, own)
         if format not in (None, self.options["quant_method"]):
             path = next(path for path, layer in layers.items() if not expresses(layer))
@@ -84,11 +89,19 @@ class Conversion:
         return _layer(config, weight.shape, quantize_array(weight_format(config, weight.dtype.name), weight))
 
 
-def _transformers_misreads(source: Tensors, configs: dict[str, QuantConfig]) -> bool:
+def _transformers_misreads(source: Tensors, layers: dict[str, Layer]) -> bool:
     """In compressed-tensors' format. It initializes at random whatever it does not find."""
-    entries = [source.entries[f"{path}.weight"] for path in configs]
-    takes_them = source.config.get("model_type") in TAKES_ONE_BY_ONE
-    fits = takes_them and not misleads_transformers(configs.values())
+    entries = [source.entries[f"{path}.weight"] for path in layers]
+    experts = {match[1] for match in map(_EXPERT.fullmatch, source.entries) if match}
+    quantized, kind = (
+        {path: layers[path] for path in experts & layers.keys()},
+        source.config.get("model_type"),
+    )
+    if len(by_scheme(quantized)) > 1 or loses_stacked_experts(source.config):
+        return True
+    if kind == "nemotron_h" and any(p not in layers or layers[p].config.name == "w8a8" for p in experts):
+        return True  # For other models it raises.
+    fits = kind in TAKES_ONE_BY_ONE and not misleads_transformers(layer.config for layer in layers.values())
     return any(entry.transposed or (entry.stacked and not fits) for entry in entries)
 
 
