@@ -77,7 +77,7 @@ class PaddleOps:
         if not (tensor.place.is_cpu_place() and (short := -int(tensor.size) % _LANES)):
             return paddle.exp(tensor)
         # Values that do not fill a vector would take other code, and so depend on their place in the batch.
-        filled = paddle.concat([tensor.flatten(), self.full([short], 0, "float32", tensor)])
+        filled = paddle.concat([tensor.reshape([-1]), self.full([short], 0, "float32", tensor)])
         return paddle.exp(filled)[:-short].reshape(tensor.shape)
 
     def gelu(self, tensor: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # Vendors' builds call their devices "cuda". torch's own "xpu" is Intel's, and ours is Kunlunxin's.
 _DEVICE_TYPES = dict.fromkeys(["gpu", "rocm", "dcu", "maca", "xpu"], "cuda") | {"intel_xpu": "xpu"}
 
+_only_instance: Any = cache(object.__new__)
+
 
 class TorchFramework:
     name = "torch"
@@ -34,6 +36,10 @@ class TorchFramework:
     needs_gradient = staticmethod(needs_gradient)
     with_backward = staticmethod(with_backward)
     with_gradient = staticmethod(with_gradient)
+
+    def __new__(cls) -> "TorchFramework":
+        """There is one, in copies and pickles too, since compiled graphs are guarded by its identity."""
+        return _only_instance(cls)
 
     def default_device(self) -> Device:
         return self.named_device(None)

@@ -42,11 +42,11 @@ def test_checks_catch_tokens_that_change_places(torch_cpu, monkeypatch, layer):
         check(torch_cpu, "wfp8afp8", "bfloat16", layer)
 
 
-def nudge_one_output(format, tensors, x, bias, y):
+def nudge_one_output(format, tensors, x, bias, y, gate):
     y[-1, -1] *= 1.02
 
 
-def lose_one_output(format, tensors, x, bias, y):
+def lose_one_output(format, tensors, x, bias, y, gate):
     y[0, 0] = np.nan
 
 
@@ -85,8 +85,8 @@ def test_wrong_numbers_fail_the_command(qlayers, torch_cpu, tmp_path, monkeypatc
     (tmp_path / "sitecustomize.py").write_text(
         "from shared_kernels import cpu\n"
         "sound = cpu.gemm\n"
-        "def faulty(format, tensors, x, bias, y):\n"
-        "    y.fill(0) if format.element.bits == 4 else sound(format, tensors, x, bias, y)\n"
+        "def faulty(format, tensors, x, bias, y, gate):\n"
+        "    y.fill(0) if format.element.bits == 4 else sound(format, tensors, x, bias, y, gate)\n"
         "cpu.gemm = faulty\n"
     )
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT)]))

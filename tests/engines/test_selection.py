@@ -37,7 +37,7 @@ def engine_on(monkeypatch, torch_cpu):
     """Makes engines for devices that are not there, with a Triton that rejects Hygon's."""
     triton = SimpleNamespace(
         rejection=lambda platform, name: f"Triton has no {name}" if platform == "dcu" else None,
-        TritonBackend=lambda platform, index: SimpleNamespace(prepack=None),
+        TritonBackend=lambda platform, index: SimpleNamespace(prepack=None, has_dense_gate=False),
     )
     monkeypatch.setitem(sys.modules, "shared_kernels.triton.backend", triton)
     monkeypatch.setattr(selection, "find_spec", lambda name: True)
