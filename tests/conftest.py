@@ -14,9 +14,6 @@ from shared_kernels.gpu import driver
 from tests.kits import PaddleKit, TorchKit
 from tests.pairs import covering_pairs
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores, so more threads would only spin.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-
 FORCED = {
     "sm80": {"QLAYERS_CUDA_ARCH": "80"},
     "sm89": {"QLAYERS_CUDA_ARCH": "89"},
@@ -39,6 +36,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full", action="store_true", help="run every combination of parameters, not every pair"
     )
+
+
+def pytest_configure(config):
+    """Workers fill the cores, so more threads would only spin. BLAS must know before it is imported."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(trylast=True)  # Pairs are chosen among what -k and -m have left.
