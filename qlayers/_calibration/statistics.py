@@ -15,6 +15,8 @@ from shared_kernels.formats import E8M0, Format, QuantTensors
 # A few tokens, which attention uses as sinks, can have a million times the energy of the median one. They
 # must stay accurate, but at their full weight they would take the precision of all the others.
 _HEAVIEST, _ORDINARY = 1e4, 4.0
+# No power of two can be fitted to a block's largest weight, so keeping sinks accurate costs far more.
+_HEAVIEST_WITH_E8M0 = 1e2
 _LARGEST_INPUT = 1e12  # whose squares can still be summed in float32
 _FEWEST_TOKENS = 16
 
@@ -32,6 +34,11 @@ class Pair(NamedTuple):
 def suffice(tokens: int, inputs: int) -> bool:
     """With fewer tokens, the solver would mostly fit their accidents."""
     return tokens >= max(_FEWEST_TOKENS, inputs // 8)
+
+
+def heaviest_token(format: Format) -> float:
+    """The most that a token may count for, in median tokens."""
+    return _HEAVIEST_WITH_E8M0 if format.scale_dtype == E8M0 else _HEAVIEST
 
 
 class Arrays:
@@ -63,7 +70,7 @@ class Arrays:
             raise ValueError(f"the calibration batches give {name} an input with NaN, inf or a huge value")
         return self.select(pair, peaks > 1 / _LARGEST_INPUT), largest
 
-    def moments(self, pairs: Iterable[Pair]) -> Moments:
+    def moments(self, pairs: Iterable[Pair], heaviest: float) -> Moments:
         """Of live tokens."""
         tokens = 0
         hessian: Array = 0
@@ -73,7 +80,7 @@ class Arrays:
             sizes = squares.sum(1)
             excess = (sizes / self.xp.median(sizes)).clip(1, None)
             energies = energies + (_ORDINARY / excess).clip(None, 1) @ squares
-            damper = ((_HEAVIEST / excess).clip(None, 1) ** 0.5)[:, None]
+            damper = ((heaviest / excess).clip(None, 1) ** 0.5)[:, None]
             weighted = x * damper
             hessian, tokens = hessian + weighted.T @ weighted, tokens + len(x)
             drift = drift + (

@@ -10,7 +10,7 @@ import numpy as np
 from qlayers._calibration.calls import Batch
 from qlayers._calibration.grid import Array
 from qlayers._calibration.solver import Moments, solve
-from qlayers._calibration.statistics import Arrays, Pair, suffice
+from qlayers._calibration.statistics import Arrays, Pair, heaviest_token, suffice
 from qlayers._config.config import QuantConfig, activation_format, get_config
 from qlayers._engines.fallback.experts import join
 from qlayers._framework.arrays import workspace
@@ -106,7 +106,10 @@ class LinearTarget(Target):
         if not self.starved:
             self.fitted._set_input_scale(scale)
         elif suffice(self._tokens, spec.k):
-            moments = self._last_moments.get(fingerprint, lambda: self._arrays.moments(pairs))
+            heaviest = heaviest_token(spec.format(spec.dtype))
+            moments = self._last_moments.get(
+                (fingerprint, heaviest), lambda: self._arrays.moments(pairs, heaviest)
+            )
             self._hold(self._solve(spec._replace(config=scaled(spec.config, scale)), self.matrix, moments))
             self._early, self.starved, self.wants_calls = [], [], scale is not None
         else:
@@ -184,7 +187,7 @@ class ExpertsTarget(Target):
             n, k = floats[shard_ids[0]].shape
             spec = WeightSpec(self._framework, layer.quant_config, n, k, self._framework.dtype(self.matrix))
             if suffice(sum(len(pair.x) for pair in live), k):
-                moments = arrays.moments(live)
+                moments = arrays.moments(live, heaviest_token(spec.format(spec.dtype)))
                 weights = [self._solve(spec, self._turned(floats[one]), moments) for one in shard_ids]
             else:
                 self.starved += [name] * (name not in self.starved)

@@ -5,7 +5,7 @@ import pytest
 
 from qlayers._calibration.grid import Floats, Grid
 from qlayers._calibration.solver import Rounding, solve
-from qlayers._calibration.statistics import Arrays
+from qlayers._calibration.statistics import Arrays, Pair, heaviest_token
 from qlayers._config.config import weight_format
 from qlayers._framework.protocol import Device
 from shared_kernels.formats import E2M1, E2M3, E3M2, E4M3, INT4, Format
@@ -102,9 +102,16 @@ def test_floats_round_as_their_dtype_does(rng, name):
     assert (floats.nearest(np, values) == expected).all()
 
 
+@pytest.mark.parametrize(("scheme", "weight"), [("wint4-g32", 1e4), ("mxfp4", 1e2)])
+def test_a_sink_counts_for_a_bounded_number_of_tokens(torch_cpu, scheme, weight):
+    x, format = np.diag(np.float32([1e4, 1, 1, 2, 1])), weight_format(CONFIGS[scheme], "float32")
+    moments = Arrays(torch_cpu.framework, Device("cpu")).moments([Pair(x, None)], heaviest_token(format))
+    np.testing.assert_allclose(moments.hessian, np.diag([weight, 1, 1, 4, 1]), rtol=1e-5)
+
+
 def solved_loss(kit, arrays, format, weight, x):
     """The error in the outputs, by the independent decoder of the tensors that a layer would hold."""
-    moments = arrays.moments([arrays.pair(kit.tensor(x), None)])
+    moments = arrays.moments([arrays.pair(kit.tensor(x), None)], heaviest_token(format))
     solution = solve(arrays.xp, format, arrays.rows(kit.tensor(weight.T)), moments)
     tensors = arrays.plain(format, solution).map(kit.array)
     assert tensors.map(lambda array: (array.shape, array.dtype.name)) == format.tensor_specs(*weight.shape)
