@@ -93,10 +93,8 @@ def _transformers_misreads(source: Tensors, layers: dict[str, Layer]) -> bool:
     """In compressed-tensors' format. It initializes at random whatever it does not find."""
     entries = [source.entries[f"{path}.weight"] for path in layers]
     experts = {match[1] for match in map(_EXPERT.fullmatch, source.entries) if match}
-    quantized, kind = (
-        {path: layers[path] for path in experts & layers.keys()},
-        source.config.get("model_type"),
-    )
+    quantized = {path: layers[path] for path in experts & layers.keys()}
+    kind = source.config.get("model_type")
     if len(by_scheme(quantized)) > 1 or loses_stacked_experts(source.config):
         return True
     if kind == "nemotron_h" and any(p not in layers or layers[p].config.name == "w8a8" for p in experts):
