@@ -1,7 +1,9 @@
 """A layer's `weight`: a tensor that reads as floats, and holds codes."""
 
+import sys
 import weakref
 from collections.abc import Callable
+from importlib import import_module
 from math import prod
 from typing import Any, Self
 
@@ -246,6 +248,8 @@ class WeightTensor(Tensor):
     # Compilers take it apart into the operands of its products.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if "diffusers.hooks.group_offloading" in sys.modules:  # It asks too, and may be imported at any time.
+            import_module("torch_impl.integrations.group_offloading")
         notes = self._held._form, self._whole_dtype, self.dtype, self.storage_offset()
         return [f"_operand{index}" for index in range(len(self._held._operands))], notes
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+from tests.checks import run_python
 from tests.integrations.tiny_transformers import assert_near, contents, held_exactly, torch
 
 diffusers = pytest.importorskip("diffusers")
@@ -117,6 +118,9 @@ OFFLOADS = {
     "sequential": lambda model, device: pytest.importorskip("accelerate").cpu_offload(model, device),
     "whole": lambda model, device: pytest.importorskip("accelerate").cpu_offload_with_hook(model, device),
     "blocks": lambda model, device: model.enable_group_offload(device, num_blocks_per_group=1),
+    "kept blocks": lambda model, device: model.enable_group_offload(
+        device, num_blocks_per_group=1, use_stream=device.type == "cuda", low_cpu_mem_usage=True
+    ),
     "leaves": lambda model, device: model.enable_group_offload(
         device, offload_type="leaf_level", use_stream=device.type == "cuda"
     ),
@@ -133,7 +137,18 @@ def test_offloading(ql, device, name, offload):
     assert all(torch.equal(output(model, device), expected) for _ in range(2))
 
 
+def test_a_layer_is_offloaded_by_diffusers_that_is_imported_later():
+    run_python("""if True:
+        import torch, qlayers.torch as ql
+        model = torch.nn.Sequential(*(ql.Linear.from_float(torch.nn.Linear(64, 64), "wint8") for _ in "ab"))
+        expected, weight = model(x := torch.randn(3, 64)), model[0].weight
+        from diffusers.hooks import apply_group_offloading
+        apply_group_offloading(model, "cpu", offload_type="leaf_level", low_cpu_mem_usage=True)
+        assert all(torch.equal(model(x), expected) for _ in range(2)) and model[0].weight is weight
+    """)
+
+
 def test_groups_are_not_offloaded_to_disk(ql, tmp_path):
     model = ql.quantize_model(build(FLUX), "fp8")
-    with pytest.raises(RuntimeError, match="no floats in memory"):
+    with pytest.raises(ValueError, match=r"Disk offloading is not supported .*WeightTensor"):
         model.enable_group_offload("cpu", num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
