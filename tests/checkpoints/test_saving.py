@@ -44,6 +44,8 @@ def test_every_config_comes_back_in_both_frameworks(torch_cpu, paddle_cpu, rng, 
     for writer in kits:
         writer.ql.save_checkpoint(models[writer], tmp_path)
         assert options_in(tmp_path)["quant_method"] == ("qlayers" if ours else "compressed-tensors")
+        version = json.loads((tmp_path / "config.json").read_text())["qlayers"]["format_version"]
+        assert version == (2 if ours and config.element in ("int8", "e4m3") else 1)
         for kit in kits:
             fresh = holder(kit, **{dtype + "_": linear(kit, 13, k, dtype, bias=True) for dtype in DTYPES})
             kit.ql.load_checkpoint(fresh, tmp_path)
@@ -95,7 +97,7 @@ def test_tied_tensors_are_stored_once(cpu_kit, tmp_path):
     assert same_bytes(kit.state(fresh), kit.state(model))
 
 
-@pytest.mark.parametrize("name", ["compressed-tensors-v1", "qlayers-v1", "qlayers-v1-act-order"])
+@pytest.mark.parametrize("name", ["compressed-tensors-v1", "qlayers-v1", "qlayers-v1-act-order", "qlayers-v2"])
 def test_what_earlier_releases_saved_opens(cpu_kit, name):
     """These files are never rewritten: a new format version adds folders of its own."""
     kit, expected = cpu_kit, read(SAVED / name / "expected.safetensors")
@@ -113,8 +115,8 @@ def test_a_newer_version_is_refused(torch_cpu, rng, tmp_path, config, file):
     kit, path = torch_cpu, tmp_path / file
     kit.ql.save_checkpoint(model := holder(kit, proj=quantized(kit, rng, config)), tmp_path)
     content = path.read_bytes()
-    path.write_bytes(content.replace(b'version": 1', b'version": 2').replace(b'n\\": 1', b'n\\": 2'))
-    with pytest.raises(ValueError, match=f"{file}: qlayers: format_version 2 .* newer qlayers"):
+    path.write_bytes(content.replace(b'version": 1', b'version": 3').replace(b'n\\": 1', b'n\\": 3'))
+    with pytest.raises(ValueError, match=f"{file}: qlayers: format_version 3 .* newer qlayers"):
         kit.ql.load_checkpoint(model, tmp_path)
 
 

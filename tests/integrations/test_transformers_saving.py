@@ -154,6 +154,21 @@ model.save_pretrained({str(tmp_path)!r})
     assert_same(ql.load_checkpoint(hollow(tmp_path), tmp_path), ql.quantize_model(tiny(), "nvfp4", "lm_head"))
 
 
+def test_transformers_alone_does_not_take_our_codes_for_floats(ql, tmp_path):
+    ragged = ql.get_config("wint8", group_size=128)
+    cases = {"llama": "mxfp8", "gpt2": ragged, "mixtral": "wfp8", "qwen3_moe": "w8a8", "gpt_oss": "wint8"}
+    for kind, config in cases.items():
+        ql.quantize_model(tiny(kind), config).save_pretrained(tmp_path / kind)
+        assert config_of(tmp_path / kind)["quantization_config"]["quant_method"] == "qlayers"
+    code = f"""
+import pathlib, pytest, transformers
+for folder in pathlib.Path({str(tmp_path)!r}).iterdir():
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+"""
+    run_python(code, blocked=["qlayers"])
+
+
 @pytest.mark.parametrize("kind", ["gpt_neox", "llava"])
 def test_the_command_s_output_under_names_that_transformers_changes(torch_cpu, tmp_path, kind):
     ql, auto, settings = torch_cpu.ql, Auto, {}

@@ -16,7 +16,7 @@ from typing import Any
 from qlayers._checkpoints.files.folder import CONFIG_BYTES, LISTING_BYTES, parse_json, read_json
 from qlayers._checkpoints.files.tensors import RECORD, Tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORDED = "qlayers", "quantization_config"
 _REQUIRED: Any = object()
 _LARGEST = 1 << 31  # of any size
@@ -140,9 +140,15 @@ def _folded(value: Any) -> Any:
 def with_record(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The config to write, and the metadata for the tensors' header."""
     digest = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:16]
-    config = {**config, "qlayers": {"format_version": FORMAT_VERSION, "config_id": digest}}
+    config = {**config, "qlayers": {"format_version": _oldest_version(config), "config_id": digest}}
     # "pt" tells transformers that float linears are [N, K].
     return config, {"format": "pt", RECORD: json.dumps(_record(config))}
+
+
+def _oldest_version(config: dict[str, Any]) -> int:
+    """Version 2 changed only 8-bit codes in our own format, so earlier releases can open other files."""
+    schemes = config.get("quantization_config", {}).get("schemes", ())
+    return 2 if any(scheme["element"] in ("int8", "e4m3") for scheme in schemes) else 1
 
 
 def read_settings(tensors: Tensors) -> tuple[Settings, str | None] | None:

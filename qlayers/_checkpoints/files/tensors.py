@@ -144,6 +144,9 @@ class Tensors:
         self.used: set[str] = set()  # those that have passed `check`, so that none is dropped unnoticed
         self._files: dict[Path, _OpenFile] = {}
         self.entries = self._open_shards() if self.listing.suffix == ".json" else self._open(self.listing)
+        for name, entry in self.entries.items():  # Our own format adds an axis that only others need see.
+            if entry.shape[2:] == (1,) and f"{name}_shape" in self:
+                self.entries[name] = entry._replace(shape=entry.shape[:2])
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries

@@ -54,7 +54,10 @@ def options(layers: Mapping[str, Layer]) -> dict[str, Any]:
 
 
 def tensors(layer: Layer) -> dict[str, np.ndarray]:
-    return {**layer.state, "weight_shape": np.array([layer.n, layer.k], np.int64)}
+    """Codes of 8 bits get a third axis, or a loader that does not know the format takes them for floats."""
+    codes = layer.state["weight"]
+    codes = codes[..., None] if weight_format(layer.config, "float32").element.bits == 8 else codes
+    return {**layer.state, "weight": codes, "weight_shape": np.array([layer.n, layer.k], np.int64)}
 
 
 class NativeReader:
