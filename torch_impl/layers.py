@@ -16,7 +16,7 @@ from qlayers._weight.writing import is_built_empty
 from torch_impl.collectives import TorchCollectives
 from torch_impl.graphs.ops import FRAMEWORK
 from torch_impl.lazy import TorchLazy
-from torch_impl.models import TorchModels
+from torch_impl.models import TorchModels, join_libraries
 from torch_impl.modes import TorchModes, finish_loading
 from torch_impl.weight import WeightTensor, traced_operands
 
@@ -30,6 +30,10 @@ class Frozen(WeightHolder, nn.Module):
     """The base of every layer."""
 
     _framework, _models, _modes = FRAMEWORK, TorchModels(), TorchModes()
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        join_libraries()  # A layer may be put into a model by hand, or come from a pickle.
+        return super().__new__(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self).get("_registered", {}).get(name)

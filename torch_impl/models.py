@@ -52,16 +52,20 @@ class TorchModels:
                 vars(module)["fan_in_fan_out"] = False
 
     def finish(self, model: nn.Module) -> None:
-        # The model may be a transformers one or a part of one, whose `save_pretrained` must know our layers.
-        if _uses_transformers_5():
-            import_module("torch_impl.integrations.transformers")
-        if sys.modules.get("diffusers.models.modeling_utils"):
-            import_module("torch_impl.integrations.diffusers")
+        join_libraries()
 
     def file_names(self, model: nn.Module) -> FileNames | None:
         if not (_uses_transformers_5() and isinstance(model, sys.modules["transformers"].PreTrainedModel)):
             return None
         return import_module("torch_impl.integrations.transformers.names").TransformersNames(model)
+
+
+def join_libraries() -> None:
+    """Teaches those that are in use to save our layers. They treat a model without any as before."""
+    if _uses_transformers_5():
+        import_module("torch_impl.integrations.transformers")
+    if sys.modules.get("diffusers.models.modeling_utils"):
+        import_module("torch_impl.integrations.diffusers")
 
 
 def _uses_transformers_5() -> bool:

@@ -1,7 +1,7 @@
 """Compares two records, call by call, into a report of plain data."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ File = str | os.PathLike[str]
 _COARSE = 0.02
 
 
-def compare(a: File, b: File, skip: Iterable[str], rename: Mapping[str, str], tolerance: float) -> Report:
+def compare(a: File, b: File, skip: Sequence[str], rename: Mapping[str, str], tolerance: float) -> Report:
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be a relative error from 0 to below 1, got {tolerance!r}")
     records = [read_record(Path(file).expanduser()) for file in (a, b)]
@@ -28,6 +28,7 @@ def compare(a: File, b: File, skip: Iterable[str], rename: Mapping[str, str], to
         *_notes(a, records[0], [m.a.call for m in matches]),
         *_notes(b, records[1], [m.b.call for m in matches]),
     ]
+    notes += [f"no layer matches {p!r}" for p in skip if not any(_is_named(found, p) for found in matches)]
     matches = [found for found in matches if not any(_is_named(found, pattern) for pattern in skip)]
 
     layers, noise, rounding = [], 0.0, 0.0

@@ -97,7 +97,9 @@ def test_tied_tensors_are_stored_once(cpu_kit, tmp_path):
     assert same_bytes(kit.state(fresh), kit.state(model))
 
 
-@pytest.mark.parametrize("name", ["compressed-tensors-v1", "qlayers-v1", "qlayers-v1-act-order", "qlayers-v2"])
+@pytest.mark.parametrize(
+    "name", ["compressed-tensors-v1", "qlayers-v1", "qlayers-v1-act-order", "qlayers-v2"]
+)
 def test_what_earlier_releases_saved_opens(cpu_kit, name):
     """These files are never rewritten: a new format version adds folders of its own."""
     kit, expected = cpu_kit, read(SAVED / name / "expected.safetensors")

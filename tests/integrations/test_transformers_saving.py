@@ -142,16 +142,15 @@ def test_refusals(ql, tmp_path):
         Auto.from_pretrained(tmp_path, variant="other")
 
 
-def test_quantize_model_is_enough_to_mend_save_pretrained(ql, tmp_path):
+def test_any_layer_is_enough_to_mend_save_pretrained(ql, tmp_path):
     """In a process that has never seen `QLayersConfig`."""
-    code = f"""
-import qlayers.torch as ql, transformers
-model = transformers.AutoModelForCausalLM.from_pretrained({str(saved(tmp_path))!r})
-ql.quantize_model(model.model.layers, "nvfp4")
-model.save_pretrained({str(tmp_path)!r})
-"""
-    run_python(code)
-    assert_same(ql.load_checkpoint(hollow(tmp_path), tmp_path), ql.quantize_model(tiny(), "nvfp4", "lm_head"))
+    model = tiny()
+    model.lm_head = ql.Linear.from_float(model.lm_head, "wint8")
+    torch.save(model, file := tmp_path / "model.pt")
+    run_python(
+        f"import torch; torch.load({str(file)!r}, weights_only=False).save_pretrained({str(tmp_path)!r})"
+    )
+    assert_same(ql.load_checkpoint(hollow(tmp_path), tmp_path), model)
 
 
 def test_transformers_alone_does_not_take_our_codes_for_floats(ql, tmp_path):

@@ -208,9 +208,8 @@ def test_calls_are_matched_in_order_and_layers_can_be_skipped(host_kit, tmp_path
     text = qlayers("compare", tmp_path / "a", tmp_path / "b", status=1).out
     assert "First divergence: 1, in call 2\nCause: layer." in text and "has more calls of" in text
     assert re.search(r"^0\.q_proj \(call 2\) +0\.0e\+00 +0\.0e\+00 +0\.0e\+00 ", text, re.MULTILINE)
-    assert (
-        "No divergence" in qlayers("compare", tmp_path / "a", tmp_path / "b", "--skip", "re:1", "(model)").out
-    )
+    text = qlayers("compare", tmp_path / "a", tmp_path / "b", "--skip", "re:1", "(model)", "typo").out
+    assert "No divergence" in text and re.findall("no layer matches (.*)", text) == ["'typo'"]
 
 
 def test_nan_on_both_sides_is_noted(host_kit, recorded):
