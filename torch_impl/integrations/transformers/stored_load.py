@@ -48,11 +48,9 @@ class StoredLoad:
             self.configs |= {f"{path}.{name}": config for name in own}
         # transformers reads what the state dict names, and would take codes for floats.
         self._hiding = model.register_state_dict_post_hook(partial(_hide, self.configs))
-        # `load_checkpoint` is the one to report what is left over.
-        self._ignored, model._keys_to_ignore_on_load_unexpected = (
-            model._keys_to_ignore_on_load_unexpected,
-            {"."},
-        )
+        # `load_checkpoint` is the one to report what is left over. Earlier releases keep a list here.
+        self._ignored = model._keys_to_ignore_on_load_unexpected
+        model._keys_to_ignore_on_load_unexpected = {"."} if isinstance(self._ignored, set) else ["."]
 
     def place(self, device_map: DeviceMap) -> None:
         """Each quantized weight will be loaded onto the device of its stand-in."""
