@@ -117,7 +117,7 @@ class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
 
     def _current_weight(self) -> QuantizedWeight[Tensor]:
         if self._witness:
-            self._witness.check()
+            self._witness.check(self._weight)
         return super()._current_weight()
 
     def _weight_state(self) -> dict[str, Tensor]:

@@ -1,24 +1,45 @@
 """A layer's `weight`: decoded floats. Paddle has no lazy tensors, so each reading makes them anew."""
 
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.utils import map_structure
 
-from paddle_impl.graphs.ops import eager
-from qlayers._weight.writing import write_floats
+from paddle_impl.graphs.ops import eager, python_op
+from paddle_impl.memory.places import on_device_of
+from paddle_impl.memory.views import reinterpret
+from qlayers._weight.writing import FROZEN, write_floats
+
+_LOST = (
+    "a write to a view or an old reading of a quantized weight did not reach its layer; use weight.set_value"
+)
+_VIEWS = "__getitem__ chunk flatten reshape split squeeze t transpose unbind unsqueeze view".split()  # noqa: SIM905
 
 
-class WeightTensor(Tensor):
-    """The float `[K, N]` matrix that a layer multiplies by. Its own methods write to the layer."""
+class _View(Tensor):
+    """It keeps the reading whose memory it shares, which can then pass a write on."""
+
+    _reading: "WeightTensor"
+
+
+class WeightTensor(_View):
+    """The float `[K, N]` matrix that a layer multiplies by. Its own methods write to the layer.
+
+    Initializers and `out=` write to its memory and leave no trace. So it is compared with what it was at
+    each use of the layer, and once more when it is dropped.
+    """
 
     _layer: Any
+    _as_read: Tensor
 
     def set_value(self, value: Any) -> None:
         assign(self._layer, value)
-        floats_of(self._layer)._share_buffer_to(self)
+        self._refresh(floats_of(self._layer))
 
     def copy_(self, other: Tensor, blocking: bool = True) -> Tensor:  # type: ignore[override]
         self.set_value(other)
@@ -29,9 +50,56 @@ class WeightTensor(Tensor):
 
     data = property(detach, set_value)
 
+    @property
+    def stop_gradient(self) -> bool:
+        return True
+
+    @stop_gradient.setter
+    def stop_gradient(self, stop: bool) -> None:
+        if not stop:
+            raise RuntimeError(FROZEN)
+
     def data_ptr(self) -> int:
         """The address of the codes, which a reload keeps."""
         return self._layer._weight._tensors["weight"].data_ptr()
+
+    def get_tensor(self) -> Any:
+        """What it returns points into the reading without keeping it."""
+        self._layer._witness.lent = self
+        return super().get_tensor()
+
+    def _refresh(self, floats: Tensor) -> None:
+        if _differ(plain := Tensor.detach(self), floats):
+            self._layer._framework.assign(plain, floats)
+            self._layer._witness.forget()
+        self._as_read = floats
+
+    def _pass_on(self) -> None:
+        if not _differ(plain := Tensor.detach(self), self._as_read):
+            return
+        layer, before, self._as_read = self._layer, self._as_read, self._layer._framework.copy(plain)
+        layer._witness.forget()
+        if _differ(before, floats_of(layer)):
+            raise RuntimeError(_LOST)
+        self.set_value(self._as_read)
+
+    def __del__(self) -> None:
+        if "_layer" in vars(self) and not sys.is_finalizing():
+            try:
+                with nullcontext() if paddle.in_dynamic_mode() else eager():
+                    self._pass_on()
+            except Exception as error:  # Its traceback would keep this tensor.
+                self._layer._witness.error = error.with_traceback(None)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    """In any bit. A capture cannot wait for the answer."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return True
+    if paddle.device.is_current_stream_capturing():
+        return False
+    with on_device_of(first):
+        return bool((reinterpret(first, paddle.uint8) != reinterpret(second, paddle.uint8)).any())
 
 
 def _writing_back(name: str) -> Callable[..., Any]:
@@ -42,17 +110,37 @@ def _writing_back(name: str) -> Callable[..., Any]:
     return method
 
 
+def _keeping_reading(make: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: _View, *arguments: Any, **options: Any) -> Any:
+        def keep(result: Tensor) -> Tensor:
+            if not (isinstance(result, Tensor) and result._is_shared_buffer_with(self)):
+                return result
+            result._share_underline_tensor_to(view := _View())
+            view._reading = vars(self).get("_reading", self)
+            return view
+
+        return map_structure(keep, make(self, *arguments, **options))
+
+    return method
+
+
 for _name in dir(Tensor):
     if _name == "__setitem__" or (_name[-1] == "_" and _name[0] != "_" and _name != "copy_"):
         setattr(WeightTensor, _name, _writing_back(_name))
+for _name in _VIEWS:
+    setattr(_View, _name, _keeping_reading(getattr(Tensor, _name)))
+for _name in "T", "mT", "data":
+    setattr(_View, _name, property(_keeping_reading(getattr(Tensor, _name).__get__)))
 
 
 class Witness:
-    """Counts the in-place ops on views of a layer's decoded floats, though it keeps none of their memory."""
+    """Counts the in-place ops on other views of a layer's decoded floats, and keeps none of their memory."""
 
     def __init__(self) -> None:
         self._tensor: Any = None
         self._seen = 0
+        self.error: Exception | None = None  # of a write whose reading was dropped
+        self.lent: WeightTensor | None = None  # kept until the layer's next use
 
     def watched(self, floats: Tensor) -> Tensor:
         if self._tensor is None:
@@ -60,36 +148,51 @@ class Witness:
         floats._share_buffer_to(self._tensor)
         view = self._tensor.view(floats.shape)  # Views share their count.
         self._tensor._clear_data()
-        self._seen = self._tensor.inplace_version
+        self.forget()
         return view
 
-    def check(self) -> None:
-        seen, self._seen = self._seen, self._tensor.inplace_version
-        if seen != self._seen:
-            raise RuntimeError(
-                "a write to a view of a quantized weight did not reach its layer; use weight.set_value"
-            )
+    def forget(self) -> None:
+        self._seen = self._tensor.inplace_version
+
+    def check(self, weight: Any) -> None:
+        if (reading := _held_reading(weight)) is not None:
+            self.lent = None
+            reading._pass_on()
+        error = self.error or (RuntimeError(_LOST) if self._seen != self._tensor.inplace_version else None)
+        if error:
+            self.error = None
+            self.forget()
+            raise error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+def _held_reading(weight: Any) -> WeightTensor | None:
+    return vars(weight).get("_parameter", lambda: None)()
 
 
 def floats_of(layer: Any) -> Tensor:
     return layer._current_weight()._dequantize(layer._input_dtype).contiguous()
 
 
-def read(layer: Any) -> WeightTensor:
+def read(layer: Any) -> Any:
     """While a reading is held, later ones refresh it, so that `is` still tells which weights are tied."""
-    with eager():
-        floats, tensor = floats_of(layer), vars(layer._weight).get("_parameter", lambda: None)()
-        if tensor is None or tensor.dtype != floats.dtype:
-            tensor = WeightTensor()
-        witness = vars(layer)["_witness"] = layer._witness or Witness()
-        witness.watched(floats)._share_underline_tensor_to(tensor)
-    tensor._layer, layer._weight._parameter = layer, weakref.ref(tensor)
+    if not paddle.in_dynamic_mode():  # A constant would not follow a reload.
+        spec = [layer.in_features, layer.out_features], getattr(paddle, layer._input_dtype)
+        return python_op(lambda _: [floats_of(layer)], [paddle.zeros([1])], [spec])[0]
+    floats, tensor = floats_of(layer), _held_reading(layer._weight)
+    if tensor is not None and tensor.dtype == floats.dtype and tensor.place._equals(floats.place):
+        vars(layer)["_witness"] = tensor._layer._witness
+        tensor._refresh(floats)
+        return tensor
+    witness = vars(layer)["_witness"] = layer._witness or Witness()
+    witness.watched(floats)._share_underline_tensor_to(tensor := WeightTensor())
+    tensor._as_read, tensor._layer = layer._framework.copy(floats), layer
+    layer._weight._parameter = weakref.ref(tensor)
     return tensor
 
 
 def assign(layer: Any, values: Any) -> None:
-    values = values.view(values.shape) if isinstance(values, Tensor) else paddle.to_tensor(values)
+    values = Tensor.view(values, values.shape) if isinstance(values, Tensor) else paddle.to_tensor(values)
     write_floats(layer._weight, floats_of(layer), values, [layer])

@@ -72,14 +72,48 @@ def test_a_write_quantizes_again_in_place(kit, rng, layer, write):
     assert_layer(kit, layer, random(rng, (3, K)))
 
 
-def test_a_write_through_a_view_takes_effect_or_raises(kit, layer):
+def test_a_write_through_a_view_takes_effect(kit, layer):
     layer.weight.T[1].fill_(0)
-    if kit.name == "paddle":
-        with pytest.raises(RuntimeError, match="did not reach its layer"):
-            layer.state_dict()
-    else:
-        zeros = ~kit.array(layer.dequantized_weight()).any(0)
-        assert np.flatnonzero(zeros).tolist() == [1]
+    assert np.flatnonzero(~kit.array(layer.dequantized_weight()).any(0)).tolist() == [1]
+
+
+UNTRACED_WRITES = {
+    "initializer": lambda lib, weight, new: lib.nn.initializer.Assign(new.numpy())(weight),
+    "out": lambda lib, weight, new: lib.add(new, lib.zeros_like(new), out=weight),
+    "get_tensor": lambda lib, weight, new: weight.get_tensor().set(new.numpy(), lib.CPUPlace()),
+    "view": lambda lib, weight, new: weight.data[:].reshape([-1]).set_value(new.flatten()),
+}
+
+
+@pytest.mark.parametrize("write", UNTRACED_WRITES.values(), ids=UNTRACED_WRITES)
+@pytest.mark.parametrize("is_held", [False, True])
+def test_paddle_s_writes_to_bare_memory_take_effect(paddle_cpu, rng, write, is_held):
+    kit = paddle_cpu
+    layer, new = kit.layer(random(rng, (N, K)), "wint4"), kit.weight(random(rng, (N, K)))
+    held = layer.weight if is_held else None
+    write(kit.lib, layer.weight, new)
+    assert_layer(kit, layer, random(rng, (3, K)))
+    assert same_bytes(kit.state(layer._weight), kit.state(kit.ql.quantize(new, "wint4")))
+    assert held is None or same_bytes(kit.array(held), kit.array(layer.dequantized_weight()))
+
+
+def test_paddle_s_writes_that_cannot_take_effect_raise(paddle_cpu, rng):
+    kit, lib = paddle_cpu, paddle_cpu.lib
+    layer, other = (kit.layer(random(rng, (N, K)), "wint4") for _ in range(2))
+    with pytest.raises(RuntimeError, match="frozen"):
+        layer.weight.stop_gradient = False
+    lib.nn.initializer.Constant(np.nan)(layer.weight)
+    with pytest.raises(ValueError, match="NaN"):
+        layer.state_dict()
+    lib.transpose(layer.weight, [1, 0]).fill_(0)
+    with pytest.raises(RuntimeError, match="did not reach its layer"):
+        layer.state_dict()
+    old = layer.weight
+    layer.set_state_dict(other.state_dict())
+    old[:1].fill_(0)
+    with pytest.raises(RuntimeError, match="did not reach its layer"):
+        layer.state_dict()
+    assert same_bytes(kit.state(layer), kit.state(other))
 
 
 def test_a_bad_write_changes_nothing(kit, rng, layer):
