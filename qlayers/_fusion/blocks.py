@@ -28,7 +28,8 @@ class Fusion:
         self, models: Models, block: Module, groups: Sequence[Sequence[Module]], mlp: ProvenMLP | None
     ) -> None:
         self._models, self.mlp = models, mlp
-        self._children = [child for _, child in models.children(block)]
+        self._children = [(child, type(child)) for _, child in models.children(block)]
+        self._is_changed = False
         self._groups = [(tuple(layers), Siblings([layer._weight for layer in layers])) for layers in groups]
 
     def install(self, block: Module) -> None:
@@ -43,9 +44,15 @@ class Fusion:
         return all(siblings.are_joined(layers) for layers, siblings in self._groups)
 
     def is_current(self, block: Module) -> bool:
-        """False once the block has been moved, reloaded in another scheme, or given other layers."""
+        """False once the block has been moved, reloaded in another scheme, or given other parts."""
         inside = set(modules_of(self._models, block))
-        return self._holds() and all(inside.issuperset(layers) for layers, _ in self._groups)
+        is_whole = all(inside.issuperset(layers) for layers, _ in self._groups)
+        return self._holds() and is_whole and not self._is_changed
+
+    def note(self, name: str, value: Any) -> None:
+        """An attribute may steer the block's forward. Its children and its mode are checked at each call."""
+        if not (name.startswith("_") or name == "training" or isinstance(value, self._models.module_type)):
+            self._is_changed = True
 
     def remove(self, block: Module) -> None:
         for _, siblings in self._groups:
@@ -68,10 +75,12 @@ class Fusion:
     def _is_as_proven(self, block: Module) -> bool:
         """An adapter or a hook must see what it is there for, and training may bring dropout."""
         children = [child for _, child in self._models.children(block)]
-        if block.training or len(children) != len(self._children):
+        if block.training or self._is_changed or len(children) != len(self._children):
             return False
-        for child, known in zip(children, self._children, strict=True):
-            if child is not known or not is_bare(self._models, child):
+        for child, (known, kind) in zip(children, self._children, strict=True):
+            if child is not known or type(child) is not kind or child.training:
+                return False
+            if not is_bare(self._models, child):
                 return False
         return self._holds()
 
@@ -94,10 +103,15 @@ def _fused_class(plain: Any) -> type:
         mlp = self._fusion.mlp
         return {mlp.gate: Gate(mlp.activation)} if mlp else {}
 
+    def __setattr__(self: Module, name: str, value: Any) -> None:
+        self._fusion.note(name, value)
+        plain.__setattr__(self, name, value)
+
     def __reduce_ex__(self: Module, protocol: int) -> tuple[Any, ...]:
         state = {name: value for name, value in self.__getstate__().items() if name != "_fusion"}
         return object.__new__, (plain,), state
 
-    members = {"forward": forward, "_qlayers_gates": gates, "__reduce_ex__": __reduce_ex__}
+    special = {"__setattr__": __setattr__, "__reduce_ex__": __reduce_ex__}
+    members = {"forward": forward, "_qlayers_gates": gates, **special}
     names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
     return type(plain)(plain.__name__, (plain,), members | names)

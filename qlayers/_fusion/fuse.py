@@ -17,6 +17,7 @@ from qlayers._fusion.trials import LEADING, Groups, prove_mlp, random_input, sha
 from qlayers._layers.linear import LinearMixin
 from qlayers._models.quantize import check_module, modules_of
 from qlayers._weight.joined import join_key, join_obstacle
+from qlayers._weight.weight import EngineWeight
 
 
 def fuse(layer_type: type[LinearMixin], model: Module, example: Any) -> None:
@@ -33,6 +34,10 @@ def fuse(layer_type: type[LinearMixin], model: Module, example: Any) -> None:
             Fusion(layer_type._models, block, groups, mlp).install(block)
     for reason, paths in survey.left.items():
         warnings.warn(f"fuse leaves {some_of(paths)}: {reason}", stacklevel=3)
+
+
+def _is_invariant(layer: Module) -> bool:
+    return isinstance(layer._weight, EngineWeight) and layer._weight._engine.matrix.invariant
 
 
 class _Survey:
@@ -70,7 +75,8 @@ class _Survey:
 
     def run(self, example: Any) -> None:
         for block, linears in list(self._waiting.items()):
-            if mlp := prove_mlp(block, linears):
+            # Training takes the block's own forward, whose bits a batch-invariant rollout must have.
+            if not any(map(_is_invariant, linears)) and (mlp := prove_mlp(block, linears)):
                 self.proven[block] = [[mlp.gate, mlp.up]], mlp
                 del self._waiting[block]
         if not self._waiting:

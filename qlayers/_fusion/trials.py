@@ -11,6 +11,7 @@ from qlayers._calibration.calls import intercepting
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Framework, Module, Tensor
 from qlayers._fusion.blocks import ProvenMLP
+from qlayers._models.quantize import modules_of
 from qlayers._ops.epilogues import apply_gate
 from shared_kernels.epilogue import CURVES, Gate
 
@@ -27,7 +28,10 @@ def random_input(linears: Sequence[Module]) -> Tensor:
 
 def prove_mlp(block: Module, linears: Sequence[Module]) -> ProvenMLP | None:
     """The linears answer with made-up values, and the last one's input shows what became of them."""
-    if len(linears) != 3:
+    models = linears[0]._models
+    others = (module for module in modules_of(models, block) if module not in linears)
+    # A trial cannot show a gain of 1 or an offset of 0, which a reload may change.
+    if len(linears) != 3 or any(models.own_tensors(module) for module in others):
         return None
     framework, calls, rng = linears[0]._framework, [], np.random.default_rng(0)
 

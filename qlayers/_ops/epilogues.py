@@ -33,6 +33,11 @@ def add_residual(framework: Framework, y: Tensor, residual: Tensor) -> Tensor:
     )
 
 
+def with_gradient_of(framework: Framework, values: Tensor, other: Tensor) -> Tensor:
+    wide = _computable(framework, other)
+    return (_computable(framework, values) + (wide - wide.detach())).to(values.dtype)
+
+
 def _computable(framework: Framework, tensor: Tensor) -> Tensor:
     """On the CPU, Paddle has no 16-bit arithmetic."""
     return tensor.to(framework.library.float32) if framework.on_cpu(tensor) else tensor

@@ -25,7 +25,7 @@ from qlayers._framework.protocol import (
     item,
 )
 from qlayers._ops.activations import quantized_input, quantized_rows
-from qlayers._ops.epilogues import apply_gate
+from qlayers._ops.epilogues import apply_gate, with_gradient_of
 from qlayers._packing.columns import ColumnMap, check_groups
 from qlayers._packing.fields import check_scales
 from qlayers._weight.spec import G_IDX, State, WeightSpec, check_act_order
@@ -160,7 +160,9 @@ class QuantizedWeight(ABC, Generic[TensorT]):
     def _check_names(self, state: State, prefix: str) -> None:
         if state.keys() != self._specs().keys():
             needs, given = ([prefix + name for name in names] for names in (self._specs(), state))
-            raise ValueError(f"this layer's weight loads from {needs} together, got {given}")
+            is_float = list(state) == ["weight"] and self._framework.dtype(state["weight"]) in FLOAT_DTYPES
+            advice = "; to load floats, name the layer in `skip` when you quantize the model" * is_float
+            raise ValueError(f"this layer's weight loads from {needs} together, got {given}{advice}")
 
     def _check(self, state: State, prefix: str) -> None:
         self._check_names(state, prefix)
@@ -355,9 +357,16 @@ class EngineWeight(QuantizedWeight[Tensor]):
         return self._multiply(x, bias)
 
     def _gated_linear(self, x: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
-        if self._framework.needs_gradient(x, bias) or not (engine := self._engine.gating(gate)):
+        if not (engine := self._engine.gating(gate)):
             return super()._gated_linear(x, bias, gate)
-        return engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)
+        if not self._framework.needs_gradient(x, bias):
+            return engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)
+        y = super()._gated_linear(x, bias, gate)
+        if not engine.matrix.invariant:
+            return y
+        # Training must see the bits that a rollout had from the epilogue.
+        values = self._gated_linear(x.detach(), None if bias is None else bias.detach(), gate)
+        return with_gradient_of(self._framework, values, y)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)

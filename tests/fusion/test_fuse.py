@@ -180,6 +180,25 @@ def test_the_old_memory_and_a_dropped_model_are_freed(torch_cpu, rng):
         gc.enable()
 
 
+@pytest.mark.parametrize("change", ["attribute", "class", "parameter"])
+def test_an_mlp_that_changes_after_its_trial(cpu_kit, rng, change):
+    kit, x = cpu_kit, cpu_kit.tensor(random(rng, (3, K)))
+    block = block_of(kit, rng, gate)
+    if change == "parameter":
+        block.gain = kit.framework.parameter(kit.tensor(np.ones(1, np.float32)))
+        block.function = lambda b, x: b.down(b.lib().nn.functional.silu(b.gate(x)) * b.up(x) * b.gain)
+    blocks = kit.ql.fuse(copy.deepcopy(block)), block
+    for one in blocks:
+        if change == "attribute":
+            one.function = lambda b, x: b.down(b.gate(x) * b.up(x))
+        elif change == "class":  # as PaddleFormers' adapters are put on
+            forward = lambda layer, x: 2 * kit.ql.Linear.forward(layer, x)  # noqa: E731
+            one.up.__class__ = type("Doubled", (kit.ql.Linear,), {"forward": forward})
+        else:
+            kit.framework.assign(one.gain, one.gain * 2)
+    assert_near(kit, *(one(x) for one in blocks))
+
+
 NOT_PLAIN_MLPS = {
     "relu": lambda b, x, f: b.down(f.relu(b.gate(x)) * b.up(x)),
     "clamp": lambda b, x, f: b.down(f.silu(b.gate(x)) * b.up(x).clip(-500, 500)),

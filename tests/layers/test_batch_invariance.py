@@ -6,6 +6,7 @@ import pytest
 import qlayers
 from tests.checks import CONFIGS, assert_layer
 from tests.conftest import CPU_KITS, GPU_KITS, make_kit
+from tests.fusion.test_fuse import K, block_of, gate
 from tests.kits import random, same_bytes
 from tests.layers.moe.mixtures import Mixture
 from tests.layers.mot import pairs
@@ -42,6 +43,19 @@ def test_dense(kit, rng, name, dtype):
     y = assert_layer(kit, layer, x := random(rng, (tokens, k), dtype))
     for rows in subsets:
         assert same_bytes(kit.array(layer(kit.tensor(x[rows]))), y[rows]), len(rows)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_an_mlp_trains_on_the_bits_of_its_rollouts(kit, rng, is_fused):
+    x = random(rng, (7, K))
+    if is_fused:
+        mlp = kit.ql.fuse(block_of(kit, rng, gate))
+    else:
+        mlp = kit.ql.GatedMLP.from_float(*(kit.float_linear(random(rng, (K, K))) for _ in range(3)), "wint4")
+    rollout, trained = kit.array(mlp(kit.tensor(x))), kit.trainable(x)
+    mlp.train()
+    (y := mlp(trained)).sum().backward()
+    assert same_bytes(kit.array(y.detach()), rollout) and kit.array(trained.grad).all()
 
 
 def test_the_default_is_not(torch_cpu, rng, monkeypatch):
