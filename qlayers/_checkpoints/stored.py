@@ -18,7 +18,7 @@ Block = tuple[int, int]  # rows and columns that share a scale
 Shape = tuple[int | Axis, ...]
 FLOATS = (*FLOAT_DTYPES, "float64")
 CODES = "qweight", "weight_packed", "quant_weight", "weight_blocks"
-_MARKERS = *CODES, "qzeros", "weight_scale", "weight_scale_inv"
+MARKERS = *CODES, "qzeros", "weight_scale", "weight_scale_inv"
 _PACKED = 8, 64  # No format packs more rows or columns than these together.
 
 
@@ -48,7 +48,7 @@ class StoredLinear:
         """A tensor which shows that the layer is quantized, if it is."""
         if "weight" in self and self.dtype("weight") not in FLOATS:
             return "weight"
-        return next((name for name in _MARKERS if name in self), None)
+        return next((name for name in MARKERS if name in self), None)
 
     def names(self) -> tuple[str, str]:
         """Its path in the files and in the model. Where the two differ, a config may have either."""

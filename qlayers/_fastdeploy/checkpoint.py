@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from qlayers._checkpoints.checkpoint import Checkpoint, quantized_paths, read_layer
 from qlayers._checkpoints.experts import unstack
 from qlayers._checkpoints.files.tensors import Axis, Entry, Tensors
+from qlayers._checkpoints.stored import MARKERS
 from qlayers._config.config import QuantConfig
 from qlayers._fastdeploy.layers import kind_of
 from qlayers._framework.host import loaded_tensor, to_array, to_tensor
@@ -95,22 +97,38 @@ def as_floats(
     paths, blocks = quantized_paths(checkpoint.tensors), {None, *map(_block_in, prefixes)}
     by_owner = defaultdict(list)
     for name in checkpoint.tensors.entries:
-        by_owner[name.rpartition(".")[0]].append(name)
+        if not name.endswith("bias"):  # FastDeploy loads a linear's, and a router's for its scores.
+            by_owner[name.rpartition(".")[0]].append(name)
     if decoded := [path for path in paths if _block_in(path) in blocks]:
         warnings.warn(f"FastDeploy holds {some_of(decoded)} as floats, decoded from the files", stacklevel=2)
     for path in decoded:
         stored, plain = read_layer(checkpoint, path)
-        taken = {*checkpoint.tensors.used, f"{path}.bias"}
-        if left := [name for name in by_owner[path] if name not in taken]:
+        if left := [name for name in by_owner[path] if name not in checkpoint.tensors.used]:
             raise checkpoint.tensors.error(left[0], "has no place in the model")
         state = {name: to_tensor(framework, array, Device("cpu")) for name, array in plain.by_name().items()}
         spec = WeightSpec(framework, plain.config, stored.n, stored.k, "float32")
         values = build_weight(spec, state).dequantize()
         is_flipped = framework.transposed != checkpoint.transposed
         yield f"{path}.weight", framework.copy(values.T) if is_flipped else values
-    quantized = {name for path in paths for name in by_owner[path] if name != f"{path}.bias"}
+    quantized = {name for path in paths for name in by_owner[path]}
     floats = {name: entry for name, entry in checkpoint.tensors.entries.items() if name not in quantized}
     yield from as_stored(framework, _with_entries(checkpoint, floats))
+
+
+def only_floats(weights: Iterable[tuple[str, Tensor]], folder: str | None) -> Iterator[tuple[str, Tensor]]:
+    """FastDeploy would skip packed codes, and cast others. A folder is checked before anything is loaded."""
+
+    def checked(name: str) -> str:
+        if name.rpartition(".")[2] in MARKERS or name.endswith("_blocks"):
+            raise ValueError(f"{name} is quantized, and a model that was built from floats loads only floats")
+        return name
+
+    names: Iterable[str] = ()
+    with suppress(OSError, ValueError):  # FastDeploy reads more kinds of folder.
+        names = Tensors(Path(folder)).entries if folder else ()
+    for name in names:
+        checked(name)
+    return ((checked(name), tensor) for name, tensor in weights)
 
 
 def in_memory(framework: Framework, like: Checkpoint, weights: Iterable[tuple[str, Tensor]]) -> Checkpoint:
@@ -128,6 +146,7 @@ class _Arrays(Tensors):
             name: Entry(Path("load_weights"), name, array.shape, array.dtype.name, 0, array.nbytes)
             for name, array in arrays.items()
         }
+        self._drop_spare_axes()
 
     def _read(self, entry: Entry, rows: Axis, columns: Axis) -> np.ndarray:
         array = self._arrays[entry.name].reshape(-1)

@@ -69,6 +69,8 @@ def _load_weights(model: Any, weights_iterator: Weights) -> Any:
     with paddle.no_grad(), _absorbing(parts, theirs), _taking_floats(model.fd_config):
         if served[0].quant_method.stored_path:
             weights_iterator = _load_ours(model, served, theirs, weights_iterator)
+        elif not theirs and not any(layer.quant_method.takes_codes for layer in served):
+            weights_iterator = files.only_floats(weights_iterator, getattr(weights_iterator, "folder", None))
         with _all_or_refusing(served):
             for layer in served:
                 layer.quant_method.open(layer)

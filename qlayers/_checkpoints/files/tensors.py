@@ -144,7 +144,11 @@ class Tensors:
         self.used: set[str] = set()  # those that have passed `check`, so that none is dropped unnoticed
         self._files: dict[Path, _OpenFile] = {}
         self.entries = self._open_shards() if self.listing.suffix == ".json" else self._open(self.listing)
-        for name, entry in self.entries.items():  # Our own format adds an axis that only others need see.
+        self._drop_spare_axes()
+
+    def _drop_spare_axes(self) -> None:
+        """Our own format gives 8-bit codes a third one, which is there only to stop other loaders."""
+        for name, entry in self.entries.items():
             if entry.shape[2:] == (1,) and f"{name}_shape" in self:
                 self.entries[name] = entry._replace(shape=entry.shape[:2])
 
@@ -153,7 +157,8 @@ class Tensors:
 
     def spill(self, arrays: Iterable[tuple[str, np.ndarray]]) -> dict[str, Entry]:
         """Entries for tensors that were made from stored ones. A temporary file keeps them out of memory."""
-        stream, file, entries = TemporaryFile(), self.listing / "converted", {}  # noqa: SIM115
+        stream, entries = TemporaryFile(), {}  # noqa: SIM115
+        file = self.listing / f"converted-{len(self._files)}"
         for name, array in arrays:
             entries[name] = Entry(file, name, array.shape, array.dtype.name, stream.tell(), array.nbytes)
             stream.write(octets(array))

@@ -107,6 +107,14 @@ def test_options_in_a_side_file_and_a_quantized_head():
     assert error(logits(model), float_logits("qwen3", rounded)) < EXACT
 
 
+def test_a_quantized_router_keeps_its_correction_bias():
+    source, folder = float_folder("glm"), scratch()
+    assert cli.main(["quantize", str(source), "-o", str(folder), "--scheme=wint8", "--include=gate"]) == 0
+    with pytest.warns(UserWarning, match="holds .*gate as floats"):
+        model = load(folder)
+    assert error(logits(model), logits(load(source))) < 0.05
+
+
 def test_faults_are_named(ql):
     stored, _ = models.as_awq(models.tensors("qwen3moe"))
     folder = models.write(scratch(), "qwen3moe", stored, quantization_config=models.AWQ)

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 
+from qlayers import cli
 from tests.serving import models
 from tests.serving.fastdeploy import harness
 from tests.serving.fastdeploy.conftest import float_folder, float_logits, weights
@@ -171,3 +172,25 @@ def test_dynamic_load_weight(monkeypatch, kind, name):
     manager.clear_parameters()
     model.load_weights(weights(float_folder(kind, seed=2)))
     assert_same(model, expected)
+
+
+def converted(scheme, seed=0):
+    source, folder = float_folder("qwen2", seed=seed), scratch()
+    assert cli.main(["quantize", str(source), "-o", str(folder), "--scheme", scheme]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("scheme", ["wint4", "w8a8"])
+def test_a_model_from_floats_refuses_codes(scheme):
+    before, folder = logits(model := load(float_folder("qwen2"), *INT8)), converted(scheme, seed=1)
+    with pytest.raises(ValueError, match="loads only floats"):
+        model.load_weights(weights(folder))
+    np.testing.assert_array_equal(logits(model), before)
+    with pytest.raises(ValueError, match="loads only floats"):
+        model.load_weights(list(weights(folder)))
+
+
+def test_our_own_8_bit_codes_from_memory():
+    model, folder = load(converted("mxfp8")), converted("mxfp8", seed=1)
+    model.load_weights(list(weights(folder)))
+    assert_same(model, load(folder))
