@@ -48,14 +48,19 @@ def save_checkpoint(
     check_model(layer_type, model, "saved")
     folder = output_folder(target)
     config, arrays = gather(layer_type, lazy, model, folder, packed)
-    if "quantization_config" in config and not overwrite and holds_float_model(folder):
-        raise FileExistsError(
-            f"{folder} holds a float model, whose weights this save would delete. "
-            "Give another folder, or overwrite=True"
-        )
+    if not overwrite:
+        check_keeps_floats(folder, config)
     specs = {name: spec_of(name, array) for name, array in arrays.items()}
     with staged(folder) as staging:
         write_checkpoint(staging, config, specs, arrays.items())
+
+
+def check_keeps_floats(folder: Path, config: Mapping[str, Any]) -> None:
+    if "quantization_config" in config and holds_float_model(folder):
+        raise FileExistsError(
+            f"{folder} holds a float model, whose weights this save would delete. "
+            "Give another folder, or give save_checkpoint overwrite=True"
+        )
 
 
 def gather(

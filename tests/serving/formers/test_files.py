@@ -178,3 +178,12 @@ def test_faults_are_named():
         ql.from_pretrained(write("ernie_dense", models.tensors("qwen2")))
     with pytest.raises(TypeError, match="no option 'dtpye'"):
         ql.from_pretrained(write("qwen2"), dtpye="float32")
+
+
+def test_save_pretrained_keeps_a_float_model_and_writes_shards():
+    model, saved = ql.from_pretrained(folder := write("llama"), "wint8"), scratch()
+    with pytest.raises(FileExistsError, match="holds a float model"):
+        model.save_pretrained(folder)
+    model.save_pretrained(saved, max_shard_size="300KB")
+    assert len(list(saved.glob("*.safetensors"))) > 2
+    assert same_state(ql.from_pretrained(saved), ql.from_pretrained(folder, "wint8"))

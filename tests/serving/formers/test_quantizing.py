@@ -85,3 +85,17 @@ def test_an_adapter_on_stacked_experts_is_refused():
     model = ql.quantize_model(stock("gptoss", write("gptoss")), "wint8")
     with pytest.raises(NotImplementedError, match=r"layers\.0\.mlp\.experts is a FusedExperts"):
         LoRAModel(model, LoRAConfig(target_modules=[".*experts"]))
+
+
+def test_adapters_work_on_a_fused_model():
+    plain, fused = (ql.from_pretrained(write("llama"), "wint8") for _ in range(2))
+    plain, fused = with_adapters(plain), with_adapters(ql.fuse(fused))
+    for model in plain, fused:
+        model.eval()
+        for tensor in adapters(model).values():
+            tensor.set_value(
+                paddle.sin(paddle.arange(tensor.size, dtype="float32")).reshape(tensor.shape) / 9
+            )
+    assert error(logits(fused), logits(plain)) < 1e-4
+    with pytest.raises(ValueError, match="LoRAModel's save_pretrained"):
+        fused.model.save_pretrained(scratch())
