@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from paddle import Tensor, nn
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 from paddle_impl.inference import generate
 from qlayers._framework.protocol import FileNames, ForeignLinear
@@ -49,6 +50,9 @@ class PaddleModels:
             return "it has hooks"
         return None
 
+    def is_compiled(self, module: nn.Layer) -> bool:
+        return isinstance(module.forward, StaticFunction)
+
     def child(self, parent: nn.Layer, name: str) -> nn.Layer | None:
         return parent._sub_layers[name]
 
@@ -60,6 +64,9 @@ class PaddleModels:
 
     def finish(self, model: nn.Layer) -> None:
         join_paddleformers("lora")
+        for layer in filter(self.is_compiled, model.sublayers(include_self=True)):
+            static: Any = layer.forward
+            static.program_cache.clear()  # What it has traced holds the old layers.
 
     def file_names(self, model: nn.Layer) -> FileNames | None:
         if not hasattr(type(model), "_gen_aoa_config"):

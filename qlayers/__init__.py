@@ -22,6 +22,6 @@ __all__ = [
     "register_scheme",
     "select_method",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _moved.install()

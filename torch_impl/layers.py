@@ -30,6 +30,7 @@ class Frozen(WeightHolder, nn.Module):
     """The base of every layer."""
 
     _framework, _models, _modes = FRAMEWORK, TorchModels(), TorchModes()
+    _is_hf_initialized = True  # Otherwise transformers gives it random values, as it would an `nn.Linear`.
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         join_libraries()  # A layer may be put into a model by hand, or come from a pickle.

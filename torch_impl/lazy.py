@@ -33,9 +33,10 @@ class TorchLazy:
         runs = []
         for fill in (0, 1):
             twin = copy.deepcopy(module)
-            for name, buffer in module.named_buffers(recurse=False):
-                twin._buffers[name] = torch.full_like(buffer, fill, device="cpu")
+            for part in twin.modules():
+                for name, buffer in part.named_buffers(recurse=False):
+                    part._buffers[name] = torch.full_like(buffer, fill, device="cpu")
             with torch.no_grad(), torch.device("cpu"):
                 owner._init_weights(twin)  # type: ignore[operator]
-            runs.append(dict(twin.named_buffers(recurse=False)))
+            runs.append(dict(twin.named_buffers(remove_duplicate=False)))
         return {name: buffer for name, buffer in runs[0].items() if torch.equal(buffer, runs[1][name])}

@@ -42,6 +42,9 @@ class TorchModels:
             return "it has hooks or parametrizations"
         return None
 
+    def is_compiled(self, module: nn.Module) -> bool:
+        return False
+
     def child(self, parent: nn.Module, name: str) -> nn.Module | None:
         return parent._modules[name]
 
@@ -53,6 +56,8 @@ class TorchModels:
 
     def finish(self, model: nn.Module) -> None:
         join_libraries()
+        if _uses_transformers_5():
+            import_module("torch_impl.integrations.transformers.stored_load").mark_initialized(model)
 
     def file_names(self, model: nn.Module) -> FileNames | None:
         if not (_uses_transformers_5() and isinstance(model, sys.modules["transformers"].PreTrainedModel)):

@@ -36,6 +36,7 @@ class WeightTensor(Tensor):
     _held: Any  # the QuantizedWeight
     _whole_dtype: torch.dtype  # which a view may not have
     _layers: "weakref.WeakSet[Any]"  # those that hold the weight, which follow a write
+    _is_hf_initialized = True  # as its layer is
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         """accelerate makes a parameter by calling the class of the one that it replaces."""

@@ -160,6 +160,9 @@ class Models(Protocol):
     def obstacle(self, linear: Module) -> str | None:
         """Why replacing this float linear would change what the model does, if it would."""
 
+    def is_compiled(self, module: Module) -> bool:
+        """Whether a translator that `Modes.tracing` cannot show runs its forward."""
+
     def child(self, parent: Module, name: str) -> Module: ...
 
     def unstacked(self, experts: Module, parts: Mapping[str, list[str]] | None = None) -> Module | None:
@@ -261,7 +264,7 @@ class Lazy(Protocol):
         """What takes the placeholder's place, which may be the placeholder itself."""
 
     def computed_buffers(self, module: Module, ancestors: list[Module]) -> dict[str, Tensor]:
-        """Those of the module's buffers that the model knows how to compute. It changes nothing."""
+        """By path, those buffers in the module that the model knows how to compute. It changes nothing."""
 
 
 def initial_device(framework: Framework, lazy: Lazy, named: Any) -> Device:

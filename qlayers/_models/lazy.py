@@ -6,6 +6,7 @@ from qlayers._framework.protocol import Device, Framework, Lazy, Models, Module,
 from qlayers._layers.linear import LinearMixin
 
 Store = MutableMapping[str, Tensor]
+Lineage = list[tuple[str, Module]]  # from the model down to a module, each with the prefix of its names
 
 
 class Placeholders:
@@ -23,16 +24,16 @@ class Placeholders:
         self._framework: Framework = layer_type._framework
         self._lazy, filled = lazy, set(map(id, loaded))
         self._slots: list[tuple[Store, str, Tensor | None]] = []
+        self._computed: dict[str, dict[str, Tensor]] = {}
         unfilled = []
-        for prefix, module, ancestors in _lineage(layer_type._models, model, "", []):
-            computed = None
+        for lineage in _lineages(layer_type._models, [("", model)]):
+            prefix, module = lineage[-1]
             for store, name in list(self._empty_slots(module)):
                 if id(store[name]) in filled:
                     self._slots.append((store, name, None))
                 elif prefix + name not in replaced:
-                    computed = lazy.computed_buffers(module, ancestors) if computed is None else computed
-                    if name in computed:
-                        self._slots.append((store, name, computed[name]))
+                    if (values := self._compute(prefix + name, lineage)) is not None:
+                        self._slots.append((store, name, values))
                     else:
                         unfilled.append(prefix + name)
         if unfilled:
@@ -54,6 +55,16 @@ class Placeholders:
             store[name] = made[id(old)]
         return made
 
+    def _compute(self, name: str, lineage: Lineage) -> Tensor | None:
+        """A buffer is set for its own module, or for one that holds that."""
+        for depth, (prefix, module) in reversed(list(enumerate(lineage))):
+            if prefix not in self._computed:
+                ancestors = [ancestor for _, ancestor in lineage[:depth]]
+                self._computed[prefix] = self._lazy.computed_buffers(module, ancestors)
+            if (values := self._computed[prefix].get(name.removeprefix(prefix))) is not None:
+                return values
+        return None
+
     def _empty_slots(self, module: Module) -> Iterator[tuple[Store, str]]:
         for store in (module._parameters, module._buffers, module.__dict__):
             for name, value in store.items():
@@ -61,9 +72,8 @@ class Placeholders:
                     yield store, name
 
 
-def _lineage(
-    models: Models, module: Module, prefix: str, ancestors: list[Module]
-) -> Iterator[tuple[str, Module, list[Module]]]:
-    yield prefix, module, ancestors
+def _lineages(models: Models, lineage: Lineage) -> Iterator[Lineage]:
+    yield lineage
+    prefix, module = lineage[-1]
     for name, child in models.children(module):
-        yield from _lineage(models, child, f"{prefix}{name}.", [*ancestors, module])
+        yield from _lineages(models, [*lineage, (f"{prefix}{name}.", child)])

@@ -12,7 +12,7 @@ from qlayers._framework.protocol import some_of
 from qlayers._models.quantize import _matches
 from qlayers._parity.judging import Verdict, judge
 from qlayers._parity.matching import Match, match
-from qlayers._parity.records import Call, Record, read_record
+from qlayers._parity.records import ROOT, Call, Record, read_record
 
 Report = dict[str, Any]
 File = str | os.PathLike[str]
@@ -24,21 +24,23 @@ def compare(a: File, b: File, skip: Sequence[str], rename: Mapping[str, str], to
         raise ValueError(f"tolerance must be a relative error from 0 to below 1, got {tolerance!r}")
     records = [read_record(Path(file).expanduser()) for file in (a, b)]
     matches = match(records[0], records[1], rename)
-    notes = [
-        *_notes(a, records[0], [m.a.call for m in matches]),
-        *_notes(b, records[1], [m.b.call for m in matches]),
-    ]
+    sides = [m.a.call for m in matches], [m.b.call for m in matches]
+    notes = [*_notes(a, records[0], sides[0]), *_notes(b, records[1], sides[1])]
+    end_alike = all(map(_ends_among, records, sides))  # One model may have a head that the other lacks.
     notes += [f"no layer matches {p!r}" for p in skip if not any(_is_named(found, p) for found in matches)]
     matches = [found for found in matches if not any(_is_named(found, pattern) for pattern in skip)]
 
     layers, noise, rounding = [], 0.0, 0.0
     first: dict[str, Any] | None = None
     for found in matches:
-        layers.append(entry := _entry(found, judge(found.a, found.b, noise, tolerance)))
+        is_result = end_alike and found.path == ROOT
+        layers.append(entry := _entry(found, judge(found.a, found.b, noise, tolerance, is_result)))
         # A divergence counts too, so that the layers after it are not blamed for passing it on.
         noise = max(noise, entry["error"] or 0.0, entry["input_error"] or 0.0)
         first = first or (entry if entry["cause"] else None)
         rounding = rounding if first else noise
+    if unlike := [entry["path"] for entry in layers if entry["error"] is None and not entry["cause"]]:
+        notes.append(f"the outputs of {some_of(list(dict.fromkeys(unlike)))} are too unlike to be compared")
     if rounding > _COARSE:
         notes.append(f"errors grew to {rounding:.1e}, which hides all but gross mistakes in later layers")
     leaves = (entry for found, entry in zip(matches, layers, strict=True) if found.a.layer.is_leaf)
@@ -64,6 +66,11 @@ def conclusion(report: Report) -> Iterator[str]:
     number = next(layer["call"] for layer in report["layers"] if layer["cause"])
     yield f"First divergence: {report['first_divergence']}" + (f", in call {number + 1}" if number else "")
     yield f"Cause: {report['cause']}. {report['reason'].replace('its', 'Its', 1)}."
+
+
+def _ends_among(record: Record, matched: list[Call]) -> bool:
+    last = [call.path for call in record.calls if record.layers[call.path].is_leaf][-1:]
+    return any(call.path in last for call in matched)
 
 
 def _is_named(found: Match, pattern: str) -> bool:

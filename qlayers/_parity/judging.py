@@ -35,7 +35,13 @@ class Difference(NamedTuple):
     def is_misshapen(self) -> bool:
         return self.error is None and np.prod(self.a.shape) != np.prod(self.b.shape)
 
+    @property
+    def is_mistyped(self) -> bool:
+        return ("float" in self.a.dtype) != ("float" in self.b.dtype)
+
     def __str__(self) -> str:
+        if self.is_mistyped:
+            return f"its {self.name} has the dtypes {self.a.dtype} and {self.b.dtype}"
         if self.error is None:
             return f"its {self.name} has the shapes {list(self.a.shape)} and {list(self.b.shape)}"
         if self.error == inf:
@@ -52,8 +58,8 @@ class Verdict(NamedTuple):
     reason: str | None
 
 
-def judge(a: Side, b: Side, noise: float, tolerance: float) -> Verdict:
-    """`noise` is the largest error among the earlier calls."""
+def judge(a: Side, b: Side, noise: float, tolerance: float, is_result: bool) -> Verdict:
+    """`noise` is the largest error among the earlier calls. `is_result` if the models end alike with it."""
     own = _rounding(a, b) + tolerance
     most = max(min(2.5 * noise, 1.0), 0.5, tolerance)  # Unrelated values are 1.4 apart, and never pass.
     inputs = _differences("input", a.call.inputs, b.call.inputs, min(_GAIN * noise + own, most))
@@ -71,7 +77,7 @@ def judge(a: Side, b: Side, noise: float, tolerance: float) -> Verdict:
     if not is_exact:  # Further integers, such as a router's choices, may flip. Their use will show that.
         outputs[1:] = [difference for difference in outputs[1:] if "float" in difference.a.dtype]
     weights = _weight_differences(a, b, tolerance)
-    cause, reason = _blame(a, b, weights, inputs, outputs) or (None, None)
+    cause, reason = _blame(a, b, weights, inputs, outputs, is_result) or (None, None)
     return Verdict(_largest(weights), input_error, _largest(outputs), allowed, cause, reason)
 
 
@@ -86,7 +92,12 @@ def _gain(side: Side) -> float:
 
 
 def _blame(
-    a: Side, b: Side, weights: list[Difference], inputs: list[Difference], outputs: list[Difference]
+    a: Side,
+    b: Side,
+    weights: list[Difference],
+    inputs: list[Difference],
+    outputs: list[Difference],
+    is_result: bool,
 ) -> tuple[Cause, str] | None:
     """Further inputs, and tensors other than weights and biases, may differ by convention alone.
 
@@ -95,11 +106,9 @@ def _blame(
     if inputs and inputs[0].is_excessive:
         return "input", str(inputs[0])
     is_leaf = a.layer.is_leaf and b.layer.is_leaf
-    symptom = (
-        outputs[0]
-        if is_leaf and outputs[0].is_misshapen
-        else next((d for d in outputs if d.is_excessive), None)
-    )
+    # What other modules return may differ by convention, and the next layer's input shows if it matters.
+    is_unlike = ((is_leaf or is_result) and outputs[0].is_misshapen) or (is_result and outputs[0].is_mistyped)
+    symptom = outputs[0] if is_unlike else next((d for d in outputs if d.is_excessive), None)
     for weight in weights:
         is_certain = weight.is_excessive and weight.name.endswith(("weight", "bias"))
         if is_certain or (symptom and (weight.is_excessive or weight.is_misshapen)):

@@ -61,11 +61,12 @@ def record(
 def _named_modules(layer_type: type[LinearMixin], model: Module) -> dict[str, Module]:
     """A module that hangs in several places has the first of their paths."""
     found: dict[int, tuple[str, Module]] = {}
+    models = layer_type._models
 
     def visit(path: str, module: Module) -> None:
         if id(module) not in found:
             found[id(module)] = path or ROOT, module
-            for name, child in layer_type._models.children(module):
+            for name, child in () if models.is_compiled(module) else models.children(module):
                 visit(f"{path}.{name}" if path else name, child)
 
     visit("", model)

@@ -3,6 +3,9 @@
 import warnings
 from collections.abc import Collection
 
+import numpy as np
+
+from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Framework, Module, Tensor, check_shape, check_tensor
 from qlayers._weight.weight import QuantizedWeight, quantize
 from shared_kernels.formats import FLOAT_DTYPES
@@ -22,6 +25,13 @@ def is_built_empty(layer: Module) -> bool:
 def check_floats(framework: Framework, values: Tensor) -> None:
     """Codes from a state dict would otherwise pass for values."""
     check_tensor(framework, values, _NAME, [*FLOAT_DTYPES, "float64"])
+
+
+def _undoes_last_write(weight: QuantizedWeight[Tensor], change: Tensor) -> bool:
+    """Judged by the first row, which is all that is kept."""
+    row = to_array(weight._framework, change[0]).copy()
+    last, vars(weight)["_last_change"] = vars(weight).get("_last_change", row), row
+    return bool(np.linalg.norm(row + last) < 0.5 * np.linalg.norm(row))
 
 
 def write_floats(
@@ -45,7 +55,13 @@ def write_floats(
         weight._become(fresh)
     for layer in list(layers):
         layer._register_weight()
-    if float(((weight.dequantize() - old) * change).sum()) < 0.5 * float((change * change).sum()):
+    if _undoes_last_write(weight, change):
+        warnings.warn(
+            "undoing a write, as unmerging an adapter does, rounds a quantized weight once more and does not "
+            "bring back its old values. Keep the adapter apart, or load the weight again",
+            stacklevel=2,
+        )
+    elif float(((weight.dequantize() - old) * change).sum()) < 0.5 * float((change * change).sum()):
         warnings.warn(
             "most of a change to a quantized weight was smaller than its steps, and was rounded away. "
             "To merge an adapter, merge it into the float model and quantize that",

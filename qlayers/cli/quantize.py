@@ -18,6 +18,7 @@ from qlayers._checkpoints.files.tensors import INDEX, Tensors, nbytes
 from qlayers._checkpoints.formats.compressed_tensors import all_under
 from qlayers._checkpoints.save.streaming import Conversion
 from qlayers.cli import calibration, linears, options
+from qlayers.cli.renaming import add_transformers_names
 from qlayers.cli.text import Report, in_order, progress, scheme_label, size
 
 # Tokenizers, processors, templates, generation settings, the model's own code and its licence.
@@ -69,6 +70,8 @@ def run(arguments: Namespace) -> Report:
     if calibrated := calibration.calibrated_layers(folder, tensors, configs, arguments):
         conversion = convert(calibrated)
     if not arguments.dry_run:
+        if "ignore" in conversion.options and "model_type" in tensors.config:
+            add_transformers_names(conversion.options, folder, floats, set(paths))
         with progress("Quantizing", total=total, unit="B", unit_scale=True) as bar, staged(output) as staging:
             for file in companions:
                 (staging / file).parent.mkdir(parents=True, exist_ok=True)

@@ -188,3 +188,22 @@ def test_saving_a_program_is_refused(paddle_cpu, rng, tmp_path):
     assert not list(tmp_path.iterdir()) and layer(paddle.ones([1, K])).shape == [1, N]
     paddle.jit.save(floats := paddle.nn.Linear(K, N), str(tmp_path / "model"), specs)
     assert paddle.allclose(paddle.jit.load(str(tmp_path / "model"))(x := paddle.ones([1, K])), floats(x))
+
+
+class Reading(Block):
+    def forward(self, x):
+        return x @ self.layer.weight
+
+
+def test_a_program_that_reads_the_weight_follows_a_reload(paddle_cpu, rng):
+    layer, other = (paddle_cpu.layer(random(rng, (8, 64)), "wint8") for _ in range(2))
+    static, x = paddle.jit.to_static(Reading(layer), full_graph=True, backend=None), paddle.randn([3, 64])
+    static(x)
+    layer.set_state_dict(other.state_dict())
+    assert paddle.equal_all(static(x), x @ other.dequantized_weight())
+
+
+def test_a_traced_model_runs_the_layers_that_replace_its_own(paddle_cpu):
+    static = paddle.jit.to_static(Block(paddle.nn.Linear(64, 8)), full_graph=True, backend=None)
+    static(x := paddle.randn([3, 64]))
+    assert paddle.equal_all(paddle_cpu.ql.quantize_model(static, "wint4")(x), static.layer(x * 2))

@@ -1,6 +1,7 @@
 """Adapters train on a quantized model, save, load and merge. peft needs no word of our layers."""
 
 import copy
+import warnings
 
 import pytest
 
@@ -151,3 +152,12 @@ def test_it_trains_a_mixture_of_experts(ql):
         assert expected.any()
         assert_close(got, expected)
     assert_trains(model)
+
+
+def test_unmerging_warns(ql):
+    model = adapted(ql.quantize_model(small(), "wint8"), init_lora_weights=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.merge_adapter()
+    with pytest.warns(UserWarning, match="does not bring back its old values"):
+        model.unmerge_adapter()

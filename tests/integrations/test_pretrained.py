@@ -1,11 +1,23 @@
 """`ql.from_pretrained` on transformers' models."""
 
 import json
+import re
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.integrations.tiny_transformers import Auto, assert_same, saved, tiny, torch, transformers
+from qlayers import cli
+from tests.integrations.architectures import small
+from tests.integrations.tiny_transformers import (
+    TOKENS,
+    Auto,
+    assert_same,
+    contents,
+    saved,
+    tiny,
+    torch,
+    transformers,
+)
 
 
 @pytest.fixture
@@ -104,3 +116,71 @@ def test_quantized_tensors_beside_a_float_config(ql, tmp_path):
 def test_there_is_no_loading_info(ql, tmp_path):
     with pytest.raises(TypeError, match="takes no output_loading_info"):
         ql.from_pretrained(saved(tmp_path), "wint8", output_loading_info=True)
+
+
+def smallest(name):
+    kind = getattr(transformers, name)
+    torch.manual_seed(0)
+    return kind(kind.config_class(**small(kind.config_class(), {}))).eval()
+
+
+@pytest.mark.parametrize("way", ["loaded", "quantized", "by hand"])
+def test_a_model_that_is_built_around_it_leaves_its_values(ql, tmp_path, way):
+    model = Auto.from_pretrained(saved(tmp_path / "float"))
+    if way == "by hand":
+        model.lm_head = ql.Linear.from_float(model.lm_head, "wint8")
+    else:
+        ql.quantize_model(model, "wint8").save_pretrained(tmp_path)
+        model = ql.from_pretrained(tmp_path) if way == "loaded" else model
+    before, outer = contents(model), transformers.LlamaPreTrainedModel(model.config)
+    outer.body = model
+    outer.post_init()
+    assert contents(model) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*stays float")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MarianMTModel",  # Its files lack the positions.
+        "FalconH1ForCausalLM",  # The whole model computes a layer's buffer.
+        "IdeficsForVisionText2Text",  # A module's config is a dict.
+        "DiffusionGemmaForBlockDiffusion",  # Its experts are tied.
+    ],
+)
+def test_unusual_models_come_back(ql, tmp_path, name):
+    smallest(name).save_pretrained(tmp_path / "float")
+    (model := ql.from_pretrained(tmp_path / "float", "wint8")).save_pretrained(tmp_path / "a")
+    assert cli.main(["quantize", str(tmp_path / "float"), "--scheme=wint8", "-o", str(tmp_path / "b")]) == 0
+    assert contents(ql.from_pretrained(tmp_path / "a")) == contents(model)
+    if name.startswith(("Marian", "Falcon")):
+        again = ql.from_pretrained(tmp_path / "b")
+        computed = dict(again.named_buffers()) | {
+            n: p for n, p in again.named_parameters() if "positions" in n
+        }
+        expected = dict(model.named_buffers()) | model.state_dict()
+        assert len(computed) > 1 and all(torch.equal(tensor, expected[n]) for n, tensor in computed.items())
+
+
+@pytest.mark.parametrize("name", ["FuyuForCausalLM", "ErgoForCausalLM"])
+@pytest.mark.parametrize("flags", [[], ["--override", "layers.0=wint8", "--skip", "re:.*(o_proj|wo|dense)"]])
+def test_transformers_finds_the_layers_that_it_renames(ql, tmp_path, name, flags):
+    smallest(name).save_pretrained(tmp_path / "float")
+    assert (
+        cli.main(["quantize", str(tmp_path / "float"), "--scheme=wfp8", "-o", str(tmp_path / "a"), *flags])
+        == 0
+    )
+    plain, report = getattr(transformers, name).from_pretrained(tmp_path / "a", output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(plain(TOKENS).logits, ql.from_pretrained(tmp_path / "a")(TOKENS).logits)
+
+
+def test_a_state_dict_with_layers_that_0_1_left_float(ql):
+    old = ql.quantize_model(tiny("gpt2", tie_word_embeddings=False), "wint4", "transformer")
+    state, model = old.state_dict(), tiny("gpt2", tie_word_embeddings=False)
+    with pytest.raises(RuntimeError, match="name the layer in `skip`"):
+        ql.quantize_model(tiny("gpt2"), "wint4").load_state_dict(state)
+    quantized = [re.escape(key.rpartition(".")[0]) for key in state if key.endswith("weight_format")]
+    ql.quantize_model(model, "wint4", skip=f"re:(?!({'|'.join(quantized)})$).*").load_state_dict(state)
+    assert quantized
+    assert_same(model, old)

@@ -212,6 +212,21 @@ def test_calls_are_matched_in_order_and_layers_can_be_skipped(host_kit, tmp_path
     assert "No divergence" in text and re.findall("no layer matches (.*)", text) == ["'typo'"]
 
 
+def test_results_that_are_too_unlike_to_compare(torch_cpu, recorded, finding):
+    kit, nn = torch_cpu, torch_cpu.nn
+
+    def run(ending, *head):
+        model = nn.Sequential(nn.Sequential(nn.LayerNorm(64)), *head)
+        model.forward = lambda x: ending(nn.Sequential.forward(model, x))
+        return recorded(kit, model, kit.lib.arange(384.0).reshape(6, 64))
+
+    plain = run(lambda y: y)
+    assert finding(plain, run(lambda y: y.mean(1))) == ("(model)", "layer")
+    assert finding(plain, run(lambda y: y.long())) == ("(model)", "layer")
+    notes = assert_parity(plain, run(lambda y: y, nn.Linear(64, 8)))["notes"]
+    assert "the outputs of (model) are too unlike to be compared" in notes
+
+
 def test_nan_on_both_sides_is_noted(host_kit, recorded):
     a, b = (recorded(host_kit, build(host_kit), tokens(host_kit) * np.nan) for _ in "ab")
     assert assert_parity(a, b)["notes"] == [f"{path} has NaN, first from 0.norm" for path in (a, b)]

@@ -54,6 +54,15 @@ def test_a_compiled_model_still_runs(torch_cpu, tmp_path):
         assert outer(x).equal(model(x))
 
 
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_so_does_a_static_one(paddle_cpu, recorded, full_graph):
+    model, x = build(paddle_cpu), tokens(paddle_cpu)
+    expected = paddle_cpu.array(model(x))
+    static = paddle_cpu.lib.jit.to_static(model, full_graph=full_graph, backend=None)
+    (call,) = read_record(recorded(paddle_cpu, static, x)).calls
+    np.testing.assert_allclose(call.outputs[0].values.reshape(expected.shape), expected, atol=1e-5)
+
+
 def test_an_input_is_saved_before_it_is_overwritten(torch_cpu, recorded):
     path = recorded(torch_cpu, torch_cpu.nn.Sequential(torch_cpu.nn.ReLU(inplace=True)))
     assert same_bytes(load_file(path)["0:0:input0"], torch_cpu.array(tokens(torch_cpu)))

@@ -27,14 +27,25 @@ def plan_experts(context: LoadContext, modules: list[tuple[Place, Module]]) -> l
         if isinstance(module, MoEMixin) or holds_fused_experts(models, module):
             homes[module].append(place)
     steps: list[Step] = []
+    paths = {module: _stored_path(context, places) for module, places in homes.items()}
+    # Tied modules are stored under the name of one.
+    as_held = {
+        context.identity(_first_matrix(module))
+        for module, places in homes.items()
+        if not isinstance(module, MoEMixin) and _stored_as_held(tensors, places[0].path, module)
+    }
     for module, places in homes.items():
-        path = _stored_path(context, places)
+        path = paths[module]
         if isinstance(module, MoEMixin):
             context.replaced.update(f"{place.path}.{name}" for place in places for name in module._registered)
             steps.append(MoELoad(context, path, module, context.device_of(module._registered["w13_weight"])))
-        elif places[0].path in context.chosen or not _stored_as_held(tensors, places[0].path, module):
+        elif places[0].path in context.chosen or context.identity(_first_matrix(module)) not in as_held:
             steps.append(ForeignExpertsLoad(context, path, module, places))
     return steps
+
+
+def _first_matrix(module: Module) -> Tensor:
+    return next(iter(module.parameters()))
 
 
 def _stored_as_held(tensors: Tensors, path: str, module: Module) -> bool:

@@ -1,11 +1,12 @@
 """Between the names in a model's files and its own, by transformers' table of conversions."""
 
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -55,7 +56,24 @@ class TransformersNames:
         ]
 
     def adopt(self, checkpoint: Checkpoint, state: Container[str]) -> None:
-        """Gives the stored tensors the model's names, and converts those that it holds in another form."""
+        """Gives the stored tensors the model's names and forms, and adds those that files leave out."""
+        self._rename(checkpoint, state)
+        if computed := list(self._never_saved(checkpoint.tensors.entries)):
+            checkpoint.tensors.entries |= checkpoint.tensors.spill(computed)
+
+    def _never_saved(self, stored: Container[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """Frozen tables that the model computes, such as Marian's sinusoids."""
+        for name in self._model._keys_to_ignore_on_save or ():
+            path, _, own = name.rpartition(".")
+            if name not in stored and (module := self._modules.get(path)) and own in module._parameters:
+                twin = deepcopy(module).to_empty(device="cpu")
+                for part in (twin, *twin.parameters()):
+                    vars(part).pop("_is_hf_initialized", None)
+                with torch.no_grad(), torch.device("cpu"):
+                    self._model._init_weights(twin)
+                yield name, to_array(Linear._framework, twin._parameters[own])
+
+    def _rename(self, checkpoint: Checkpoint, state: Container[str]) -> None:
         tensors, quantized = checkpoint.tensors, set(quantized_paths(checkpoint.tensors))
         coded = {name for name in tensors.entries if _path(name) in quantized and not name.endswith(".bias")}
         if checkpoint.renamed or all(self._has_place(name, name in coded, state) for name in tensors.entries):
@@ -87,6 +105,22 @@ class TransformersNames:
         """The name that transformers itself would save a tensor under, where it reads that back."""
         stored = rename_source_key(name, self._reversed, [])[0]
         return stored if rename_source_key(stored, self._renamings, [])[0] == name else name
+
+    def sources(self, stored: Iterable[str]) -> dict[str, str | None]:
+        """For each linear, which of these layers of its files it is, or is cut from."""
+        found: dict[str, str | None] = {
+            path: None for path, module in self._modules.items() if isinstance(module, torch.nn.Linear)
+        }
+        for path in sorted(stored, key=dot_natural_key):  # Some rules go by the names that came before.
+            name, pattern = rename_source_key(f"{path}.weight", self._renamings, self._converters)
+            rules = (rule.target_patterns for rule in self._converters if pattern in rule.source_patterns)
+            first, *others = next(rules, [""])
+            names = name, *(name.replace(first, other) for other in others)
+            options = {_path(option) for one in names for option in self._with_prefixes(one)}
+            found |= dict.fromkeys(
+                options & found.keys() or set(self._with_prefixes(path)) & found.keys(), path
+            )
+        return found
 
     def expert_names(self, path: str) -> list[str] | None:
         """Those of gate, up and down, if transformers' loader can take these experts one by one."""

@@ -1,6 +1,8 @@
 """transformers' part of `ql.from_pretrained`."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from qlayers._api.pretrained import Pretrained
 from torch_impl.integrations.transformers.config import QLayersConfig
+from torch_impl.integrations.transformers.names import TransformersNames
 
 _GENERATING = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 _GENERATORS = (
@@ -41,6 +44,14 @@ def load(source: Pretrained, dtype: torch.dtype, device: torch.device) -> nn.Mod
     if model.can_generate():
         model.generation_config = generation or _generation_config(source)
     return model
+
+
+def sources_of_linears(folder: Path, stored: Iterable[str]) -> dict[str, str | None]:
+    """For each linear of the folder's model, which of these stored layers it loads from, if any."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        model = getattr(transformers, config.architectures[0])._from_config(config)
+    return TransformersNames(model).sources(stored)
 
 
 def _generation_config(source: Pretrained) -> Any:

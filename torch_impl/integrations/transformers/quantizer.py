@@ -54,7 +54,7 @@ class Quantizer(HfQuantizer):
         with hooks_lifted(model):
             load.finish(model)
         for module in model.modules():  # By this mark, models would take a path that avoids `weight`.
-            vars(getattr(module, "config", self)).pop("_is_quantized", None)
+            getattr(getattr(module, "config", None), "__dict__", {}).pop("_is_quantized", None)
         return model
 
     def is_serializable(self) -> bool:

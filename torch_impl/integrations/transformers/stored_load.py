@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_device
 
 from qlayers._checkpoints.checkpoint import Checkpoint, quantized_paths
@@ -66,6 +67,13 @@ class StoredLoad:
         self._hiding.remove()
         model._keys_to_ignore_on_load_unexpected = self._ignored
         load_checkpoint(Linear, TorchLazy(), model, self._checkpoint, None, None, None, FusedExperts)
+
+
+def mark_initialized(root: nn.Module) -> None:
+    """A model that is built around this one gives random values to whatever lacks the mark."""
+    for model in (module for module in root.modules() if isinstance(module, PreTrainedModel)):
+        for part in (*model.modules(), *model.parameters(), *model.buffers()):
+            vars(part)["_is_hf_initialized"] = True
 
 
 def _hide(names: Iterable[str], model: nn.Module, state: dict[str, Any], *_: Any) -> None:
