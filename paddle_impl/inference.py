@@ -1,10 +1,11 @@
 """How calibration runs a model: on threads of its own, and to have it write text."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from paddle import Tensor, arange, no_grad, ones
+from paddle import Tensor, arange, get_rng_state, jit, no_grad, ones, set_rng_state
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from paddle_impl.graphs.ops import amp_as, amp_state
 
@@ -15,10 +16,21 @@ def inference(products: object = ()) -> Callable[[], AbstractContextManager[None
 
     @contextmanager
     def scope() -> Iterator[None]:
-        with no_grad(), amp_as(amp):
+        with no_grad(), amp_as(amp), ExitStack() as undo:
+            undo.callback(jit.enable_to_static, ProgramTranslator().enable_to_static)
+            jit.enable_to_static(False)
             yield
 
     return scope
+
+
+@contextmanager
+def forked_random() -> Iterator[None]:
+    state = get_rng_state()
+    try:
+        yield
+    finally:
+        set_rng_state(state)
 
 
 @no_grad()

@@ -5,7 +5,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.base import core
 
-from paddle_impl.inference import inference
+from paddle_impl.inference import forked_random, inference
 from paddle_impl.memory.places import on_device_of
 from qlayers._weight.weight import QuantizedWeight
 
@@ -15,6 +15,7 @@ _state = core._get_amp_attrs  # type: ignore[attr-defined]
 
 class PaddleModes:
     inference = staticmethod(inference)
+    forked_random = staticmethod(forked_random)
 
     def any(self) -> bool:
         return _state()._amp_dtype != "float32"  # Levels are slow to compare.

@@ -24,6 +24,10 @@ def inference(products: Iterable[tuple[Tensor, Product]] = ()) -> Callable[[], A
         with torch.no_grad(), ExitStack() as stack:
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # Runs leave a model's `sdpa_kernel` blocks out of order, which would keep its choice for good.
+            for kind in "flash", "mem_efficient", "math", "cudnn":
+                is_on = getattr(torch.backends.cuda, f"{kind}_sdp_enabled")()
+                stack.callback(getattr(torch.backends.cuda, f"enable_{kind}_sdp"), is_on)
             if stream is not None:
                 stack.enter_context(torch.cuda.device(stream.device))
                 stack.enter_context(torch.cuda.stream(stream))
@@ -33,6 +37,10 @@ def inference(products: Iterable[tuple[Tensor, Product]] = ()) -> Callable[[], A
             yield
 
     return scope
+
+
+def forked_random() -> AbstractContextManager[None]:
+    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
 
 
 class _Products(TorchFunctionMode):

@@ -13,11 +13,12 @@ from qlayers._api.functional import Functional
 from qlayers._weight.weight import QuantizedWeight
 from torch_impl.graphs.linear import TracedWeight
 from torch_impl.graphs.ops import FRAMEWORK
-from torch_impl.inference import inference
+from torch_impl.inference import forked_random, inference
 
 
 class TorchModes:
     inference = staticmethod(inference)
+    forked_random = staticmethod(forked_random)
 
     def any(self) -> bool:
         return is_compiling() or _is_any_autocast_enabled()

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from qlayers._calibration.calls import Batch, evaluating, intercepting
-from qlayers._calibration.lockstep import Run, Stop
+from qlayers._calibration.lockstep import Run, Stop, attributes_by_run
 from qlayers._calibration.targets import Call, ExpertsTarget, LastMoments, LinearTarget, Target
 from qlayers._framework.protocol import Module, Tensor
 from qlayers._layers.foreign import is_split
@@ -46,6 +46,7 @@ def calibrate(
     with (
         evaluating([*modules, *twins.values()]),
         intercepting(twins, unstacked),
+        attributes_by_run(models.module_type),
         tqdm(desc="Calibrating", total=len(targets), unit="layer", disable=hidden, leave=False) as bar,
     ):
         _Pass(layer_type, model, batches, targets).run(bar.update)

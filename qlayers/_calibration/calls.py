@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from math import prod
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Device, Framework, Module, Tensor
 from qlayers._models.experts import needs_training
+
+_DECODER_INPUTS = "decoder_input_ids", "decoder_inputs_embeds", "labels"
 
 
 class Batch:
@@ -24,27 +27,41 @@ class Batch:
         if not isinstance(self._arguments, tuple | list):
             self._arguments = (given,)
         self._masks = [
-            to_array(framework, mask).ravel() != 0
+            to_array(framework, mask) != 0
             for name, mask in self._options.items()
             if name.endswith("attention_mask") and _is_padding_mask(framework, mask)
         ]
 
     def feed(self, model: Module) -> Any:
         """The model gets copies, since it may write to its inputs."""
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            self._add_decoder_mask()
+        return model(*self._copy(self._arguments), **self._copy(self._options))
 
-        def own(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return type(value)(map(own, value))
-            if type(value) is dict:
-                return {name: own(item) for name, item in value.items()}
-            is_tensor = isinstance(value, self._framework.tensor_type)
-            return self._framework.copy(value, self.device) if is_tensor else value
+    def keep(self) -> None:
+        """Takes a copy, for a loader that fills the same memory with its next batch."""
+        self._arguments, self._options = self._copy(self._arguments), self._copy(self._options)
 
-        return model(*map(own, self._arguments), **own(self._options))
+    def _copy(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._copy, value))
+        if type(value) is dict:
+            return {name: self._copy(item) for name, item in value.items()}
+        if isinstance(value, self._framework.tensor_type):
+            return self._framework.copy(value, self.device)
+        return value if callable(value) else deepcopy(value)  # such as a KV cache
+
+    def _add_decoder_mask(self) -> None:
+        """Or the encoder's would be taken for it, where both have the same shape."""
+        tokens = next((self._options[name] for name in _DECODER_INPUTS if name in self._options), None)
+        if len(self._masks) == 1 and tokens is not None and "decoder_attention_mask" not in self._options:
+            self._masks.append(np.ones(tuple(tokens.shape[:2]), bool))
 
     def unpadded(self, tensor: Tensor) -> np.ndarray | None:
         """Which rows of an activation are no padding, if the batch's masks say that some are."""
-        masks = [mask for mask in self._masks if len(mask) == prod(tensor.shape[:-1])]
+        sides = tuple(tensor.shape[:-1])
+        turned = (mask.T if sides == mask.T.shape != mask.shape else mask for mask in self._masks)
+        masks = [mask.ravel() for mask in turned if mask.size == prod(sides)]
         return None if not masks or (kept := np.any(masks, 0)).all() else kept
 
 
@@ -60,7 +77,12 @@ def listed(framework: Framework, batches: Iterable[Any], name: str) -> list[Batc
             f"{name} must be a list of batches, each a tensor, a tuple of arguments or a dict; "
             f"got a {type(batches).__name__}"
         )
-    if not (found := [Batch(framework, batch) for batch in batches]):
+    found = []
+    for batch in batches:
+        found.append(Batch(framework, batch))
+        if not isinstance(batches, list | tuple):
+            found[-1].keep()
+    if not found:
         raise ValueError(f"{name} holds no batches")
     return found
 

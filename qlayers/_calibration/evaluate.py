@@ -63,7 +63,10 @@ def evaluate(
         layer_type._modes.inference()(),
     ):
         for batch in feeds:
-            with intercepting([floats for *_, floats in twins.values()], partial(compare, batch)):
+            with (
+                layer_type._modes.forked_random(),  # A model may draw noise, and both must get the same.
+                intercepting([floats for *_, floats in twins.values()], partial(compare, batch)),
+            ):
                 exact = _rows(framework, batch, batch.feed(original))
             found = _rows(framework, batch, batch.feed(model))
             squares[None] += _squares(exact, found)
@@ -81,14 +84,18 @@ def _twins(
     """Each quantized layer's path, the layer, and the float module in its place in the original."""
     others = dict(models.children(original))
     for name, child in models.children(model):
-        if name not in others or isinstance(others[name], WeightHolder):
+        if name not in others or _is_quantized(others[name]):
             continue
         # Stacked experts that became linears are called as one, so they are measured as one.
         parts = modules_of(models, child) if holds_fused_experts(models, others[name]) else [child]
-        if any(isinstance(part, WeightHolder) for part in parts):
+        if any(map(_is_quantized, parts)):
             yield prefix + name, child, others[name]
         else:
             yield from _twins(models, child, others[name], f"{prefix}{name}.")
+
+
+def _is_quantized(module: Module) -> bool:
+    return isinstance(module, WeightHolder) and any(weight.config for weight in module._weights().values())
 
 
 def _rows(framework: Framework, batch: Batch, output: Any) -> np.ndarray:
@@ -111,6 +118,10 @@ def _is_no_loss(item: Any) -> bool:
 
 
 def _squares(exact: np.ndarray, found: np.ndarray) -> np.ndarray:
+    if exact.shape != found.shape:
+        raise ValueError(
+            f"the two models differ in shape: one gives {found.shape}, and the other {exact.shape}"
+        )
     return np.array([np.square(values).sum(dtype=np.float64) for values in (found - exact, exact)])
 
 

@@ -7,6 +7,8 @@ all batches before any goes past it, in a single pass, and nothing need know how
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -29,7 +31,8 @@ class Run(threading.Thread):
         super().__init__(name="qlayers calibration", daemon=True)
         self.stop: Stop | None = None
         self.quantized, self._call = quantized, call
-        self._is_watched = True
+        self._is_watched, self._context = True, copy_context()
+        self.assignments: dict[tuple[int, str], Callable[[], None]] = {}  # to modules' attributes
         self._go_on: SimpleQueue[bool] = SimpleQueue()
         self._reports: SimpleQueue[Stop | BaseException | None] = SimpleQueue()
 
@@ -73,10 +76,29 @@ class Run(threading.Thread):
         if not self._go_on.get():
             self._go_on.put(False)  # for any stop that it reaches while it unwinds
             raise _Cancelled
+        for assign in self.assignments.values():
+            assign()
 
     def run(self) -> None:
         try:
-            self._call()
+            self._context.run(self._call)
             self._reports.put(None)
         except BaseException as error:
             self._reports.put(error)
+
+
+@contextmanager
+def attributes_by_run(module_type: Any) -> Iterator[None]:
+    """A forward may keep a tensor on `self`. Each run finds its own there when it goes on."""
+    plain = module_type.__setattr__
+
+    def assign(module: Any, name: str, value: Any) -> None:
+        plain(module, name, value)
+        if run := Run.current():
+            run.assignments[id(module), name] = partial(plain, module, name, value)
+
+    module_type.__setattr__ = assign
+    try:
+        yield
+    finally:
+        module_type.__setattr__ = plain

@@ -138,22 +138,35 @@ class ExpertsTarget(Target):
     def __init__(self, module: Module, conversion: Conversion) -> None:
         self._conversion, self._layout = conversion, conversion.layout
         self._parts = {(name, shard_id): tensor for name, shard_id, tensor in self._layout.parts(module)}
+        self._largest = {"w13": 0.0, "w2": 0.0}  # among each product's inputs, in all calls so far
         framework = conversion.layer_type._framework
         super().__init__(framework, conversion.path, [module], self._parts["w2_weight", "w2"])
 
     def _observe(self, calls: list[Call]) -> None:
         (module,), config, count = self.modules, self._conversion.config, self._layout.num_experts
         routed = [self._routed(call) for call in calls]
-        first_scale = static_scale(config, max(self._arrays.live(pair, self.path)[1] for pair, _ in routed))
-        conversion = self._conversion._replace(config=scaled(config, first_scale))
-        layer = conversion.blank(module, self._framework.device(self.matrix))
-        self.starved = []
-        largest = max(self._fit_expert(layer, expert, routed) for expert in range(count))
-        if first_scale:  # One scale for all experts is faster than one for each.
-            scales = np.full((count, 1), static_scale(config, largest) or first_scale, np.float32)
-            layer._load("w2_input_scale", scales, "w2", None)
+        largest = self._largest
+        largest["w13"] = max(largest["w13"], *(self._arrays.live(pair, self.path)[1] for pair, _ in routed))
+        first_scale = static_scale(config, largest["w13"])
+        if (layer := self.fitted) is None:
+            conversion = self._conversion._replace(config=scaled(config, first_scale))
+            layer = conversion.blank(module, self._framework.device(self.matrix))
+            self.starved = []
+            largest["w2"] = max(self._fit_expert(layer, expert, routed) for expert in range(count))
+        else:
+            largest["w2"] = max(largest["w2"], *(self._largest_middle(e, routed) for e in range(count)))
+        for stem, shard_id in (("w13", "w1"), ("w13", "w3"), ("w2", "w2")) if first_scale else ():
+            # One scale for all experts is faster than one for each.
+            scales = np.full((count, 1), static_scale(config, largest[stem]) or first_scale, np.float32)
+            layer._load(f"{stem}_input_scale", scales, shard_id, None)
         layer.process_weights_after_loading()
-        self.layers, self.fitted, self.wants_calls = {id(module): layer}, layer, False
+        self.layers, self.fitted, self.wants_calls = {id(module): layer}, layer, bool(first_scale)
+
+    def _largest_middle(self, expert: int, routed: list[tuple[Pair, Array]]) -> float:
+        arrays = self._arrays
+        matrices = [arrays.rows(self._parts["w13_weight", shard_id][expert]) for shard_id in ("w1", "w3")]
+        tokens = (arrays.select(pair, table[:, expert] != 0).x for pair, table in routed)
+        return max(arrays.live(Pair(self._gated(x, matrices, expert), None), self.path)[1] for x in tokens)
 
     def _routed(self, call: Call) -> tuple[Pair, Array]:
         """A batch's tokens, and `[tokens, experts]` of their routing weights."""

@@ -32,6 +32,9 @@ class Modes(Protocol):
         In them, a product with one of these weights goes to its function.
         """
 
+    def forked_random(self) -> AbstractContextManager[None]:
+        """After it, the current device draws the same random numbers again."""
+
     def traceable(self, weight: Any) -> Any:
         """The weight, or while a graph is traced, something with the same two products."""
 

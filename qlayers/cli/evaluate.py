@@ -19,7 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--reference-revision", metavar="REV", help="the revision of the float model")
     parser.add_argument("--text", required=True, metavar="TEXT_FILE", help="what both are to read")
     parser.add_argument(
-        "--tokens", type=options.positive, default=2048, metavar="N", help="the most to read; default: 2048"
+        "--tokens",
+        type=options.positive,
+        default=2048,
+        metavar="N",
+        help="how many to read, in whole rows; default: 2048",
     )
     parser.add_argument("--device", metavar="D", help="cpu, gpu or gpu:N; default: a GPU if there is one")
 

@@ -90,3 +90,28 @@ def test_fused_experts_get_static_scales_and_an_idle_one_is_named(tmp_path):
     assert ql.load_checkpoint(untrained("GptOssForCausalLM"), tmp_path)(**batch).logits.equal(
         model(**batch).logits
     )
+
+
+def test_fused_experts_static_scales_cover_every_call():
+    class Twice(torch.nn.Module):
+        def forward(self, x, gains):
+            return [self.block(x * gain) for gain in gains]
+
+    original, x = Twice(), torch.randn(1, 256, 64)
+    original.block = untrained("MixtralForCausalLM").model.layers[0].mlp
+    scales = []
+    for gains in (1, 4), (4,):
+        model = ql.quantize_model(copy.deepcopy(original), "tensor_wise_fp8", calibration=[(x, gains)])
+        scales.append(
+            {name: t.max().item() for name, t in model.state_dict().items() if "input_scale" in name}
+        )
+    assert len(scales[0]) == 2 and scales[0] == pytest.approx(scales[1], rel=0.1)
+
+
+def test_an_encoder_s_padding_is_not_its_decoder_s():
+    original = untrained("T5ForConditionalGeneration").eval()
+    model, batch = ql.quantize_model(copy.deepcopy(original), "wint4"), inputs(original)
+    batch["attention_mask"] = torch.tensor([[1] * 3 + [0] * 5] * 2)
+    exact, found = (one(**batch).logits.detach() for one in (original, model))
+    error = (found - exact).norm() / exact.norm()
+    assert ql.evaluate(model, original, [batch]).error == pytest.approx(error.item(), rel=1e-4)

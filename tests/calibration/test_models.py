@@ -1,9 +1,11 @@
 """`quantize_model(calibration=...)` and `evaluate`, on models that it knows nothing about."""
 
+import contextvars
 import copy
 import signal
 import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -268,3 +270,75 @@ def test_a_batch_that_a_layer_cannot_take_is_refused_by_name(lib):
         lib.ql.quantize_model(model, INT4, calibration=[lib.array(batches[0])])
     with pytest.raises(ValueError, match=r"input of a must have shape \[2, 100, 64\], got \[2, 100, 5\]"):
         lib.ql.quantize_model(model, INT4, calibration=[*batches, batches[0][..., :5]])
+
+
+def test_padding_is_found_in_sequence_first_activations(torch_cpu):
+    def forward(self, x, attention_mask):
+        return self.a(x.transpose(0, 1))
+
+    (x, *_), _ = samples(kit := torch_cpu)
+    x[0, 60:], mask = np.nan, kit.tensor(np.int64([[1] * 60 + [0] * 40, [1] * 100]))
+    model = module(kit, forward, names="a")
+    kit.ql.quantize_model(model, "tensor_wise_fp8", calibration=[{"x": x, "attention_mask": mask}])
+    assert model.a.quant_config.input_scale == pytest.approx(np.nanmax(abs(kit.array(x))) / 448)
+
+
+def test_each_batch_has_its_own_attributes_and_the_caller_s_context(lib):
+    def keeping(self, x):
+        self.kept = self.a(x).tanh() * factor.get()
+        return self.c(self.b(x) * self.kept) + x
+
+    (factor := contextvars.ContextVar("factor")).set(1.0)
+    batches, _ = samples(lib)
+    models = [lib.ql.quantize_model(module(lib, f), INT4, calibration=batches) for f in (keeping, chain)]
+    assert same_bytes(*(lib.state(model.c) for model in models))
+
+
+def test_a_loader_may_reuse_its_memory(lib):
+    def loader():
+        for x in batches:
+            lib.framework.assign(buffer, x)
+            yield buffer
+
+    batches, (buffer,) = samples(lib)
+    models = [lib.ql.quantize_model(module(lib, chain), INT4, calibration=b) for b in (batches, loader())]
+    assert same_bytes(*map(lib.state, models))
+
+
+def test_a_model_s_choice_of_attention_does_not_outlast_it(torch_cpu):
+    def forward(self, x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return chain(self, x)
+
+    torch = torch_cpu.lib
+    torch_cpu.ql.quantize_model(module(torch_cpu, forward), INT4, calibration=samples(torch_cpu)[0])
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_evaluate_gives_both_models_the_same_noise_and_state(lib):
+    def forward(self, x, state):
+        state.calls += 1
+        return self.a(x * state.calls + lib.lib.randn(x.shape))
+
+    original, (x,) = module(lib, forward, names="a"), samples(lib)[1]
+    model, state = lib.ql.quantize_model(copy.deepcopy(original), "wint8"), SimpleNamespace(calls=0)
+    assert lib.ql.evaluate(model, original, [(x, state)]).error < 0.02 and state.calls == 0
+
+
+def test_evaluate_takes_our_unquantized_layers_for_the_original(lib):
+    linears = list(module(lib, chain).children())
+    model, original = (lib.ql.GatedMLP.from_float(*linears, config) for config in ("wint8", None))
+    result = lib.ql.evaluate(model, original, samples(lib)[1])
+    assert 0 < result.error < 0.03 and result.layers.keys() == {"gate_up_proj", "down_proj"}
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_a_static_model(paddle_cpu, full_graph):
+    kit, (batches, (x,)) = paddle_cpu, samples(paddle_cpu)
+    static = kit.lib.jit.to_static(module(kit, chain), full_graph=full_graph, backend=None)
+    if full_graph:  # Without it, a call replaces the linears' forward, and they then stay float.
+        static(x)
+    models = [
+        kit.ql.quantize_model(model, INT4, calibration=batches) for model in (static, module(kit, chain))
+    ]
+    np.testing.assert_allclose(*(kit.array(model(x)) for model in models), atol=1e-5)
