@@ -1,7 +1,7 @@
 """The gate that can follow a product. Back ends take it as numbers, so none has a name to misread."""
 
 from math import inf, pi, sqrt
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 GateFunction = Literal["silu", "gelu", "gelu_tanh", "swigluoai"]
 
@@ -31,6 +31,12 @@ class Gate(NamedTuple):
 
     function: GateFunction = "silu"
     limit: float = inf
+
+    @classmethod
+    def of(cls, function: Any, limit: float | None) -> "Gate":
+        """For a layer's options. With no limit given, gpt-oss's gate has that model's."""
+        usual = 7.0 if function == "swigluoai" else inf
+        return cls(function, usual if limit is None else float(limit))
 
     @property
     def curve(self) -> Curve:

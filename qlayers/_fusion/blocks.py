@@ -51,7 +51,8 @@ class Fusion:
 
     def note(self, name: str, value: Any) -> None:
         """An attribute may steer the block's forward. Its children and its mode are checked at each call."""
-        if not (name.startswith("_") or name == "training" or isinstance(value, self._models.module_type)):
+        kind = self._models.module_type
+        if not (isinstance(value, kind) or name in _framework_attributes(kind)):
             self._is_changed = True
 
     def remove(self, block: Module) -> None:
@@ -83,6 +84,11 @@ class Fusion:
             if not is_bare(self._models, child):
                 return False
         return self._holds()
+
+
+@cache
+def _framework_attributes(module_type: type) -> frozenset[str]:
+    return frozenset([*dir(module_type()), "_is_hf_initialized"]) - {"forward"}
 
 
 def is_fused(module: Module) -> bool:

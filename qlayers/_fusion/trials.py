@@ -11,7 +11,6 @@ from qlayers._calibration.calls import intercepting
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Framework, Module, Tensor
 from qlayers._fusion.blocks import ProvenMLP
-from qlayers._models.quantize import modules_of
 from qlayers._ops.epilogues import apply_gate
 from shared_kernels.epilogue import CURVES, Gate
 
@@ -29,9 +28,13 @@ def random_input(linears: Sequence[Module]) -> Tensor:
 def prove_mlp(block: Module, linears: Sequence[Module]) -> ProvenMLP | None:
     """The linears answer with made-up values, and the last one's input shows what became of them."""
     models = linears[0]._models
-    others = (module for module in modules_of(models, block) if module not in linears)
-    # A trial cannot show a gain of 1 or an offset of 0, which a reload may change.
-    if len(linears) != 3 or any(models.own_tensors(module) for module in others):
+    others = [child for _, child in models.children(block) if child not in linears]
+    # A trial cannot show a gain of 1, which a reload may change. And later calls check only the children.
+    if (
+        len(linears) != 3
+        or any(map(models.own_tensors, [block, *others]))
+        or any(map(models.children, others))
+    ):
         return None
     framework, calls, rng = linears[0]._framework, [], np.random.default_rng(0)
 

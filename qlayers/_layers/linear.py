@@ -1,5 +1,6 @@
 """The logic of `Linear`, which each framework mixes into its own module class."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias
 
@@ -206,6 +207,12 @@ def check_float_linear(layer_type: type[LinearMixin], linear: Module) -> None:
         raise TypeError(f"this {kind.__name__} cannot be quantized: {obstacle}")
     if is_split(models, linear):
         raise TypeError(f"this {kind.__name__} is split over several ranks; convert it with quantize_model")
+    if obstacle := models.obstacle(linear):
+        warnings.warn(
+            f"a quantized copy of this {kind.__name__} takes its weight as it now is, and may compute "
+            f"something else: {obstacle}, which are not copied",
+            stacklevel=3,
+        )
 
 
 def check_bias(framework: Framework, bias: Tensor, name: str, dtype: str, device: Device, n: int) -> None:

@@ -1,7 +1,6 @@
 """The logic of the gated MLPs, which each framework mixes into its own module class."""
 
 from collections.abc import Sequence
-from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, Unpack
 
 from qlayers._config.config import ConfigLike
@@ -36,6 +35,8 @@ class _MLP(Generic[TensorT]):
         reduce_results: bool = True,
         **options: Unpack[PlacementOptions],
     ) -> None:
+        if unknown := options.keys() - {*PlacementOptions.__annotations__, "act_order"}:
+            raise TypeError(f"{type(self).__name__} takes no {min(unknown)}")
         super().__init__()
         self.activation, self.swiglu_limit = activation, swiglu_limit
         self._gate().check()
@@ -68,7 +69,7 @@ class _MLP(Generic[TensorT]):
         return {"bias": bias}
 
     def _gate(self) -> Gate:
-        return Gate(self.activation, inf if self.swiglu_limit is None else self.swiglu_limit)  # type: ignore[arg-type]
+        return Gate.of(self.activation, self.swiglu_limit)
 
     def process_weights_after_loading(self) -> None:
         """Makes all that was loaded into both layers take effect, or raises naming what has not come."""
@@ -133,7 +134,7 @@ class GatedMLPMixin(_MLP[TensorT]):
         bias: Whether the three have biases. Default: False.
         quant_config: A scheme's name, a dict or a `QuantConfig`. Default: None, which keeps floats.
         activation: "silu", "gelu", "gelu_tanh" or "swigluoai". Default: "silu".
-        swiglu_limit: Caps the gate, and clamps up on both sides. Default: none.
+        swiglu_limit: Caps the gate, and clamps up on both sides. Default: 7 for "swigluoai", or none.
         output_size: The outputs of down. Default: `hidden_size`.
         down_bias: Whether down has a bias. Default: as `bias` says.
         reduce_results: Whether the ranks' results are summed. Default: True.
@@ -199,7 +200,7 @@ class MoTGatedMLPMixin(_MLP[TensorT]):
         bias: Whether both experts have biases. Default: False.
         quant_config: A scheme's name, a dict or a `QuantConfig`. Default: None, which keeps floats.
         activation: "silu", "gelu", "gelu_tanh" or "swigluoai". Default: "silu".
-        swiglu_limit: Caps the gate, and clamps up on both sides. Default: none.
+        swiglu_limit: Caps the gate, and clamps up on both sides. Default: 7 for "swigluoai", or none.
         output_size: The outputs of down. Default: `hidden_size`.
         down_bias: Whether down has a bias. Default: as `bias` says.
         reduce_results: Whether the ranks' results are summed. Default: True.

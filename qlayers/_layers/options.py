@@ -46,6 +46,8 @@ class MLPOptions(PlacementOptions, total=False):
 
     activation: str
     swiglu_limit: float | None
+    output_size: int | None
+    down_bias: bool | None
     reduce_results: bool
 
 

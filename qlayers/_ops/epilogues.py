@@ -1,13 +1,23 @@
 """What may follow a product, in the framework's own ops. They keep gradients, and can be traced."""
 
-from math import inf
+from math import inf, prod
 
+from qlayers._engines.selection import wants_invariance
 from qlayers._framework.protocol import Framework, Tensor
 from shared_kernels.epilogue import Gate
 
 
 def apply_gate(framework: Framework, halves: Tensor, gate: Gate) -> Tensor:
     """From `[..., 2 * N]`, gates first, to `[..., N]`."""
+    *leading, width = halves.shape
+    if framework.on_cpu(halves) and wants_invariance() and prod(leading) > 1:
+        # There the last bit of an activation depends on the element's place in its tensor.
+        rows = [_gated(framework, row, gate) for row in halves.reshape([-1, width])]
+        return framework.library.stack(rows).reshape([*leading, width // 2])
+    return _gated(framework, halves, gate)
+
+
+def _gated(framework: Framework, halves: Tensor, gate: Gate) -> Tensor:
     functional, wide, n = (
         framework.library.nn.functional,
         _computable(framework, halves),

@@ -180,16 +180,20 @@ def test_the_old_memory_and_a_dropped_model_are_freed(torch_cpu, rng):
         gc.enable()
 
 
-@pytest.mark.parametrize("change", ["attribute", "class", "parameter"])
+@pytest.mark.parametrize("change", ["attribute", "private", "class", "parameter"])
 def test_an_mlp_that_changes_after_its_trial(cpu_kit, rng, change):
     kit, x = cpu_kit, cpu_kit.tensor(random(rng, (3, K)))
     block = block_of(kit, rng, gate)
     if change == "parameter":
         block.gain = kit.framework.parameter(kit.tensor(np.ones(1, np.float32)))
         block.function = lambda b, x: b.down(b.lib().nn.functional.silu(b.gate(x)) * b.up(x) * b.gain)
+    elif change == "private":
+        block.function, block._gain = lambda b, x: gate(b, x) if b._gain == 1 else gate(b, x) * b._gain, 1
     blocks = kit.ql.fuse(copy.deepcopy(block)), block
     for one in blocks:
-        if change == "attribute":
+        if change == "private":
+            one._gain = 2
+        elif change == "attribute":
             one.function = lambda b, x: b.down(b.gate(x) * b.up(x))
         elif change == "class":  # as PaddleFormers' adapters are put on
             forward = lambda layer, x: 2 * kit.ql.Linear.forward(layer, x)  # noqa: E731

@@ -58,6 +58,14 @@ def test_an_mlp_trains_on_the_bits_of_its_rollouts(kit, rng, is_fused):
     assert same_bytes(kit.array(y.detach()), rollout) and kit.array(trained.grad).all()
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_a_gate_that_is_no_epilogue(kit, rng, activation):
+    linears = [kit.float_linear(random(rng, shape, scale=0.2)) for shape in ((50, 72), (50, 72), (72, 50))]
+    mlp = kit.ql.MoTGatedMLP.from_float(linears, linears, "wint8", activation=activation)
+    y = kit.array(mlp(kit.tensor(x := random(rng, (60, 72)))))
+    assert all(same_bytes(kit.array(mlp(kit.tensor(x[[row]]))), y[[row]]) for row in range(60))
+
+
 def test_the_default_is_not(torch_cpu, rng, monkeypatch):
     monkeypatch.setenv(VARIABLE, "0")
     layer, x = torch_cpu.layer(random(rng, (72, 1280)), "wint4"), torch_cpu.tensor(random(rng, (2, 1280)))

@@ -198,3 +198,21 @@ def test_it_compiles(torch_cpu, paddle_cpu, rng):
     for kit, graph_of in (torch_cpu, compiled), (paddle_cpu, static):
         mlp, x = kit.ql.GatedMLP.from_float(*linears(kit, rng), "wint4"), kit.tensor(random(rng, (3, HIDDEN)))
         assert same_bytes(kit.array(graph_of(mlp)(x)), kit.array(mlp(x, residual=x)))
+
+
+def test_what_it_could_not_keep_is_named(cpu_kit, rng):
+    kit, (gate, *others) = cpu_kit, linears(cpu_kit, rng)
+    with pytest.raises(TypeError, match="takes no skip_bias_add"):
+        kit.ql.GatedMLP.from_float(gate, *others, "wint8", skip_bias_add=True)
+    gate.register_forward_pre_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match=r"it has hooks.* not copied"):
+        kit.ql.GatedMLP.from_float(gate, *others, "wint8")
+
+
+def test_gpt_oss_s_gate_has_its_limit(cpu_kit, rng):
+    kit, three, x = cpu_kit, linears(cpu_kit, rng), cpu_kit.tensor(random(rng, (3, HIDDEN), scale=20))
+    default, seven, none = (
+        kit.array(kit.ql.GatedMLP.from_float(*three, "wint8", activation="swigluoai", swiglu_limit=limit)(x))
+        for limit in (None, 7, np.inf)
+    )
+    assert same_bytes(default, seven) and not same_bytes(default, none)

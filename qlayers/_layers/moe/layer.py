@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import inf
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast
 
 import numpy as np
@@ -26,8 +25,6 @@ from qlayers._weight.weight import FLOATS_ONLY
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES
 from shared_kernels.mapping import Routing
-
-_GPT_OSS_LIMIT = 7.0
 
 
 class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
@@ -365,9 +362,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         return self._sharded["w13_"].weight._engine
 
     def _gate(self) -> Gate:
-        function: Any = self.activation
-        usual = _GPT_OSS_LIMIT if function == "swigluoai" else inf
-        return Gate(function, usual if self.swiglu_limit is None else float(self.swiglu_limit))
+        return Gate.of(self.activation, self.swiglu_limit)
 
     def _routing(self) -> Routing:
         groups: Any = (self.num_expert_group, self.topk_group) if self.use_grouped_topk else (1, 1)
