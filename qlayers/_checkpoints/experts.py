@@ -2,8 +2,9 @@
 
 from itertools import product
 
+from qlayers._checkpoints.files.folder import model_types
 from qlayers._checkpoints.files.tensors import Tensors
-from qlayers._checkpoints.stored import FLOATS
+from qlayers._checkpoints.stored import FLOATS, StoredLinear
 from qlayers._models.experts import WEIGHTS
 
 # The names of an expert's matrices: of w13's parts or of all of it, and of w2.
@@ -30,7 +31,11 @@ def unstack(tensors: Tensors, path: str, like_gpt_oss: bool = False) -> None:
     """
     entries, packed = tensors.entries, f"{path}.{WEIGHTS[0]}_blocks" in tensors
     names = [f"{path}.{name}{'_blocks' * packed}" for name in WEIGHTS]
+    kinds = model_types(tensors.config)
     if not any(name in tensors for name in names):
+        first = StoredLinear(tensors, f"{path}.0.{WEIGHTS[0]}")
+        if "gpt_oss" in kinds and "qlayers" not in tensors.config and first.is_there():
+            raise first.refusal("may have its gate and up rows in halves or in turns; store them apart")
         return
     for name in names:
         if name not in tensors:
@@ -41,8 +46,7 @@ def unstack(tensors: Tensors, path: str, like_gpt_oss: bool = False) -> None:
     gate_up, (count, inner, hidden, *_) = (entries[name].shape for name in names)
     per_byte = 2 if entries[names[0]].dtype in ("uint8", "int8") else 1  # FP4 packs along K.
     transposed = gate_up == (count, hidden // per_byte, 2 * inner * per_byte)
-    guess = "gpt_oss" if like_gpt_oss and transposed else None
-    interleaved = packed or tensors.config.get("model_type", guess) == "gpt_oss"
+    interleaved = packed or ("gpt_oss" in kinds if kinds else like_gpt_oss and transposed)
     split = interleaved or entries[names[0]].dtype in FLOATS  # Blocks of scales may lie across gate and up.
 
     for stack, (ending, own) in product(WEIGHTS, _STACKED.items()):

@@ -5,10 +5,11 @@ A tensor is quantized only on evidence that it is one. Whatever is in doubt stay
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from qlayers._checkpoints.experts import unstack
+from qlayers._checkpoints.files.folder import config_sections, model_types
 from qlayers._checkpoints.files.tensors import Tensors
 from qlayers._models.experts import BIASES, WEIGHTS
 from qlayers._models.quantize import _matches
@@ -119,9 +120,9 @@ def classify(tensors: Tensors, skip: Sequence[str], include: Sequence[str]) -> d
 
 def _rename_stacks(tensors: Tensors) -> dict[str, str]:
     """Gives stacked experts the usual names. Returns the stored ones, by those."""
-    renamed = {}
+    renamed, kinds = {}, model_types(tensors.config)
     for family, endings in _OTHER_STACKS.items():
-        for name in list(tensors.entries) if str(tensors.config.get("model_type")).startswith(family) else ():
+        for name in list(tensors.entries) if any(kind.startswith(family) for kind in kinds) else ():
             for ending, usual in zip(endings, WEIGHTS, strict=True):
                 if name.endswith(ending) and len(tensors.entries[name].shape) == 3:
                     renamed[new := f"{name.removesuffix(ending)}experts.{usual}"] = name
@@ -141,7 +142,7 @@ def matching(flag: str, pattern: str, names: Iterable[str]) -> list[str]:
 
 class _Model:
     def __init__(self, tensors: Tensors, config: dict[str, Any]) -> None:
-        self._entries, sections = tensors.entries, list(_sections(config))
+        self._entries, sections = tensors.entries, list(config_sections(config))
         self._matrices = {
             name.removesuffix(".weight"): entry
             for name, entry in self._entries.items()
@@ -149,7 +150,7 @@ class _Model:
         }
         owners = (name.rpartition(".")[0] for name in self._entries if name.endswith(f".{WEIGHTS[0]}"))
         self.stacks = [path for path in owners if self._is_stack(path)]
-        kinds = [None, *(str(section.get("model_type")) for section in sections)]
+        kinds = [None, *model_types(config)]
         self._read_directly = re.compile("|".join(_READ_IN[kind] for kind in kinds if kind in _READ_IN))
         # transformers has long left the key out when it is true.
         ties = (section["tie_word_embeddings"] for section in sections if "tie_word_embeddings" in section)
@@ -236,11 +237,3 @@ class _Model:
 
 def _last(path: str) -> str:
     return next((name for name in reversed(path.split(".")) if not name.isdigit()), "").lower()
-
-
-def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A config, and those of the model's parts."""
-    yield config
-    for value in config.values():
-        if isinstance(value, dict):
-            yield from _sections(value)

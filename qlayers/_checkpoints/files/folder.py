@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -85,3 +85,16 @@ def brief_errors() -> Iterator[None]:
         if len(str(error)) > _LONGEST:
             raise (type(error) if isinstance(error, OSError) else ValueError)(brief(str(error))) from None
         raise
+
+
+def config_sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A config, and those of the model's parts."""
+    yield config
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from config_sections(value)
+
+
+def model_types(config: Mapping[str, Any]) -> set[str]:
+    """A language model may be a part of another, and is then stored as it would be alone."""
+    return {str(section["model_type"]) for section in config_sections(config) if "model_type" in section}

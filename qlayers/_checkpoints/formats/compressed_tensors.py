@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from qlayers._checkpoints.files.folder import model_types
 from qlayers._checkpoints.files.settings import Settings
 from qlayers._checkpoints.files.tensors import Axis
 from qlayers._checkpoints.formats.native import Layer, LayerScheme, by_scheme
@@ -252,7 +253,7 @@ def misleads_transformers(configs: Iterable[QuantConfig]) -> bool:
 
 def loses_stacked_experts(config: Mapping[str, Any]) -> bool:
     """Whether this format makes transformers look for the model's experts one by one, even float ones."""
-    return config.get("model_type") in ("llama4", "llama4_text")
+    return bool(model_types(config) & {"llama4", "llama4_text"})
 
 
 def expresses(layer: Layer) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qlayers._checkpoints.files.folder import model_types
 from qlayers._checkpoints.files.tensors import Tensors, spec_of
 from qlayers._checkpoints.formats.compressed_tensors import (
     expresses,
@@ -97,7 +98,8 @@ def _transformers_misreads(source: Tensors, layers: dict[str, Layer]) -> bool:
     kind = source.config.get("model_type")
     if len(by_scheme(quantized)) > 1 or loses_stacked_experts(source.config):
         return True
-    if kind == "nemotron_h" and any(p not in layers or layers[p].config.name == "w8a8" for p in experts):
+    is_nemotron = "nemotron_h" in model_types(source.config)
+    if is_nemotron and any(p not in layers or layers[p].config.name == "w8a8" for p in experts):
         return True  # For other models it raises.
     fits = kind in TAKES_ONE_BY_ONE and not misleads_transformers(layer.config for layer in layers.values())
     return any(entry.transposed or (entry.stacked and not fits) for entry in entries)
