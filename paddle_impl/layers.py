@@ -7,12 +7,15 @@ from typing import Any, Self
 
 import paddle
 from paddle import Tensor, nn
+from paddle.jit.sot.opcode_translator.executor.variables.callable import LayerVariable
+from paddle.jit.sot.utils import FallbackError
 
 from paddle_impl import weight as floats
 from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.framework import PaddleFramework
 from paddle_impl.graphs.calls import recordable
 from paddle_impl.graphs.ops import NOT_SAVED
+from paddle_impl.integrations.wrapping import wrap
 from paddle_impl.lazy import PaddleLazy
 from paddle_impl.memory.views import reinterpret
 from paddle_impl.models import PaddleModels, join_paddleformers
@@ -99,8 +102,12 @@ class _PassesAsLinear(nn.Linear):
 
 class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
     __doc__, forward = LinearMixin.__doc__, recordable(LinearMixin.forward)
-    _joined_product = recordable(LinearMixin._joined_product)
-    _witness: floats.Witness | None = None
+
+    @recordable
+    def _joined_product(self, x: Any, layers: Any, gate: Any) -> Tensor:
+        for layer in layers:
+            layer._current_weight()
+        return LinearMixin._joined_product(self, x, layers, gate)
 
     def _reads_as_floats(self, name: str) -> bool:
         """A layer that is built empty is loaded through its parameter, and so goes on showing that."""
@@ -116,13 +123,30 @@ class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
             super().__setattr__(name, value)
 
     def _current_weight(self) -> QuantizedWeight[Tensor]:
-        if self._witness:
-            self._witness.check(self._weight)
+        if witness := self._weight.__dict__.get("_witness"):
+            witness.check(self._weight)
         return super()._current_weight()
 
     def _weight_state(self) -> dict[str, Tensor]:
         self._current_weight()
         return super()._weight_state()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._current_weight()
+        return super().__getstate__()
+
+
+def _outside_translation(
+    original: Callable[..., Any], variable: Any, name: str, *others: Any, **options: Any
+) -> Any:
+    """Without `full_graph`, `to_static` looks first among a layer's parameters, where the codes are."""
+    if isinstance(variable.value, Linear) and variable.value._reads_as_floats(name):
+        raise FallbackError("a quantized layer's weight is decoded when it is read")
+    return original(variable, name, *others, **options)
+
+
+for _access in "getattr", "setattr":
+    wrap(LayerVariable, _access, _outside_translation)
 
 
 def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> None:

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from paddle import Tensor, nn
-from paddle.jit.dy2static.program_translator import StaticFunction
+from paddle.jit.dy2static.program_translator import ASTStaticFunction, StaticFunction
 
 from paddle_impl.inference import generate
 from qlayers._framework.protocol import FileNames, ForeignLinear
@@ -62,11 +62,11 @@ class PaddleModels:
     def replace(self, parent: nn.Layer, name: str, layer: nn.Layer) -> None:
         parent._sub_layers[name] = layer
 
-    def finish(self, model: nn.Layer) -> None:
+    def finish(self, model: nn.Layer, is_loaded: bool = False) -> None:
         join_paddleformers("lora")
-        for layer in filter(self.is_compiled, model.sublayers(include_self=True)):
-            static: Any = layer.forward
-            static.program_cache.clear()  # What it has traced holds the old layers.
+        for layer in model.sublayers(include_self=True):
+            if isinstance(layer.forward, ASTStaticFunction):  # The other kind checks its layers at each call.
+                layer.forward.program_cache.clear()  # What it has traced holds the old ones.
 
     def file_names(self, model: nn.Layer) -> FileNames | None:
         if not hasattr(type(model), "_gen_aoa_config"):

@@ -8,8 +8,10 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.device import is_current_stream_capturing
 from paddle.utils import map_structure
 
+from paddle_impl.graphs.calls import never_translated
 from paddle_impl.graphs.ops import eager, python_op
 from paddle_impl.memory.places import on_device_of
 from paddle_impl.memory.views import reinterpret
@@ -18,7 +20,7 @@ from qlayers._weight.writing import FROZEN, write_floats
 _LOST = (
     "a write to a view or an old reading of a quantized weight did not reach its layer; use weight.set_value"
 )
-_VIEWS = "__getitem__ chunk flatten reshape split squeeze t transpose unbind unsqueeze view".split()  # noqa: SIM905
+_VIEWS = "__getitem__ chunk detach flatten reshape split squeeze t transpose unbind unsqueeze view".split()  # noqa: SIM905
 
 
 class _View(Tensor):
@@ -35,8 +37,10 @@ class WeightTensor(_View):
     """
 
     _layer: Any
+    _witness: "Witness"
     _as_read: Tensor
 
+    @never_translated
     def set_value(self, value: Any) -> None:
         assign(self._layer, value)
         self._refresh(floats_of(self._layer))
@@ -65,20 +69,21 @@ class WeightTensor(_View):
 
     def get_tensor(self) -> Any:
         """What it returns points into the reading without keeping it."""
-        self._layer._witness.lent = self
+        self._witness.lent = self
         return super().get_tensor()
 
     def _refresh(self, floats: Tensor) -> None:
         if _differ(plain := Tensor.detach(self), floats):
             self._layer._framework.assign(plain, floats)
-            self._layer._witness.forget()
+            self._witness.forget()
         self._as_read = floats
 
+    @never_translated
     def _pass_on(self) -> None:
-        if not _differ(plain := Tensor.detach(self), self._as_read):
+        if is_current_stream_capturing() or not _differ(plain := Tensor.detach(self), self._as_read):
             return
         layer, before, self._as_read = self._layer, self._as_read, self._layer._framework.copy(plain)
-        layer._witness.forget()
+        self._witness.forget()
         if _differ(before, floats_of(layer)):
             raise RuntimeError(_LOST)
         self.set_value(self._as_read)
@@ -89,15 +94,13 @@ class WeightTensor(_View):
                 with nullcontext() if paddle.in_dynamic_mode() else eager():
                     self._pass_on()
             except Exception as error:  # Its traceback would keep this tensor.
-                self._layer._witness.error = error.with_traceback(None)
+                self._witness.error = error.with_traceback(None)
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    """In any bit. A capture cannot wait for the answer."""
+    """In any bit. It waits for the device."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return True
-    if paddle.device.is_current_stream_capturing():
-        return False
     with on_device_of(first):
         return bool((reinterpret(first, paddle.uint8) != reinterpret(second, paddle.uint8)).any())
 
@@ -164,35 +167,36 @@ class Witness:
             self.forget()
             raise error
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
 
 def _held_reading(weight: Any) -> WeightTensor | None:
     return vars(weight).get("_parameter", lambda: None)()
 
 
+@never_translated
 def floats_of(layer: Any) -> Tensor:
     return layer._current_weight()._dequantize(layer._input_dtype).contiguous()
 
 
+@never_translated
 def read(layer: Any) -> Any:
     """While a reading is held, later ones refresh it, so that `is` still tells which weights are tied."""
     if not paddle.in_dynamic_mode():  # A constant would not follow a reload.
         spec = [layer.in_features, layer.out_features], getattr(paddle, layer._input_dtype)
         return python_op(lambda _: [floats_of(layer)], [paddle.zeros([1])], [spec])[0]
     floats, tensor = floats_of(layer), _held_reading(layer._weight)
+    if is_current_stream_capturing():  # Nothing can be compared, and the graph must decode anew.
+        return floats
     if tensor is not None and tensor.dtype == floats.dtype and tensor.place._equals(floats.place):
-        vars(layer)["_witness"] = tensor._layer._witness
         tensor._refresh(floats)
         return tensor
-    witness = vars(layer)["_witness"] = layer._witness or Witness()
+    witness = vars(layer._weight).setdefault("_witness", Witness())
     witness.watched(floats)._share_underline_tensor_to(tensor := WeightTensor())
-    tensor._as_read, tensor._layer = layer._framework.copy(floats), layer
+    tensor._as_read, tensor._witness, tensor._layer = layer._framework.copy(floats), witness, layer
     layer._weight._parameter = weakref.ref(tensor)
     return tensor
 
 
+@never_translated
 def assign(layer: Any, values: Any) -> None:
     values = Tensor.view(values, values.shape) if isinstance(values, Tensor) else paddle.to_tensor(values)
     write_floats(layer._weight, floats_of(layer), values, [layer])

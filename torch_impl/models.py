@@ -54,9 +54,9 @@ class TorchModels:
             for module in (module for module in parent.modules() if hasattr(module, "fan_in_fan_out")):
                 vars(module)["fan_in_fan_out"] = False
 
-    def finish(self, model: nn.Module) -> None:
+    def finish(self, model: nn.Module, is_loaded: bool = False) -> None:
         join_libraries()
-        if _uses_transformers_5():
+        if is_loaded and _uses_transformers_5():
             import_module("torch_impl.integrations.transformers.stored_load").mark_initialized(model)
 
     def file_names(self, model: nn.Module) -> FileNames | None:

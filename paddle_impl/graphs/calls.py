@@ -38,6 +38,11 @@ def outside_graphs(functional: Functional[Tensor, paddle.dtype]) -> Functional[T
     return functional
 
 
+def never_translated(function: Callable[..., Any]) -> Any:
+    """For one that sees to static programs itself."""
+    return _untranslated(function, lambda function, arguments, options: function(*arguments, **options))
+
+
 def _untranslated(function: Callable[..., Any], in_program: Callable[..., Any]) -> Any:
     eager_function = unpinning(function)
 

@@ -175,8 +175,8 @@ class Models(Protocol):
     ) -> None:
         """Has a language model add `count` tokens, each the best by `choose(tokens, logits)`."""
 
-    def finish(self, model: Module) -> None:
-        """Adapts a model whose linears were replaced."""
+    def finish(self, model: Module, is_loaded: bool = False) -> None:
+        """Adapts a model whose linears were replaced, or all of whose tensors were loaded."""
 
     def file_names(self, model: Module) -> "FileNames | None":
         """For a model whose library gives its tensors other names in files."""

@@ -143,7 +143,9 @@ class WeightHolder:
         found = {}
         for stem, weight in self._weights().items():
             names = (*NAMES, "bias", STAMP) if weight._spec.experts else (*NAMES, STAMP)
-            found[stem] = {name: state[key] for name in names if (key := prefix + stem + name) in state}
+            own = found[stem] = {name: state[key] for name in names if (key := prefix + stem + name) in state}
+            if f"{prefix}{stem}weight_shape" in state and "weight" in own and own["weight"].ndim == 3:
+                own["weight"] = own["weight"].squeeze(-1)  # It is straight from our own checkpoint format.
         return {stem: own for stem, own in found.items() if own}
 
     def _load_states(self, states: States, prefix: str) -> None:

@@ -164,5 +164,5 @@ def _share(part: JoinedRows, tensor: Tensor) -> Tensor:
 
 def _turn_into(weight: Any, other: QuantizedWeight[Tensor]) -> None:
     """It stays the object that layers and their parameters refer to."""
-    kept = {name: value for name, value in vars(weight).items() if name == "_parameter"}
+    kept = {name: value for name, value in vars(weight).items() if name in ("_parameter", "_witness")}
     weight.__class__, weight.__dict__ = type(other), vars(other) | kept

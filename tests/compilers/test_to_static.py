@@ -207,3 +207,17 @@ def test_a_traced_model_runs_the_layers_that_replace_its_own(paddle_cpu):
     static = paddle.jit.to_static(Block(paddle.nn.Linear(64, 8)), full_graph=True, backend=None)
     static(x := paddle.randn([3, 64]))
     assert paddle.equal_all(paddle_cpu.ql.quantize_model(static, "wint4")(x), static.layer(x * 2))
+
+
+class Long(Reading):
+    def forward(self, x):
+        y = super().forward(x) / self.layer.weight.shape[0]
+        for _ in range(8):  # Paddle runs short graphs eagerly.
+            y = y * 1.5 - y * 0.5
+        return y
+
+
+def test_a_translated_function_reads_floats(paddle_cpu, rng):
+    model, x = Long(paddle_cpu.layer(random(rng, (8, 64)), "wint8")), paddle.randn([3, 64])
+    expected = model(x)
+    assert paddle.allclose(paddle.jit.to_static(model, full_graph=False, backend=None)(x), expected)

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import safetensors
 from safetensors.numpy import load_file, save_file
 
 from qlayers import cli
@@ -184,3 +185,42 @@ def test_a_state_dict_with_layers_that_0_1_left_float(ql):
     ql.quantize_model(model, "wint4", skip=f"re:(?!({'|'.join(quantized)})$).*").load_state_dict(state)
     assert quantized
     assert_same(model, old)
+
+
+def test_a_random_tensor_that_is_never_saved_is_not_made_up(ql, tmp_path):
+    ql.quantize_model(model := tiny(), "wint8").save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    del tensors[name := "model.embed_tokens.weight"]
+    save_file(tensors, file)
+    model._keys_to_ignore_on_save = [name]
+    with pytest.raises(ValueError, match=f"{name} is missing"):
+        ql.load_checkpoint(model, tmp_path)
+
+
+def test_gpt_oss_as_a_part_of_another_model(ql, tmp_path):
+    text = small(transformers.GptOssConfig(), {"model_type": "gpt_oss", "layer_types": ["full_attention"]})
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.InternVLConfig(text_config=text, vision_config=vision, image_token_id=127)
+    transformers.InternVLForConditionalGeneration(config).save_pretrained(tmp_path / "float")
+    assert cli.main(["quantize", str(tmp_path / "float"), "--scheme=wint8", "-o", str(tmp_path / "a")]) == 0
+    models = ql.from_pretrained(tmp_path / "a"), ql.from_pretrained(tmp_path / "float", "wint8")
+    found, expected = (contents(model.model.language_model.layers[0].mlp.experts) for model in models)
+    assert found == expected
+
+
+def test_gpt_oss_s_fused_experts_one_by_one_are_ambiguous(ql, tmp_path):
+    smallest("GptOssForCausalLM").save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    for name in ("gate_up_proj", "down_proj"):
+        for expert, matrix in enumerate(tensors.pop(f"model.layers.0.mlp.experts.{name}")):
+            tensors[f"model.layers.0.mlp.experts.{expert}.{name}.weight"] = matrix.T.copy()
+    save_file(tensors, file)
+    with pytest.raises(ValueError, match="in halves or in turns"):
+        ql.load_checkpoint(ql.quantize_model(smallest("GptOssForCausalLM"), "wint8"), tmp_path)
+
+
+def test_our_files_load_as_a_state_dict_as_trainer_resumes(ql, tmp_path):
+    ql.quantize_model(trained := tiny(), "mxfp8").save_pretrained(tmp_path)
+    model = ql.quantize_model(tiny(initializer_range=0.1), "mxfp8")
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), strict=False)
+    assert_same(model, trained)

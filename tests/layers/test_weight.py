@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.checks import assert_layer
+from tests.fusion.test_fuse import block_of
 from tests.kits import random, same_bytes
 
 N, K = 16, 64
@@ -81,7 +82,7 @@ UNTRACED_WRITES = {
     "initializer": lambda lib, weight, new: lib.nn.initializer.Assign(new.numpy())(weight),
     "out": lambda lib, weight, new: lib.add(new, lib.zeros_like(new), out=weight),
     "get_tensor": lambda lib, weight, new: weight.get_tensor().set(new.numpy(), lib.CPUPlace()),
-    "view": lambda lib, weight, new: weight.data[:].reshape([-1]).set_value(new.flatten()),
+    "view": lambda lib, weight, new: weight.data[:].detach().reshape([-1]).set_value(new.flatten()),
 }
 
 
@@ -95,6 +96,17 @@ def test_paddle_s_writes_to_bare_memory_take_effect(paddle_cpu, rng, write, is_h
     assert_layer(kit, layer, random(rng, (3, K)))
     assert same_bytes(kit.state(layer._weight), kit.state(kit.ql.quantize(new, "wint4")))
     assert held is None or same_bytes(kit.array(held), kit.array(layer.dequantized_weight()))
+
+
+@pytest.mark.parametrize("user", ["tied", "copy", "fused"])
+def test_others_see_such_a_write(paddle_cpu, rng, user):
+    kit, block = paddle_cpu, block_of(paddle_cpu, rng)
+    x, tied = kit.tensor(random(rng, (3, 256))), kit.ql.Linear(block.k._weight)
+    if user == "fused":
+        kit.ql.fuse(block)
+    kit.lib.nn.initializer.Constant(0)(held := block.k.weight)
+    y = block(x)[:, -128:] if user == "fused" else (tied if user == "tied" else copy.deepcopy(block.k))(x)
+    assert not kit.array(y).any() and not kit.array(held).any()
 
 
 def test_paddle_s_writes_that_cannot_take_effect_raise(paddle_cpu, rng):

@@ -66,7 +66,7 @@ def load_checkpoint(
             plan = Plan(context, model, packed)
     with refusing_to_run(models, model):
         plan.apply()
-        models.finish(model)
+        models.finish(model, is_loaded=True)
         tensors = (tensor for module in modules_of(models, model) for tensor in models.own_tensors(module))
         if device is not None and any(framework.device(tensor) != home for tensor in tensors):
             model.to(device)

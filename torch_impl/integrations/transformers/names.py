@@ -22,6 +22,7 @@ from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.experts import WEIGHTS, holds_fused_experts
+from torch_impl.inference import forked_random
 from torch_impl.integrations.unstacked import is_unstacked
 from torch_impl.layers import Linear
 
@@ -66,12 +67,18 @@ class TransformersNames:
         for name in self._model._keys_to_ignore_on_save or ():
             path, _, own = name.rpartition(".")
             if name not in stored and (module := self._modules.get(path)) and own in module._parameters:
-                twin = deepcopy(module).to_empty(device="cpu")
-                for part in (twin, *twin.parameters()):
-                    vars(part).pop("_is_hf_initialized", None)
-                with torch.no_grad(), torch.device("cpu"):
-                    self._model._init_weights(twin)
-                yield name, to_array(Linear._framework, twin._parameters[own])
+                with forked_random():
+                    first, second = (self._initialized(module, fill)._parameters[own] for fill in (0, 1))
+                if torch.equal(first, second):  # Otherwise it is random, or is not set at all.
+                    yield name, to_array(Linear._framework, first)
+
+    def _initialized(self, module: Any, fill: float) -> Any:
+        twin = deepcopy(module).to_empty(device="cpu")
+        with torch.no_grad(), torch.device("cpu"):
+            for parameter in twin.parameters():
+                vars(parameter.fill_(fill)).pop("_is_hf_initialized", None)
+            self._model._init_weights(twin)
+        return twin
 
     def _rename(self, checkpoint: Checkpoint, state: Container[str]) -> None:
         tensors, quantized = checkpoint.tensors, set(quantized_paths(checkpoint.tensors))
