@@ -49,10 +49,7 @@ class WeightTensor(_View):
         self.set_value(other)
         return self
 
-    def detach(self) -> Tensor:
-        return self
-
-    data = property(detach, set_value)
+    data = property(lambda self: self, set_value)
 
     @property
     def stop_gradient(self) -> bool:
@@ -101,8 +98,9 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     """In any bit. It waits for the device."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return True
+    words = paddle.int32 if first.shape[-1] * first.element_size() % 4 == 0 else paddle.uint8
     with on_device_of(first):
-        return bool((reinterpret(first, paddle.uint8) != reinterpret(second, paddle.uint8)).any())
+        return bool((reinterpret(first, words) != reinterpret(second, words)).any())
 
 
 def _writing_back(name: str) -> Callable[..., Any]:
@@ -116,7 +114,9 @@ def _writing_back(name: str) -> Callable[..., Any]:
 def _keeping_reading(make: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: _View, *arguments: Any, **options: Any) -> Any:
         def keep(result: Tensor) -> Tensor:
-            if not (isinstance(result, Tensor) and result._is_shared_buffer_with(self)):
+            if not (
+                isinstance(result, Tensor) and result.stop_gradient and result._is_shared_buffer_with(self)
+            ):
                 return result
             result._share_underline_tensor_to(view := _View())
             view._reading = vars(self).get("_reading", self)

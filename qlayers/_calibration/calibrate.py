@@ -7,7 +7,7 @@ they are made. So a layer is fitted to the inputs that it will really get, and t
 import inspect
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -83,6 +83,7 @@ class _Pass:
         self, layer_type: type[LinearMixin], model: Module, batches: list[Batch], targets: list[Target]
     ) -> None:
         self._model, self._batches, self._targets = model, batches, targets
+        self._inside = cache(lambda module: set(modules_of(layer_type._models, module)))
         self._numbers = {id(module): number for number, one in enumerate(targets) for module in one.modules}
         self._inference = layer_type._modes.inference(
             (target.matrix, partial(self._product, target.modules[0]))
@@ -143,5 +144,8 @@ class _Pass:
         """Waits for the other runs, then gives the quantized layer if this run is to take it."""
         number = self._numbers[id(module)]
         if (target := self._targets[number]).wants_calls:
+            # Modules that have returned would keep an activation for each batch and block.
+            own = run.assignments.items()
+            run.assignments = {key: assign for key, assign in own if target.owner in self._inside(key[0])}
             run.wait_at(Stop(number, arguments))
         return target.layers[id(module)] if run.quantized else None

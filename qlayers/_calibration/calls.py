@@ -1,7 +1,7 @@
 """Calling a model on a user's batches, and stepping into its modules' calls."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from math import prod
@@ -26,6 +26,7 @@ class Batch:
         self._arguments = () if isinstance(given, Mapping) else given
         if not isinstance(self._arguments, tuple | list):
             self._arguments = (given,)
+        self._unmasked: list[np.ndarray] = []
         self._masks = [
             to_array(framework, mask) != 0
             for name, mask in self._options.items()
@@ -35,7 +36,7 @@ class Batch:
     def feed(self, model: Module) -> Any:
         """The model gets copies, since it may write to its inputs."""
         if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            self._add_decoder_mask()
+            self._unmasked = self._decoder_tokens()
         return model(*self._copy(self._arguments), **self._copy(self._options))
 
     def keep(self) -> None:
@@ -49,18 +50,21 @@ class Batch:
             return {name: self._copy(item) for name, item in value.items()}
         if isinstance(value, self._framework.tensor_type):
             return self._framework.copy(value, self.device)
-        return value if callable(value) else deepcopy(value)  # such as a KV cache
+        with suppress(TypeError, RuntimeError):  # A lock cannot be copied, nor a tensor with a history.
+            return value if callable(value) else deepcopy(value)  # such as a KV cache
+        return value
 
-    def _add_decoder_mask(self) -> None:
-        """Or the encoder's would be taken for it, where both have the same shape."""
-        tokens = next((self._options[name] for name in _DECODER_INPUTS if name in self._options), None)
-        if len(self._masks) == 1 and tokens is not None and "decoder_attention_mask" not in self._options:
-            self._masks.append(np.ones(tuple(tokens.shape[:2]), bool))
+    def _decoder_tokens(self) -> list[np.ndarray]:
+        """A mask for a decoder that has none. The encoder's may have the same shape, and is not for it."""
+        given = [self._options[name] for name in _DECODER_INPUTS if self._options.get(name) is not None]
+        is_masked = "decoder_attention_mask" in self._options
+        return [np.ones(tuple(tokens.shape[:2]), bool) for tokens in given[:1] if not is_masked]
 
-    def unpadded(self, tensor: Tensor) -> np.ndarray | None:
-        """Which rows of an activation are no padding, if the batch's masks say that some are."""
+    def unpadded(self, tensor: Tensor, path: str) -> np.ndarray | None:
+        """Which rows of an activation at this path are no padding, if the batch's masks say that some are."""
+        known = self._masks + self._unmasked * ("encoder" not in path.split("."))
         sides = tuple(tensor.shape[:-1])
-        turned = (mask.T if sides == mask.T.shape != mask.shape else mask for mask in self._masks)
+        turned = (mask.T if sides == mask.T.shape != mask.shape else mask for mask in known)
         masks = [mask.ravel() for mask in turned if mask.size == prod(sides)]
         return None if not masks or (kept := np.any(masks, 0)).all() else kept
 

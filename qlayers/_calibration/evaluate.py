@@ -54,7 +54,7 @@ def evaluate(
         path, layer, _ = twins[id(module)]
         # The float layer goes last, in case it changes its arguments.
         found, exact = layer(*arguments, **options), forward(*arguments, **options)
-        squares[path] += _squares(_rows(framework, batch, exact), _rows(framework, batch, found))
+        squares[path] += _squares(_rows(framework, batch, exact, path), _rows(framework, batch, found, path))
         return exact
 
     divergence, tokens = 0.0, 0
@@ -98,19 +98,19 @@ def _is_quantized(module: Module) -> bool:
     return isinstance(module, WeightHolder) and any(weight.config for weight in module._weights().values())
 
 
-def _rows(framework: Framework, batch: Batch, output: Any) -> np.ndarray:
+def _rows(framework: Framework, batch: Batch, output: Any, path: str = "") -> np.ndarray:
     """An output's logits, or else its first tensor, as a float32 matrix without the padding."""
     if isinstance(output, Mapping):
         output = output.get("logits", tuple(output.values()))
     if isinstance(output, tuple | list) and output:
-        return _rows(framework, batch, next((item for item in output if _is_no_loss(item)), None))
+        return _rows(framework, batch, next((item for item in output if _is_no_loss(item)), None), path)
     tensor: Tensor = output
     if not isinstance(output, framework.tensor_type) or not len(tensor.shape):
         raise TypeError(
             f"the model must return a tensor with an axis, or a tuple or dict of them, not {output!r:.80}"
         )
     rows = to_array(framework, tensor).astype(np.float32, copy=False).reshape(-1, tensor.shape[-1])
-    return rows if (kept := batch.unpadded(tensor)) is None else rows[kept]
+    return rows if (kept := batch.unpadded(tensor, path)) is None else rows[kept]
 
 
 def _is_no_loss(item: Any) -> bool:

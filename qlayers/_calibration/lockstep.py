@@ -32,7 +32,7 @@ class Run(threading.Thread):
         self.stop: Stop | None = None
         self.quantized, self._call = quantized, call
         self._is_watched, self._context = True, copy_context()
-        self.assignments: dict[tuple[int, str], Callable[[], None]] = {}  # to modules' attributes
+        self.assignments: dict[tuple[Any, str], Callable[[], None]] = {}  # by module and attribute
         self._go_on: SimpleQueue[bool] = SimpleQueue()
         self._reports: SimpleQueue[Stop | BaseException | None] = SimpleQueue()
 
@@ -95,7 +95,7 @@ def attributes_by_run(module_type: Any) -> Iterator[None]:
     def assign(module: Any, name: str, value: Any) -> None:
         plain(module, name, value)
         if run := Run.current():
-            run.assignments[id(module), name] = partial(plain, module, name, value)
+            run.assignments[module, name] = partial(plain, module, name, value)
 
     module_type.__setattr__ = assign
     try:

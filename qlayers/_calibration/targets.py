@@ -122,7 +122,7 @@ class LinearTarget(Target):
         for batch, (x, *_), exact in calls:
             check_tensor(self._framework, x, name, FLOAT_DTYPES)
             check_shape(x, name, [*x.shape[:-1], self._spec.k])
-            pair, kept = self._arrays.pair(x, exact), batch.unpadded(x)
+            pair, kept = self._arrays.pair(x, exact), batch.unpadded(x, self.path)
             yield self._arrays.live(pair if kept is None else self._arrays.select(pair, kept), self.path)
 
     def _hold(self, weight: QuantizedWeight[Tensor]) -> None:
@@ -182,7 +182,7 @@ class ExpertsTarget(Target):
         if not self._layout.weighs_all:
             none = xp.zeros_like(weights)
             table = xp.stack([xp.where(ids == expert, weights, none).sum(1) for expert in range(count)], 1)
-        if (kept := call.batch.unpadded(x)) is None:
+        if (kept := call.batch.unpadded(x, self.path)) is None:
             return pair, table
         return arrays.select(pair, kept), arrays.select(Pair(table, None), kept).x
 

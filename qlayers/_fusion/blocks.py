@@ -29,7 +29,7 @@ class Fusion:
     ) -> None:
         self._models, self.mlp = models, mlp
         self._children = [(child, type(child)) for _, child in models.children(block)]
-        self._is_changed = False
+        self._is_changed, self._bookkeeping = False, _framework_attributes(models.module_type)
         self._groups = [(tuple(layers), Siblings([layer._weight for layer in layers])) for layers in groups]
 
     def install(self, block: Module) -> None:
@@ -51,8 +51,7 @@ class Fusion:
 
     def note(self, name: str, value: Any) -> None:
         """An attribute may steer the block's forward. Its children and its mode are checked at each call."""
-        kind = self._models.module_type
-        if not (isinstance(value, kind) or name in _framework_attributes(kind)):
+        if self.mlp and not (isinstance(value, self._models.module_type) or name in self._bookkeeping):
             self._is_changed = True
 
     def remove(self, block: Module) -> None:

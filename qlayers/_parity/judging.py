@@ -107,6 +107,7 @@ def _blame(
         return "input", str(inputs[0])
     is_leaf = a.layer.is_leaf and b.layer.is_leaf
     # What other modules return may differ by convention, and the next layer's input shows if it matters.
+    is_result &= bool(outputs[0].a.shape and outputs[0].b.shape)  # One model may return a loss first.
     is_unlike = ((is_leaf or is_result) and outputs[0].is_misshapen) or (is_result and outputs[0].is_mistyped)
     symptom = outputs[0] if is_unlike else next((d for d in outputs if d.is_excessive), None)
     for weight in weights:

@@ -34,6 +34,11 @@ def _undoes_last_write(weight: QuantizedWeight[Tensor], change: Tensor) -> bool:
     return bool(np.linalg.norm(row + last) < 0.5 * np.linalg.norm(row))
 
 
+def _holds_exactly(weight: QuantizedWeight[Tensor], floats: Tensor) -> bool:
+    held = weight._dequantize(weight._spec.dtype)
+    return np.array_equal(to_array(weight._framework, held), to_array(weight._framework, floats))
+
+
 def write_floats(
     weight: QuantizedWeight[Tensor], old: Tensor, new: Tensor, layers: Collection[Module]
 ) -> None:
@@ -55,7 +60,7 @@ def write_floats(
         weight._become(fresh)
     for layer in list(layers):
         layer._register_weight()
-    if _undoes_last_write(weight, change):
+    if _undoes_last_write(weight, change) and not _holds_exactly(weight, floats):
         warnings.warn(
             "undoing a write, as unmerging an adapter does, rounds a quantized weight once more and does not "
             "bring back its old values. Keep the adapter apart, or load the weight again",

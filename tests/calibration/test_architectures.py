@@ -115,3 +115,6 @@ def test_an_encoder_s_padding_is_not_its_decoder_s():
     exact, found = (one(**batch).logits.detach() for one in (original, model))
     error = (found - exact).norm() / exact.norm()
     assert ql.evaluate(model, original, [batch]).error == pytest.approx(error.item(), rel=1e-4)
+    other = batch | {"input_ids": batch["input_ids"] * batch["attention_mask"]}
+    first, second = (ql.evaluate(model, original, [one]).layers for one in (batch, other))
+    assert all(first[path] == second[path] for path in first if path.startswith("encoder"))

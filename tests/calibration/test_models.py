@@ -342,3 +342,22 @@ def test_a_static_model(paddle_cpu, full_graph):
         kit.ql.quantize_model(model, INT4, calibration=batches) for model in (static, module(kit, chain))
     ]
     np.testing.assert_allclose(*(kit.array(model(x)) for model in models), atol=1e-5)
+
+
+def test_what_a_finished_module_keeps_is_not_held_for_each_batch(torch_cpu):
+    def keeping(self, x):
+        self.kept = self.a(x)
+        alive.add(self.kept)
+        counts.append(len(alive))
+        return x + self.kept
+
+    alive, counts, (batches, _) = weakref.WeakSet(), [], samples(torch_cpu)
+    model = torch_cpu.nn.Sequential(*(module(torch_cpu, keeping, names="a") for _ in range(10)))
+    torch_cpu.ql.quantize_model(model, INT4, calibration=batches)
+    assert 0 < max(counts) <= 10 + 2 * len(batches)
+
+
+def test_a_batch_may_hold_what_cannot_be_copied(torch_cpu):
+    original, (x,) = module(torch_cpu, lambda self, given: self.a(given.x), names="a"), samples(torch_cpu)[1]
+    batch = (SimpleNamespace(x=x.requires_grad_() * 2),)
+    assert gain(torch_cpu, original, INT4, [batch], [batch])[1] < 1

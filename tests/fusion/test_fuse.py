@@ -286,3 +286,18 @@ def test_a_move_undoes_it(cuda_kit, rng):
     y, widths = products_of(cuda_kit.ql.fuse(block).cpu(), x.cpu())
     assert widths == [384, 384, K]
     assert_near(cuda_kit, y, expected)
+
+
+def test_a_compiled_block_may_set_its_attributes(torch_cpu, rng):
+    def keeping(block, x):
+        block.kept = block.k(x) + block.v(x)
+        return block.kept
+
+    block, x = block_of(torch_cpu, rng), torch_cpu.lib.randn(3, K)
+    block.function = keeping
+    expected = block(x)
+    assert_near(
+        torch_cpu,
+        torch_cpu.lib.compile(torch_cpu.ql.fuse(block), fullgraph=True, backend="eager")(x),
+        expected,
+    )

@@ -109,6 +109,21 @@ def test_others_see_such_a_write(paddle_cpu, rng, user):
     assert not kit.array(y).any() and not kit.array(held).any()
 
 
+def test_paddle_s_views_may_take_gradients(paddle_cpu, rng):
+    view = paddle_cpu.layer(random(rng, (N, K)), "wint4").weight.detach()
+    view.stop_gradient = False
+    view.T.sum().backward()
+    assert (view.grad == 1).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_exact_restore_gives_no_warning(kit, rng):
+    layer = kit.layer(random(rng, (N, K)), "mxfp4")
+    values = layer.dequantized_weight()
+    layer.weight, layer.weight = values * 0, values
+    assert same_bytes(kit.array(layer.dequantized_weight()), kit.array(values))
+
+
 def test_paddle_s_writes_that_cannot_take_effect_raise(paddle_cpu, rng):
     kit, lib = paddle_cpu, paddle_cpu.lib
     layer, other = (kit.layer(random(rng, (N, K)), "wint4") for _ in range(2))

@@ -223,6 +223,7 @@ def test_results_that_are_too_unlike_to_compare(torch_cpu, recorded, finding):
     plain = run(lambda y: y)
     assert finding(plain, run(lambda y: y.mean(1))) == ("(model)", "layer")
     assert finding(plain, run(lambda y: y.long())) == ("(model)", "layer")
+    assert_parity(plain, run(lambda y: (y.sum(), y)))
     notes = assert_parity(plain, run(lambda y: y, nn.Linear(64, 8)))["notes"]
     assert "the outputs of (model) are too unlike to be compared" in notes
 
