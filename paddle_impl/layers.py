@@ -7,15 +7,12 @@ from typing import Any, Self
 
 import paddle
 from paddle import Tensor, nn
-from paddle.jit.sot.opcode_translator.executor.variables.callable import LayerVariable
-from paddle.jit.sot.utils import FallbackError
 
 from paddle_impl import weight as floats
 from paddle_impl.collectives import PaddleCollectives
 from paddle_impl.framework import PaddleFramework
-from paddle_impl.graphs.calls import recordable
+from paddle_impl.graphs.calls import hide_from_translator, recordable
 from paddle_impl.graphs.ops import NOT_SAVED
-from paddle_impl.integrations.wrapping import wrap
 from paddle_impl.lazy import PaddleLazy
 from paddle_impl.memory.views import reinterpret
 from paddle_impl.models import PaddleModels, join_paddleformers
@@ -136,17 +133,7 @@ class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
         return super().__getstate__()
 
 
-def _outside_translation(
-    original: Callable[..., Any], variable: Any, name: str, *others: Any, **options: Any
-) -> Any:
-    """Without `full_graph`, `to_static` looks first among a layer's parameters, where the codes are."""
-    if isinstance(variable.value, Linear) and variable.value._reads_as_floats(name):
-        raise FallbackError("a quantized layer's weight is decoded when it is read")
-    return original(variable, name, *others, **options)
-
-
-for _access in "getattr", "setattr":
-    wrap(LayerVariable, _access, _outside_translation)
+hide_from_translator(Linear, Linear._reads_as_floats)
 
 
 def _divert_set_value(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], None]) -> None:

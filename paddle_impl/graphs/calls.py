@@ -12,10 +12,13 @@ from paddle.base import core
 from paddle.jit import marker
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
+from paddle.jit.sot.opcode_translator.executor.variables.callable import LayerVariable
+from paddle.jit.sot.utils import FallbackError
 from paddle.pir import Value
 from paddle.utils import flatten, pack_sequence_as
 
 from paddle_impl.graphs.ops import amp_as, amp_state, eager, python_op
+from paddle_impl.integrations.wrapping import wrap
 from paddle_impl.memory.pinned import held_tensors, unpinning
 from qlayers._api.functional import Functional
 from qlayers._weight.holder import WeightHolder
@@ -41,6 +44,18 @@ def outside_graphs(functional: Functional[Tensor, paddle.dtype]) -> Functional[T
 def never_translated(function: Callable[..., Any]) -> Any:
     """For one that sees to static programs itself."""
     return _untranslated(function, lambda function, arguments, options: function(*arguments, **options))
+
+
+def hide_from_translator(kind: type, is_hidden: Callable[[Any, str], bool]) -> None:
+    """Without `full_graph`, `to_static` looks first among a layer's parameters, where the codes are."""
+
+    def access(original: Callable[..., Any], variable: Any, name: str, *others: Any, **options: Any) -> Any:
+        if isinstance(variable.value, kind) and is_hidden(variable.value, name):
+            raise FallbackError("a quantized layer's weight is decoded when it is read")
+        return original(variable, name, *others, **options)
+
+    wrap(LayerVariable, "getattr", access)
+    wrap(LayerVariable, "setattr", access)
 
 
 def _untranslated(function: Callable[..., Any], in_program: Callable[..., Any]) -> Any:

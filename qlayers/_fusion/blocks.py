@@ -29,7 +29,8 @@ class Fusion:
     ) -> None:
         self._models, self.mlp = models, mlp
         self._children = [(child, type(child)) for _, child in models.children(block)]
-        self._is_changed, self._bookkeeping = False, _framework_attributes(models.module_type)
+        self._is_changed = False
+        self._bookkeeping = _framework_attributes(models.module_type)  # now, as Dynamo cannot trace `dir`
         self._groups = [(tuple(layers), Siblings([layer._weight for layer in layers])) for layers in groups]
 
     def install(self, block: Module) -> None:
