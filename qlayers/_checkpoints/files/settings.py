@@ -15,6 +15,7 @@ from typing import Any
 
 from qlayers._checkpoints.files.folder import CONFIG_BYTES, LISTING_BYTES, parse_json, read_json
 from qlayers._checkpoints.files.tensors import RECORD, Tensors
+from qlayers._config.schemes import ELEMENTS
 
 FORMAT_VERSION = 2
 _RECORDED = "qlayers", "quantization_config"
@@ -148,7 +149,7 @@ def with_record(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]
 def _oldest_version(config: dict[str, Any]) -> int:
     """Version 2 changed only 8-bit codes in our own format, so earlier releases can open other files."""
     schemes = config.get("quantization_config", {}).get("schemes", ())
-    return 2 if any(scheme["element"] in ("int8", "e4m3") for scheme in schemes) else 1
+    return 2 if any(ELEMENTS[scheme["element"]].bits == 8 for scheme in schemes) else 1
 
 
 def read_settings(tensors: Tensors) -> tuple[Settings, str | None] | None:

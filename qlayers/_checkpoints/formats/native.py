@@ -9,7 +9,7 @@ import numpy as np
 from qlayers._checkpoints.files.settings import Settings
 from qlayers._checkpoints.stored import PlainWeight, StoredLinear
 from qlayers._config.config import QuantConfig, get_config, weight_format
-from qlayers._config.schemes import STATIC_ACTIVATIONS
+from qlayers._config.schemes import ELEMENTS, STATIC_ACTIVATIONS
 from qlayers._weight.spec import G_IDX, check_act_order
 from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, QuantTensors
 
@@ -56,7 +56,7 @@ def options(layers: Mapping[str, Layer]) -> dict[str, Any]:
 def tensors(layer: Layer) -> dict[str, np.ndarray]:
     """Codes of 8 bits get a third axis, or a loader that does not know the format takes them for floats."""
     codes = layer.state["weight"]
-    codes = codes[..., None] if weight_format(layer.config, "float32").element.bits == 8 else codes
+    codes = codes[..., None] if ELEMENTS[layer.config.element].bits == 8 else codes
     return {**layer.state, "weight": codes, "weight_shape": np.array([layer.n, layer.k], np.int64)}
 
 
