@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from qlayers._framework.protocol import Device
-from qlayers._weight.weight import quantize
+from qlayers._weight.quantize import quantize
 from shared_kernels import dlpack
 from tests.checks import CONFIGS, assert_product, seen_input, stored_weight
 from tests.kits import random

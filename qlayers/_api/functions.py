@@ -19,7 +19,8 @@ from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models.quantize import Choices, quantize_model
 from qlayers._models.warmup import warmup
 from qlayers._weight.exchange import export_weight, import_weight
-from qlayers._weight.weight import QuantizedWeight, check_weight, quantize
+from qlayers._weight.quantize import quantize
+from qlayers._weight.weight import QuantizedWeight, check_weight
 
 ModelT = TypeVar("ModelT")
 

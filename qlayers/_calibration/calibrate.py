@@ -20,7 +20,7 @@ from qlayers._layers.foreign import is_split
 from qlayers._layers.linear import LinearMixin
 from qlayers._models.experts import Conversion
 from qlayers._models.quantize import Fitted, Plan, modules_of
-from qlayers._weight.weight import spec_for
+from qlayers._weight.quantize import spec_for
 
 
 def calibrate(

@@ -19,8 +19,9 @@ from qlayers._layers.foreign import float_matrix
 from qlayers._layers.linear import LinearMixin
 from qlayers._models.experts import Conversion
 from qlayers._models.quantize import layer_for
+from qlayers._weight.quantize import quantize_by
 from qlayers._weight.spec import WeightSpec
-from qlayers._weight.weight import QuantizedWeight, build_weight, quantize_by
+from qlayers._weight.weight import QuantizedWeight, build_weight
 from shared_kernels.formats import E4M3, FLOAT_DTYPES, spans_rows
 
 

@@ -27,7 +27,8 @@ from qlayers._layers.foreign import (
 from qlayers._layers.siblings import Siblings
 from qlayers._ops.epilogues import add_residual, apply_gate
 from qlayers._weight.holder import WeightHolder
-from qlayers._weight.weight import QuantizedWeight, bias_in, blank_weight, check_weight, quantize
+from qlayers._weight.quantize import quantize
+from qlayers._weight.weight import QuantizedWeight, bias_in, blank_weight, check_weight
 from shared_kernels.epilogue import Gate, GateFunction
 from shared_kernels.formats import FLOAT_DTYPES
 

@@ -15,7 +15,7 @@ from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import Device, Framework, Models, Module, Tensor
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.moe.layer import MoEMixin
-from qlayers._weight.weight import spec_for
+from qlayers._weight.quantize import spec_for
 from shared_kernels.epilogue import Gate, GateFunction
 from shared_kernels.formats import FLOAT_DTYPES, ceil_div
 

@@ -26,8 +26,9 @@ from qlayers._layers.linear import LinearMixin, check_bias
 from qlayers._layers.moe.layer import MoEMixin
 from qlayers._models import experts as foreign
 from qlayers._weight.holder import WeightHolder
+from qlayers._weight.quantize import quantize_by, spec_for
 from qlayers._weight.spec import WeightSpec
-from qlayers._weight.weight import QuantizedWeight, quantize_by, spec_for
+from qlayers._weight.weight import QuantizedWeight
 
 Rules = Sequence[tuple[str, ConfigLike | None]]  # patterns, of which the first that matches counts
 _LARGE_SHARE = 0.05

@@ -7,7 +7,8 @@ import numpy as np
 
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Framework, Module, Tensor, check_shape, check_tensor
-from qlayers._weight.weight import QuantizedWeight, quantize
+from qlayers._weight.quantize import quantize
+from qlayers._weight.weight import QuantizedWeight
 from shared_kernels.formats import FLOAT_DTYPES
 
 FROZEN = (

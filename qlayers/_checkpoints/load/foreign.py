@@ -14,8 +14,8 @@ from qlayers._framework.protocol import Device, Module
 from qlayers._layers.foreign import described, is_float_linear
 from qlayers._models.experts import WEIGHTS, Layout, holds_fused_experts, layout_of, stacked_names
 from qlayers._models.quantize import Place, replace_linears
+from qlayers._weight.quantize import quantize
 from qlayers._weight.spec import WeightSpec
-from qlayers._weight.weight import quantize
 
 
 @contextmanager

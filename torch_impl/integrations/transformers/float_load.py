@@ -22,7 +22,8 @@ from qlayers._models.quantize import (
     quantize_model,
     replace_linears,
 )
-from qlayers._weight.weight import QuantizedWeight, quantize
+from qlayers._weight.quantize import quantize
+from qlayers._weight.weight import QuantizedWeight
 from torch_impl.integrations.transformers.placement import stand_in
 from torch_impl.layers import Linear
 from torch_impl.moe import FusedExperts
