@@ -148,7 +148,7 @@ class Backend(Protocol):
     ) -> Quantizer:
         """`quantize` for views like these at other addresses, which are as aligned.
 
-        It also fills any `values`, and may then leave the codes unwritten.
+        It also fills any `values`, and may then leave unwritten the codes, and scales that the values hold.
         """
 
         def quantize(

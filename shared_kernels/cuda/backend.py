@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
-from shared_kernels.backend import Floor, Gemm, Matrix, QuantizedGemm, floor_tokens
+from shared_kernels.backend import Floor, Gemm, Matrix, QuantizedGemm
 from shared_kernels.cuda.conversion import Conversions
 from shared_kernels.cuda.dispatch import CudaDispatch
 from shared_kernels.cuda.gemm.dense import CudaGemm, multiply_plain
+from shared_kernels.cuda.gemm.floor import first_on_floor
 from shared_kernels.cuda.gemm.kernel import Problem
 from shared_kernels.cuda.gemm.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
@@ -16,9 +17,6 @@ from shared_kernels.epilogue import Gate
 from shared_kernels.formats import E4M3, E8M0, FLOAT_DTYPES, Format, QuantTensors, widened
 from shared_kernels.gpu import driver
 from shared_kernels.mapping import ExpertLoad, MappedGemm
-
-# Cycles that gemm_mma_tiles spends outside the tensor cores, for each FLOP on one SM.
-_DECODING_CYCLES = 0.78 / 4096
 
 
 class CudaBackend(Conversions):
@@ -95,11 +93,3 @@ def x_values(matrix: Matrix, x: Format, out_dtype: str) -> str | Format:
     # E8M0 scales need the range of bf16, and weights with one-byte scales decode faster to it.
     byte_scales = x.scale_dtype == E8M0 or matrix.format.scale_dtype not in FLOAT_DTYPES
     return widened(x, "float16" if out_dtype == "float16" and not byte_scales else "bfloat16")
-
-
-def first_on_floor(chip: driver.Chip, matrix: Matrix, dtype: str) -> int | None:
-    """wgmma and the 8-bit tensor cores keep up with the framework's matmul, which may round float32."""
-    if chip.capability == 90 or layout_of(matrix, chip).eight_bit or dtype == "float32":
-        return None
-    efficiency = 1 / (chip.flops / chip.mma_flops + _DECODING_CYCLES * chip.flops)
-    return floor_tokens(matrix, chip.flops_per_byte, efficiency)

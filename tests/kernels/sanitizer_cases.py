@@ -12,7 +12,7 @@ import torch
 import qlayers.torch as ql
 from qlayers.cli.options import parse_scheme
 from shared_kernels.cuda import backend
-from shared_kernels.cuda.gemm import dense, mapped
+from shared_kernels.cuda.gemm import dense, floor, mapped
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
 from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
 from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
@@ -94,7 +94,7 @@ def main():
                 patch.object(dense, "choose_tiling", return_value=tiling),
                 patch.object(mapped, "choose_tiling", return_value=tiling),
                 patch.object(backend, "tile_width", return_value=tiling.tokens),
-                patch.object(backend, "floor_tokens", return_value=TOKENS),
+                patch.object(floor, "floor_tokens", return_value=TOKENS),
             ):
                 assert all(result.cpu().isfinite().all() for result in run(scheme and parse_scheme(scheme)))
             print(run.__name__, scheme, tiling, flush=True)

@@ -9,9 +9,10 @@ import pytest
 from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
 from shared_kernels.cuda import compiler, conversion, dispatch
-from shared_kernels.cuda.backend import first_on_floor, problem_of, x_values
+from shared_kernels.cuda.backend import problem_of, x_values
 from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.choice import KERNELS, choose_tiling
+from shared_kernels.cuda.gemm.floor import first_on_floor
 from shared_kernels.cuda.gemm.mapped import tile_width
 from shared_kernels.cuda.prepack import layout_of
 from shared_kernels.dlpack import ITEM_BYTES
