@@ -18,12 +18,13 @@ from qlayers.cli.bench import TABLE_SCHEMES
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import timing
 from tests.benchmarks.gpu_decoder import decoder
+from tests.benchmarks.gpu_functional import functional
 from tests.benchmarks.gpu_fusing import fusing
 from tests.benchmarks.gpu_host import host, startup
 from tests.benchmarks.gpu_linear import PEAK_TFLOPS, cliffs, table
 from tests.benchmarks.gpu_moe import moe
 from tests.benchmarks.gpu_mot import mot
-from tests.benchmarks.gpu_paths import PATHS, invariance, path_cliffs, path_moe, paths
+from tests.benchmarks.gpu_paths import PATHS, invariance, path_cliffs, path_moe, path_mot, paths
 from tests.benchmarks.gpu_results import OURS, Results
 
 SECTIONS = {
@@ -38,8 +39,10 @@ SECTIONS = {
         startup,
         cliffs,
         invariance,
+        functional,
         paths,
         path_moe,
+        path_mot,
         path_cliffs,
     )
 }

@@ -8,6 +8,7 @@ from qlayers.cli.bench import TABLE_SCHEMES, TABLE_TOKENS
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks.gpu_linear import compiled_weights, measure, summed
 from tests.benchmarks.gpu_moe import MARLIN, beside_marlin
+from tests.benchmarks.gpu_mot import mot
 from tests.benchmarks.gpu_results import OURS, cell, print_table, speedup
 from tests.benchmarks.peers import CUBLAS, INVARIANT
 
@@ -59,6 +60,14 @@ def path_moe(results, options):
             cell(speedup(race, "wint4", [MARLIN]), "{:.2f}") for race in times
         ]
     print_table("Method, M", shapes.MOE_TOKENS, rows)
+
+
+def path_mot(results, options):
+    """The section `mot` on the other paths that have kernels for it."""
+    for path in (PATHS[name] for name in options.paths if name in ("sm80", "triton")):
+        print(f"### {path.title}\n")
+        with patch.dict(os.environ, path.environment):
+            mot(results, options)
 
 
 def invariance(results, options):

@@ -27,6 +27,7 @@ CLIFF_TOKENS = 2, 8, 17, 32, 100, 128, 512, 1000
 # So small that the GPU keeps up with the host.
 HOST_SHAPE, HOST_TOKENS = (1024, 1024), (4, 256)
 STARTUP_SHAPE, STARTUP_TOKENS = LLAMA["o"], 16
+QUANTIZER_SHAPE, FP8_GEMM_SHAPE = (16384, 8192), (14336, 4096)
 
 # The rest of Llama-3-8B, and the tokens that a decoding step attends to.
 BLOCKS, HEADS, KV_HEADS, VOCABULARY, CONTEXT = 32, 32, 8, 128256, 1024
