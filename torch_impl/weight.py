@@ -36,6 +36,7 @@ class WeightTensor(Tensor):
     _held: Any  # the QuantizedWeight
     _whole_dtype: torch.dtype  # which a view may not have
     _layers: "weakref.WeakSet[Any]"  # those that hold the weight, which follow a write
+    _aliases: dict[int, Tensor]  # the operands that were last handed out
     _is_hf_initialized = True  # as its layer is
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
@@ -50,7 +51,7 @@ class WeightTensor(Tensor):
             tensor: Any = Tensor._make_wrapper_subclass(
                 cls, part.shape, part.stride(), part.storage_offset(), dtype=part.dtype, device=device
             )
-        vars(tensor).update(_held=held, _whole_dtype=dtype, _layers=weakref.WeakSet())
+        vars(tensor).update(_held=held, _whole_dtype=dtype, _layers=weakref.WeakSet(), _aliases={})
         return tensor
 
     @classmethod
@@ -167,7 +168,7 @@ class WeightTensor(Tensor):
         fresh = layers[0]._registered[names[0]]
         if fresh is not self and fresh.is_meta == self.is_meta:
             Tensor.data.__set__(self, fresh)  # type: ignore[attr-defined]
-            vars(self).update(vars(fresh))
+            vars(self).update(vars(fresh), _aliases={})  # The old ones would keep their memory.
             self._held._parameter = weakref.ref(self)
             for layer in layers:
                 layer._register_weight()
@@ -297,7 +298,7 @@ def _operand(index: int) -> property:
         if type(held) is nn.Parameter:
             with torch._C._DisableTorchDispatch():  # A compiler's fake mode may be on.
                 # It is kept, as Dynamo tells tensors apart by `id`, which a freed one would pass on.
-                vars(tensor)[f"_alias{index}"] = held = held.detach()
+                tensor._aliases[index] = held = held.detach()
         return held
 
     return property(read)

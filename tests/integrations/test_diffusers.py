@@ -1,6 +1,7 @@
 """diffusers' transformers are quantized, saved, loaded and offloaded."""
 
 import copy
+import gc
 
 import pytest
 
@@ -135,6 +136,24 @@ def test_offloading(ql, device, name, offload):
     expected = output(copy.deepcopy(model).to(device), device)
     offload(model, torch.device(device))
     assert all(torch.equal(output(model, device), expected) for _ in range(2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("record_stream", [False, True])
+def test_offloaded_groups_leave_the_gpu(ql, record_stream):
+    from diffusers.hooks import apply_group_offloading
+
+    model = torch.nn.Sequential(*(ql.Linear.from_float(torch.nn.Linear(1024, 1024), "wint8") for _ in "abc"))
+    x = torch.randn(3, 1024, device="cuda")
+    expected = copy.deepcopy(model).cuda()(x)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    apply_group_offloading(
+        model, "cuda", offload_type="leaf_level", use_stream=True, record_stream=record_stream
+    )
+    assert all(torch.equal(model(x), expected) for _ in range(3))
+    gc.collect()
+    assert torch.cuda.memory_allocated() - before < 1024 * 1024
 
 
 def test_a_layer_is_offloaded_by_diffusers_that_is_imported_later():
