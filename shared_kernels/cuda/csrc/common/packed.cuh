@@ -82,6 +82,15 @@ struct alignas(2 / SCALE_ROWS * sizeof(Scale::Bits)) ScalePair {
 #endif
     return Scale::decode(bits[row / SCALE_ROWS]) * (SHIFTED_SCALES ? 0x1p-127f : 1);
   }
+
+  // Two E4M3 scales as a pair of bf16.
+  u32 widened() const {
+    if (QL_ARCH >= 89) return BFloat16::pair((*this)[0], (*this)[1]);
+    const u32 high = __byte_perm(reinterpret_cast<const u16&>(*this), 0, 0x1404), magnitudes = high >> 4 & both_halves(0x07F0);
+    // Only NaN carries out of its magnitude, and 15 times that bit fills the exponent.
+    const u32 carries = magnitudes + both_halves(0x0010) & both_halves(0x0800);
+    return BFloat16::mul(high & both_halves(0x8000) | magnitudes + 15 * carries, pair_of_two_to<BFloat16>(BFloat16::BIAS - E4M3::BIAS));
+  }
 };
 
 // A lane's share of one tile's step.

@@ -219,7 +219,7 @@ struct BlockFloatDecoder {
                                                                     "r"(both_halves(0x8000 | 254 - 2 * Float16::BIAS)));
       multipliers = exponents << Half::MANTISSA;
     } else {
-      multipliers = BFloat16::mul(BFloat16::pair(scales[0], scales[1]), pair_of_two_to<BFloat16>(GAIN));
+      multipliers = BFloat16::mul(scales.widened(), pair_of_two_to<BFloat16>(GAIN));
     }
   }
 
