@@ -226,7 +226,8 @@ def _describe(method: str, target: Target, matrix: Matrix) -> str:
 def _describe_cuda(capability: int, matrix: Matrix) -> str:
     kernels = "wgmma" if capability == 90 else "mma.sync"
     if multiplies_in_8_bits(matrix.format, matrix.activations, capability):
-        return f"{kernels} on the 8-bit tensor cores"
+        floor = ", and for many tokens the framework's matmul if that is faster on this card"
+        return f"{kernels} on the 8-bit tensor cores" + floor * (capability != 90 and not matrix.invariant)
     if not matrix.invariant:
         kernels = (
             "mma.sync up to 4 tokens and wgmma above"

@@ -11,11 +11,14 @@ template <class Float> struct alignas(16) RunOf {
   static bool moves_whole(const Floats& matrix, int row, int column, int k) {
     return matrix.column_stride == 1 && column + RUN <= k && u64(&matrix(row, column)) % 16 == 0;
   }
+  static RunOf& in_place(const Floats& matrix, int row, int column) {
+    return reinterpret_cast<RunOf&>(matrix.data[row * matrix.row_stride + u32(column)]);
+  }
 
   RunOf() = default;
-  RunOf(const Floats& matrix, int row, int column, int k) {
-    if (moves_whole(matrix, row, column, k)) {
-      *this = reinterpret_cast<const RunOf&>(matrix(row, column));
+  RunOf(const Floats& matrix, int row, int column, int k, bool aligned = false) {
+    if (aligned || moves_whole(matrix, row, column, k)) {
+      *this = in_place(matrix, row, column);
       return;
     }
     *this = {};
@@ -32,9 +35,9 @@ template <class Float> struct alignas(16) RunOf {
     }
   }
 
-  void store(const Floats& matrix, int row, int column, int k) const {
-    if (moves_whole(matrix, row, column, k)) {
-      reinterpret_cast<RunOf&>(matrix(row, column)) = *this;
+  void store(const Floats& matrix, int row, int column, int k, bool aligned = false) const {
+    if (aligned || moves_whole(matrix, row, column, k)) {
+      in_place(matrix, row, column) = *this;
       return;
     }
 #pragma unroll

@@ -121,13 +121,15 @@ template <int EXPONENT, int FRACTION> struct SmallFloat {
     if (HAS_NAN && (code & MAGNITUDE) == NOT_A_NUMBER) return __uint_as_float(Float32::NOT_A_NUMBER);
     return __uint_as_float(code >> (BITS - 1) << 31 | (code & MAGNITUDE) << (23 - MANTISSA)) * REBIAS;
   }
-  // Both go to nearest even, saturating, for a value that is not NaN. Floats near `carrier` count in this type's steps.
+  // Both go to nearest even, for a value that is not NaN. Floats near `carrier` count in this type's steps.
   static constexpr u32 LOWEST = 128 - BIAS << 23, SHIFT = 23 - MANTISSA;
   static u32 binade(float size) { return max(__float_as_uint(size) & 0x7F800000, LOWEST); }
   static float carrier(float size) { return __uint_as_float(binade(size) + (SHIFT << 23)); }
+  // Only `encode` saturates, and keeps the sign of zero.
   static float round(float value) {
-    const float size = fminf(fabsf(value), HIGH);
-    return copysignf(__fadd_rn(size, carrier(size)) - carrier(size), value);
+    constexpr float IN_STEPS = 1.5f * two_to(SHIFT);
+    const float power = __uint_as_float(binade(value));
+    return fmaf(power, -IN_STEPS, fmaf(power, IN_STEPS, value));
   }
   static u32 encode(float value) {
     const float size = fminf(fabsf(value), HIGH);

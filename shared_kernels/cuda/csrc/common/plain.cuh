@@ -22,7 +22,7 @@ struct Plain {
 
   // Whole runs of 4 and 8 bits move in one access, where the rows are aligned.
   using Word = Either<BITS == 8, u64, u32>;
-  u8* run_at(int row, int column) const { return codes.data + row * codes.row_stride + column / RUN * BITS; }
+  u8* run_at(int row, int column) const { return codes.data + row * codes.row_stride + u32(column) / RUN * BITS; }
   bool is_word(int row, int column) const { return BITS != 6 && column + RUN <= k && u64(run_at(row, column)) % BITS == 0; }
 
   u64 load_run(int row, int column) const {
@@ -33,10 +33,12 @@ struct Plain {
     return run & mask(column);
   }
 
-  void store_run(int row, int column, u64 run) const {
-    if (is_word(row, column)) {
+  bool is_aligned() const { return codes.is_aligned(k, BITS == 6 ? 2 : BITS); }
+
+  void store_run(int row, int column, u64 run, bool aligned = false) const {
+    if (aligned ? BITS != 6 : is_word(row, column)) {
       *reinterpret_cast<Word*>(run_at(row, column)) = run;
-    } else if (BITS == 6 && column + RUN <= k && u64(run_at(row, column)) % 2 == 0) {
+    } else if (aligned || (BITS == 6 && column + RUN <= k && u64(run_at(row, column)) % 2 == 0)) {
 #pragma unroll
       for (int i = 0; i < 3; i++) reinterpret_cast<u16*>(run_at(row, column))[i] = run >> 16 * i;
     } else {

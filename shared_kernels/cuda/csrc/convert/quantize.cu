@@ -12,6 +12,7 @@ constexpr enum class Given { nothing, outer, scales } GIVEN = Given::QL_GIVEN;
 // With DECODED, what the codes stand for is stored in their place, as Value. It lacks any float32 scale unless SCALED.
 using Value = QL_Value;
 constexpr bool DECODED = QL_DECODED, SCALED = QL_SCALED;
+constexpr bool VALUES_HOLD_SCALES = DECODED && (SCALED || sizeof(Scale::Bits) == 1);
 
 constexpr bool SPANS_TEAMS = !BLOCK_ROWS && !BLOCK_COLUMNS && !ALONE;  // one scale, and a team for each row
 constexpr bool FINDS_SCALES = GIVEN != Given::scales;
@@ -51,47 +52,53 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_range(Floats source, 
   let_next_kernel_start();
   wait_for_previous_kernel();
   Range range;
-  // From the last row up, so that L2 still holds the first ones for the second pass.
-  for (int row = n - 1 - blockIdx.x; row >= 0; row -= gridDim.x) {
-    for (int first = threadIdx.x * RUN; first < k; first += KEPT * THREADS * RUN) {
-      FloatRun runs[KEPT] = {};  // All are in flight together.
+  with_alignment(source.is_aligned(k), [&](auto aligned) {
+    constexpr int SLOTS = aligned ? KEPT : 1;
+    // From the last row up, so that L2 still holds the first ones for the second pass.
+    for (int row = n - 1 - blockIdx.x; row >= 0; row -= gridDim.x) {
+      for (int first = threadIdx.x * RUN; first < k; first += SLOTS * THREADS * RUN) {
+        FloatRun runs[SLOTS] = {};  // All are in flight together.
 #pragma unroll
-      for (int i = 0; i < KEPT; i++)
-        if (const int column = first + i * THREADS * RUN; column < k) runs[i] = FloatRun(source, row, column, k);
+        for (int i = 0; i < SLOTS; i++)
+          if (const int column = first + i * THREADS * RUN; column < k) runs[i] = FloatRun(source, row, column, k, aligned);
 #pragma unroll
-      for (const FloatRun& run : runs) include(range, run);
+        for (const FloatRun& run : runs) include(range, run);
+      }
     }
-  }
+  });
   merge<THREADS>(range);
   if (threadIdx.x == 0) ranges[blockIdx.x] = range;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    quantize(Plain plain, Floats source, const Range* ranges, int range_count, float eps) {
-  let_next_kernel_start();
+inline Matrix<Value::Bits> values_in(const Plain& plain) {
+  return {reinterpret_cast<Value::Bits*>(plain.codes.data), plain.codes.row_stride, 1};
+}
+
+template <bool ALIGNED> void quantize_block(const Plain& plain, const Floats& source, const Range* ranges, int range_count, float eps) {
+  constexpr int SLOTS = ALIGNED ? KEPT : 0;  // Rare cases read their runs again, and need no unrolled code.
   const u32 width = BLOCK_COLUMNS ? BLOCK_COLUMNS : plain.k, runs = ceil_div(width, RUN);
   const int height = ALONE ? plain.n : max(BLOCK_ROWS, 1);
   const u32 across = BLOCK_COLUMNS ? ceil_div(plain.k, width) : 1;
   const u32 block = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, member = (blockIdx.x * THREADS + threadIdx.x) % TEAM;
   const int top = block / across * height, left = block % across * width;
-  // Calls work(slot, row, column) for this thread's runs. The first KEPT have a slot; the rest have -1.
-  auto for_each_run = [&](auto work) {
+  // Calls work(slot, row, column) for this thread's runs. The first so many have a slot; the rest have -1.
+  auto for_each_run = [&](auto slots, auto work) {
     auto visit = [&](int slot, u32 index) {
       if (index >= height * runs) return;
       const int row = top + (TALL ? index / runs : 0), column = left + (TALL ? index % runs : index) * RUN;
       if (row < plain.n && column < plain.k) work(slot, row, column);
     };
 #pragma unroll
-    for (int slot = 0; slot < KEPT; slot++) visit(slot, member + slot * TEAM);
+    for (int slot = 0; slot < slots; slot++) visit(slot, member + slot * TEAM);
 #pragma unroll 1
-    for (u32 index = member + KEPT * TEAM; index < height * runs; index += TEAM) visit(-1, index);
+    for (u32 index = member + slots * TEAM; index < height * runs; index += TEAM) visit(-1, index);
   };
   wait_for_previous_kernel();
 
   Range range{0, eps}, whole{0, eps};
   FloatRun kept[KEPT] = {};
-  for_each_run([&](int slot, int row, int column) {
-    const FloatRun run(source, row, column, plain.k);
+  for_each_run(Index<SLOTS>{}, [&](int slot, int row, int column) {
+    const FloatRun run(source, row, column, plain.k, ALIGNED);
     if (slot >= 0) kept[slot] = run;
     else if (FINDS_SCALES && !SPANS_TEAMS) include(range, run);
   });
@@ -101,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   if (FINDS_SCALES && !SPANS_TEAMS) {
 #pragma unroll
-    for (const FloatRun& run : kept) include(range, run);
+    for (int slot = 0; slot < SLOTS; slot++) include(range, kept[slot]);
     merge<TEAM>(range);
   }
   if (top >= plain.n) return;
@@ -110,18 +117,29 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Scale::Bits scale = FINDS_SCALES ? scale_for(SPANS_TEAMS ? whole : range, outer) : plain.scale_at(top, left);
   const float zero = !ZERO_POINT ? 0 : FINDS_SCALES ? zero_point_for(range, scale) : plain.zero_at(top, left);
   if (FINDS_SCALES && member == 0) {
-    if (!SPANS_TEAMS || block == 0) plain.scale_at(top, left) = scale;
+    if (!VALUES_HOLD_SCALES && (!SPANS_TEAMS || block == 0)) plain.scale_at(top, left) = scale;
     if (ZERO_POINT) plain.zero_at(top, left) = zero;
     if (OUTER_SCALE && NEEDS_WHOLE_RANGE && block == 0) *plain.outer = outer;
   }
   const Encoder encode(scale, zero, outer, FINDS_SCALES);
-  for_each_run([&](int slot, int row, int column) {
-    const FloatRun run = slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k);
-    if (!DECODED) return plain.store_run(row, column, encode(run));
-    const float factor = SCALED || sizeof(scale) == 1 ? Scale::decode(scale) : 1;
-    float rounded[RUN];
-    encode.round(run, rounded);
-    const RunOf<Value> values([&](int i) { return rounded[i] * factor * (SCALED ? outer : 1); });
-    values.store({reinterpret_cast<Value::Bits*>(plain.codes.data), plain.codes.row_stride, 1}, row, column, plain.k);
-  });
+  auto store = [&](auto ordinary) {
+    return [&, ordinary](int slot, int row, int column) {
+      const FloatRun run = slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k, ALIGNED);
+      if (!DECODED) return plain.store_run(row, column, encode(run, ordinary), ALIGNED);
+      const float factor = VALUES_HOLD_SCALES ? Scale::decode(scale) : 1;
+      float rounded[RUN];
+      encode.round(run, ordinary, rounded);
+      const RunOf<Value> values([&](int i) { return rounded[i] * factor * (SCALED ? outer : 1); });
+      values.store(values_in(plain), row, column, plain.k, ALIGNED);
+    };
+  };
+  if (encode.ordinary) for_each_run(Index<SLOTS>{}, store(Index<true>{}));
+  else for_each_run(Index<(FINDS_SCALES ? 0 : SLOTS)>{}, store(Index<false>{}));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    quantize(Plain plain, Floats source, const Range* ranges, int range_count, float eps) {
+  let_next_kernel_start();
+  const bool aligned = source.is_aligned(plain.k) && (DECODED ? values_in(plain).is_aligned(plain.k) : plain.is_aligned());
+  with_alignment(aligned, [&](auto aligned) { quantize_block<aligned>(plain, source, ranges, range_count, eps); });
 }

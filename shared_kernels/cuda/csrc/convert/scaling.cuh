@@ -59,6 +59,8 @@ inline float zero_point_for(Range range, Scale::Bits scale) {
 
 struct Encoder {
   static constexpr bool MULTIPLIES = SAME<Scale, E4M3>;
+  // Whether a scale may be so far below its exact value that a small float overflows.
+  static constexpr bool CLIPS = !Element::IS_INTEGER && !SAME<Scale, Float32> && !(SAME<Scale, E8M0> && ROUNDING == Rounding::up);
   float scale, zero, reciprocal;
   bool ordinary;
 
@@ -69,7 +71,8 @@ struct Encoder {
     ordinary = bounded && reciprocal > 0x1p-60f && reciprocal < 0x1p60f;
   }
 
-  u64 operator()(const FloatRun& run) const {
+  // These two take `ordinary` from a caller that has branched on it.
+  u64 operator()(const FloatRun& run, bool ordinary) const {
     if (!ordinary) return carefully(*this, run);
     float scaled[RUN];
 #pragma unroll
@@ -78,10 +81,13 @@ struct Encoder {
   }
 
   // What its codes stand for, less their zero point and without their scale.
-  void round(const FloatRun& run, float (&values)[RUN]) const {
+  void round(const FloatRun& run, bool ordinary, float (&values)[RUN]) const {
     if (ordinary) {
 #pragma unroll
-      for (int i = 0; i < RUN; i++) values[i] = Element::round(in_range(divided(run[i]))) - (ZERO_POINT ? zero : 0);
+      for (int i = 0; i < RUN; i++) {
+        const float scaled = in_range(divided(run[i]));
+        values[i] = Element::round(CLIPS ? clamp(scaled, Element::LOW, Element::HIGH) : scaled) - (ZERO_POINT ? zero : 0);
+      }
     } else {
       const u64 run_of_codes = carefully(*this, run);
 #pragma unroll

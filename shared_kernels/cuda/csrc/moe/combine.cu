@@ -13,32 +13,31 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_previous_kernel();
   if (token >= tokens) return;
 
-  float sums[RUN] = {};
-  auto add = [&](const FloatRun& run, float weight) {
+  with_alignment(n % RUN == 0 && (u64(y) | u64(addend) | u64(out)) % 16 == 0, [&](auto aligned) {
+    float sums[RUN] = {};
+    auto add = [&](const FloatRun& run, float weight) {
 #pragma unroll
-    for (int i = 0; i < RUN; i++) sums[i] = fmaf(run[i], weight, sums[i]);
-  };
-  constexpr int AHEAD = TOP_K < 8 ? TOP_K : 8;  // loads that go out together
-  for (int first = 0; first < TOP_K; first += AHEAD) {
-    const int first_slot = token * TOP_K + first;
-    bool held[AHEAD];
-    float factors[AHEAD];
-    FloatRun runs[AHEAD] = {};
+      for (int i = 0; i < RUN; i++) sums[i] = fmaf(run[i], weight, sums[i]);
+    };
+    constexpr int AHEAD = TOP_K < 8 ? TOP_K : 8;  // loads that go out together
+    for (int first = 0; first < TOP_K; first += AHEAD) {
+      const int first_slot = token * TOP_K + first;
+      bool held[AHEAD];
+      float factors[AHEAD];
+      FloatRun runs[AHEAD] = {};
 #pragma unroll
-    for (int i = 0; i < AHEAD; i++) {
-      held[i] = first + i < TOP_K && ids[first_slot + i] >= 0;
-      factors[i] = first + i < TOP_K && weights ? weights[first_slot + i] : 1;
+      for (int i = 0; i < AHEAD; i++) {
+        held[i] = first + i < TOP_K && ids[first_slot + i] >= 0;
+        factors[i] = first + i < TOP_K && weights ? weights[first_slot + i] : 1;
+      }
+#pragma unroll
+      for (int i = 0; i < AHEAD; i++)
+        if (held[i]) runs[i] = FloatRun({y, n, 1}, first_slot + i, column, n, aligned);
+#pragma unroll
+      for (int i = 0; i < AHEAD; i++) add(runs[i], held[i] ? factors[i] : 0);
     }
-#pragma unroll
-    for (int i = 0; i < AHEAD; i++)
-      if (held[i]) runs[i] = FloatRun({y, n, 1}, first_slot + i, column, n);
-#pragma unroll
-    for (int i = 0; i < AHEAD; i++) add(runs[i], held[i] ? factors[i] : 0);
-  }
-  if (addend) add(FloatRun({addend, n, 1}, token, column, n), 1);
+    if (addend) add(FloatRun({addend, n, 1}, token, column, n, aligned), 1);
 
-  FloatRun result = {};
-#pragma unroll
-  for (int i = 0; i < RUN; i++) result.set(i, Float::encode(sums[i]));
-  result.store({out, n, 1}, token, column, n);
+    FloatRun([&](int i) { return sums[i]; }).store({out, n, 1}, token, column, n, aligned);
+  });
 }
