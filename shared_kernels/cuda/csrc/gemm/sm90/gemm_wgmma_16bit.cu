@@ -19,6 +19,8 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
     load_row(decode[t], tile.batch.row_zeros(consumer.row(tile, t)));
     pin(sums[t]);
   }
+  // The tensor cores would idle while a load after the steps is under way.
+  const float unit = Decoder::UNIT * (X_BLOCK_ROWS ? 1 : tile.batch.token_scale(0));
 
   int previous_stage = -1;
 #pragma unroll 1
@@ -59,8 +61,8 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
 #pragma unroll
   for (int t = 0; t < TILES; t++) pin(sums[t]);
   consumer.release(previous_stage, previous_stage >= 0);
-  consumer.scale_tokens(tile.batch, sums);
-  consumer.finish(tile.batch, sums, outputs, Decoder::UNIT);
+  if (X_BLOCK_ROWS) consumer.scale_tokens(tile.batch, sums);
+  consumer.finish(tile.batch, sums, outputs, unit);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
