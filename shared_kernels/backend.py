@@ -69,6 +69,28 @@ class ManyKernels(Protocol):
         """Each compiles one. Those for the same kernel are equal."""
 
 
+# A Gemm or a QuantizedGemm with a first argument more: the addresses of the residual and the gain, and eps.
+FusedGemm = Callable[..., None]
+
+
+@runtime_checkable
+class Fuses(Protocol):
+    """A Gemm or a QuantizedGemm that can take in the steps around it."""
+
+    def fused(self, tokens: int, norm: bool, residual: bool) -> FusedGemm | None:
+        """None if no kernel does so for this many tokens. Residual and gain are dense, and aligned as x is.
+
+        The norm is `round(x / sqrt(mean(x^2) + eps)) * gain`. The residual is added to the rounded product.
+        """
+
+
+class FusedTokens(NamedTuple):
+    """Up to how many tokens `Fuses.fused` is worth asking, for callers that must decide ahead."""
+
+    norm: int = 0
+    residual: int = 0
+
+
 class Floor(NamedTuple):
     """How a weight is decoded for the framework's matmul, and from how many tokens that beats a Gemm."""
 
@@ -196,6 +218,9 @@ class Backend(Protocol):
     def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
         """What codes that no kernel takes are decoded to: a dtype, or their `widened` format."""
         return exact_dtype(x_format)
+
+    def fused_tokens(self, matrix: Matrix, dtype: str) -> FusedTokens:
+        return FusedTokens()
 
     def floor(self, matrix: Matrix, weight: QuantTensors[View], dtype: str) -> Floor | None:
         """None if its kernels are never much slower than the framework's matmul in this dtype."""

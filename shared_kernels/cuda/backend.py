@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
-from shared_kernels.backend import Floor, Gemm, Matrix, QuantizedGemm
+from shared_kernels.backend import Floor, FusedTokens, Gemm, Matrix, QuantizedGemm
 from shared_kernels.cuda.conversion import Conversions
 from shared_kernels.cuda.dispatch import CudaDispatch
 from shared_kernels.cuda.gemm.dense import CudaGemm, multiply_plain
 from shared_kernels.cuda.gemm.floor import first_on_floor
+from shared_kernels.cuda.gemm.fused import fused_tokens
 from shared_kernels.cuda.gemm.kernel import Problem
 from shared_kernels.cuda.gemm.mapped import CudaMappedGemm, tile_width
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
@@ -51,6 +52,15 @@ class CudaBackend(Conversions):
 
     def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
         return x_values(matrix, x_format, out_dtype)
+
+    def fused_tokens(self, matrix: Matrix, dtype: str) -> FusedTokens:
+        chip, x = self.device.chip, matrix.activations
+        problem = problem_of(chip, matrix, x or dtype, dtype)
+        if x and not problem:
+            problem = problem_of(chip, matrix, x_values(matrix, x, dtype), dtype)
+        assert problem
+        tokens = fused_tokens(chip, problem)
+        return tokens._replace(norm=0) if x else tokens
 
     def floor(self, matrix: Matrix, weight: QuantTensors[View], dtype: str) -> Floor | None:
         tokens = first_on_floor(self.device.chip, matrix, dtype)

@@ -2,22 +2,38 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Protocol
 
+from shared_kernels.backend import FusedGemm
 from shared_kernels.cuda.gemm.choice import choose_tiling
+from shared_kernels.cuda.gemm.fused import fused_tiling
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling, Variant
 from shared_kernels.cuda.prepack import TILE_ROWS, separate
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import round_up
 from shared_kernels.gpu.driver import Axis, Device, matrix_map, tensor_map
 
-# weights, x, x_stride, bias, y, stream, x's scales and their stride
-Launch = Callable[[int, int, int, int, int, int, int, int], None]
+
+class Launch(Protocol):
+    def __call__(
+        self,
+        weights: int,
+        x: int,
+        x_stride: int,
+        bias: int,
+        y: int,
+        stream: int,
+        *scales: int,
+        fused: tuple[float, ...] = ...,
+    ) -> None:
+        """`scales` are x's and their stride. `fused` has the residual, the gain and eps."""
 
 
 class CudaGemm:
     """One prepacked weight. Layers of one shape share their launches."""
 
     def __init__(self, device: Device, problem: Problem, weights: int) -> None:
+        self._device, self._problem = device, problem
         self._weights, self._launches = weights, _launches(device, problem)
         self._separate: Callable[[int], None] | None = partial(separate, device, problem.layout)
         self.variants = partial(_variants, device, problem)
@@ -33,10 +49,36 @@ class CudaGemm:
         scales: int = 0,
         stride: int = 0,
     ) -> None:
-        if self._separate:  # The framework may only just have copied the weights here.
-            self._separate(stream)
-            self._separate = None
+        if self._separate:
+            self._separate_once(stream)
         self._launches[tokens](self._weights, x, x_stride, bias, y, stream, scales, stride)
+
+    def fused(self, tokens: int, norm: bool, residual: bool) -> FusedGemm | None:
+        problem = self._problem._replace(norm=norm, residual=residual)
+        if not (tiling := _tiling(self._device, problem, tokens)):
+            return None
+        launch, weights = plan(self._device, problem, tokens, tiling), self._weights
+
+        def multiply(
+            operands: tuple[int, int, float],
+            x: int,
+            _: int,
+            x_stride: int,
+            bias: int,
+            y: int,
+            stream: int,
+            *scales: int,
+        ) -> None:
+            self._separate_once(stream)
+            launch(weights, x, x_stride, bias, y, stream, *(scales or (0, 0)), fused=operands)
+
+        return multiply
+
+    def _separate_once(self, stream: int) -> None:
+        """The framework may only just have copied the weights here."""
+        if once := self._separate:
+            once(stream)
+            self._separate = None
 
 
 def multiply_plain(
@@ -87,25 +129,50 @@ def _rounded(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length() if tokens <= 16 else round_up(tokens, 16 if tokens <= 1024 else 64)
 
 
+def _tiling(device: Device, problem: Problem, tokens: int) -> Tiling | None:
+    plain = choose_tiling(device.chip, problem._replace(norm=False, residual=False), _rounded(tokens))
+    return fused_tiling(device.chip, problem, plain)
+
+
 @cache
 def _variants(device: Device, problem: Problem, most_tokens: int) -> set[Variant]:
     counts = {_rounded(tokens) for tokens in range(1, max(most_tokens, 16) + 1)}
-    return {choose_tiling(device.chip, problem, tokens).variant(device, problem) for tokens in counts}
+    problems = problem, problem._replace(norm=True), problem._replace(residual=True)
+    tilings = ((_tiling(device, one, tokens), one) for one in problems for tokens in counts)
+    return {tiling.variant(device, one) for tiling, one in tilings if tiling}
 
 
 def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launch:
     n, k, kernel = problem.n, problem.k, tiling.variant(device, problem)()
     across, down = tiling.grid(device.chip, problem, tokens)
     item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.box_rows
-    last = (tokens, problem.gate_limit) if problem.gate else (tokens,)
+    unused, limit = ((0, 0, 0.0), (problem.gate_limit,)) if problem.fused else ((), ())
 
-    def launch(weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int) -> None:
-        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, *last)
+    def launch(
+        weights: int,
+        x: int,
+        x_stride: int,
+        bias: int,
+        y: int,
+        stream: int,
+        *scales: int,
+        fused: tuple[float, ...] = unused,
+    ) -> None:
+        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, *fused, *limit)
 
     def launch_with_tensor_map(
-        weights: int, x: int, x_stride: int, bias: int, y: int, stream: int, *scales: int
+        weights: int,
+        x: int,
+        x_stride: int,
+        bias: int,
+        y: int,
+        stream: int,
+        *scales: int,
+        fused: tuple[float, ...] = unused,
     ) -> None:
         x_map = matrix_map(device, x, item_bytes, tokens, k, x_stride, box_rows)
-        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, *last, x_map)
+        kernel(
+            across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, *fused, *limit, x_map
+        )
 
     return launch_with_tensor_map if box_rows else launch

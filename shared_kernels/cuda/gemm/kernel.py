@@ -15,8 +15,8 @@ from shared_kernels.formats import WHOLE, Format, ceil_div
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
-# As in problem.cuh. One of the last four follows the first.
-_PROBLEM, _MAPPING, _PLAIN, _GATE_LIMIT, _NOTHING = "PiiPPPqPii", "PPPPqif", "Pq32x", "44xf", "48x"
+# As in problem.cuh. One of the others follows the first. The gate's limit comes after what is fused.
+_PROBLEM, _MAPPING, _PLAIN, _FUSED, _NOTHING = "PiiPPPqPii", "PPPPqif", "Pq32x", "PPf24xf", "48x"
 _TENSOR_MAP_BYTES = 128
 _PTX_TYPES = {"bfloat16": "bf16", "float32": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
@@ -35,6 +35,12 @@ class Problem(NamedTuple):
     plain: bool = False  # The weights are FP8 in the plain layout, and are swizzled on their way in.
     invariant: bool = False  # Every tiling must add a token's products in the same order.
     gate_limit: float = inf  # of a dense product
+    norm: bool = False  # x goes through an RMS norm first.
+    residual: bool = False
+
+    @property
+    def fused(self) -> bool:
+        return bool(self.gate or self.norm or self.residual)
 
     @property
     def steps(self) -> int:
@@ -114,6 +120,7 @@ class Tiling(ABC):
             "Output": CUDA_TYPES[problem.out_dtype],
             "ROW_MULTIPLE": gcd(problem.n, self.store_rows),
             "JOINS": bool(problem.gate),
+            "RESIDUAL": problem.residual,
             "MAPPED": problem.mapped,
             "FANOUT": problem.fanout,
             "FACTORS": problem.factors,
@@ -141,7 +148,7 @@ class Variant(NamedTuple):
 @cache
 def _load(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
     binary, symbol = tiling.program(problem).binary_for(device), PurePath(tiling.source).stem
-    dense = _PLAIN if problem.plain else _GATE_LIMIT if problem.gate else _NOTHING
+    dense = _PLAIN if problem.plain else _FUSED if problem.fused else _NOTHING
     signature = [_PROBLEM + (_MAPPING if problem.mapped else dense)]
     if tiling.box_rows:
         signature.append(f"{_TENSOR_MAP_BYTES * (1 + problem.plain)}s")

@@ -1,7 +1,7 @@
 """The mma.sync kernel that streams weights past few tokens."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
@@ -12,10 +12,15 @@ from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.formats import ceil_div, round_up
 from shared_kernels.gpu.driver import Chip
 
+FEW_TOKENS = 4
+_MOST_NORMED = 1024  # The columns of x that a warp's registers hold.
+
 
 def streams(problem: Problem, tokens: int) -> bool:
     """No other kernel takes float32."""
-    return problem.dtype == "float32" or (tokens <= 4 and not (problem.layout.swizzled or problem.invariant))
+    return problem.dtype == "float32" or (
+        tokens <= FEW_TOKENS and not (problem.layout.swizzled or problem.invariant)
+    )
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class MmaStream(Tiling):
     tiles: int
     warps: int
     depth: int
+    normed_steps: int = 0
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
@@ -61,8 +67,24 @@ class MmaStream(Tiling):
         layout = problem.layout
         group_bytes = max(layout.groups, 1) * (layout.scale_bytes + 1)
         stage = self.rows * (layout.step * layout.format.element.bits // 8 + group_bytes)
-        stage += self.tokens * (layout.step + (16 if layout.eight_bit else 8)) * ITEM_BYTES[problem.dtype]
-        return self.warps * (self.depth * stage + round_up(self.tokens * (self.rows + 2) * 4, 16))
+        x = self.tokens * (layout.step + (16 if layout.eight_bit else 8)) * ITEM_BYTES[problem.dtype]
+        all_x = self.depth * x
+        if self.normed_steps:  # x lies apart with its sums of squares, and a stage has 16 bytes in its place.
+            all_x = self.normed_steps * x + 4 * self.tokens + 16 * self.depth
+        return self.warps * (self.depth * stage + all_x + round_up(self.tokens * (self.rows + 2) * 4, 16))
+
+    @staticmethod
+    def normalizes(problem: Problem) -> bool:
+        """The norm takes 16-bit floats, eight at a time."""
+        return ITEM_BYTES[problem.dtype] == 2 and not problem.x_format and problem.k % 8 == 0
+
+    def with_norm(self, chip: Chip, problem: Problem) -> Self | None:
+        """None if there is no room for all of x."""
+        steps = ceil_div(problem.steps, self.warps)
+        if not self.normalizes(problem) or steps * problem.layout.step > _MOST_NORMED:
+            return None
+        tilings = (replace(self, depth=depth, normed_steps=steps) for depth in (self.depth, 2))
+        return next((one for one in tilings if one.shared_bytes(problem) <= chip.shared_bytes), None)
 
     @property
     def rows(self) -> int:

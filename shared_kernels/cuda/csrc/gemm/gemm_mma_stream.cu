@@ -2,11 +2,13 @@
 // memory streaming. A block walks down the rows; its warps split K, each with its own ring of copies.
 // It always takes the 16-bit tensor cores, for which nibbles decode fastest.
 #include "gemm/mma.cuh"
+#include "gemm/norm.cuh"
 #include "gemm/outputs.cuh"
 using namespace packed;
 
 constexpr int TILES = QL_TILES;                    // A block takes this many tiles of 16 rows at a time.
 constexpr int WARPS = QL_WARPS, DEPTH = QL_DEPTH;  // Each warp has DEPTH steps in flight.
+constexpr int NORMED_STEPS = QL_NORMED_STEPS;      // Under an RMS norm, the steps of x that a warp keeps. Otherwise 0.
 
 constexpr int ROWS = TILES * TILE_ROWS;
 constexpr int OCTETS = ceil_div(TOKENS, 8);  // one mma takes eight tokens
@@ -14,20 +16,28 @@ constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
 constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
 constexpr bool UNSCALED_SUMS = SCALED_FIRST && !X_BLOCK_COLUMNS;
 constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
+constexpr bool NORM = NORMED_STEPS > 0;
 static_assert(SLAB_TILES % TILES == 0 && !SWIZZLED);
+static_assert(!NORM || (SAME<Activation, Half> && !X_SCALED && !MAPPED));
 
-// One step of one warp. The padding spreads the rows of x over the banks.
+// The padding spreads the rows of x over the banks.
+using StepOfX = Activation::Bits[TOKENS][STEP + (EIGHT_BIT ? 16 : 8)];
+
+// One step of one warp. Under a norm, x lies elsewhere.
 struct alignas(16) Stage {
   u8 codes[TILES * TILE_BYTES];
   ScalePair scales[GROUPED ? GROUPS : 1][ROWS / 2];
   u16 zeros[GROUPED ? GROUPS : 1][ROWS / 2];
-  Activation::Bits x[TOKENS][STEP + (EIGHT_BIT ? 16 : 8)];
+  Either<NORM, u8, StepOfX> own_x;
+
+  StepOfX& x() { return reinterpret_cast<StepOfX&>(own_x); }
 };
 struct Shared {
   Stage stages[WARPS][DEPTH];
   float2 sums[WARPS][TOKENS][ROWS / 2 + 1];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+using Normed = NormedX<WARPS, NORM ? NORMED_STEPS : 1, StepOfX>;  // It follows Shared.
+static_assert(sizeof(Shared) + NORM * sizeof(Normed) <= SHARED_BYTES);
 
 // Hides how a pointer was made, so that the compiler keeps it rather than making it again.
 template <class T> const T* opaque(const T* pointer) {
@@ -70,17 +80,17 @@ inline u32 widen_codes(u32 codes, int first) {
 struct Activations {
   u32 terms[TERMS][4];
 
-  Activations(const Stage& stage, int octet, int column, int lane) {
+  Activations(const StepOfX& x, int octet, int column, int lane) {
     if constexpr (EIGHT_BIT) {
-      const u32* codes = reinterpret_cast<const u32*>(&stage.x[(octet * 8 + lane / 4) % TOKENS][column]) + lane % 4;
+      const u32* codes = reinterpret_cast<const u32*>(&x[(octet * 8 + lane / 4) % TOKENS][column]) + lane % 4;
 #pragma unroll
       for (int i = 0; i < 4; i++) terms[0][i] = widen_codes(codes[i / 2 * 4], i % 2);
     } else if constexpr (TERMS == 1) {
-      load_fragment(terms[0], &stage.x[(octet * 8 + lane % 8) % TOKENS][column + lane / 8 * 8]);
+      load_fragment(terms[0], &x[(octet * 8 + lane % 8) % TOKENS][column + lane / 8 * 8]);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        float2 rest = reinterpret_cast<const float2&>(stage.x[(octet * 8 + lane / 4) % TOKENS][column + i * 8 + lane % 4 * 2]);
+        float2 rest = reinterpret_cast<const float2&>(x[(octet * 8 + lane / 4) % TOKENS][column + i * 8 + lane % 4 * 2]);
 #pragma unroll
         for (int term = 0; term < TERMS; term++) terms[term][i] = take_term(rest);
       }
@@ -91,8 +101,8 @@ struct Activations {
 
 // Codes enter the tensor cores unscaled, and each group's sum is scaled in FP32, unless
 // scaling them first is exact and free.
-inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, HalfDecoder (&decode)[TILES], const float (&x_scales)[OCTETS][2],
-                     int lane) {
+inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, const StepOfX& step_x, HalfDecoder (&decode)[TILES],
+                     const float (&x_scales)[OCTETS][2], int lane) {
   LaneCodes codes[TILES];
 #pragma unroll
   for (int t = 0; t < TILES; t++) codes[t].load(stage.codes + t * TILE_BYTES, lane);
@@ -108,7 +118,7 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, HalfD
     for (int f = group * GROUP / 16; f < (group + 1) * GROUP / 16; f++) {
 #pragma unroll
       for (int o = 0; o < OCTETS; o++)
-        if (f % 2 == 0) x[o] = Activations(stage, o, f * 16, lane);
+        if (f % 2 == 0) x[o] = Activations(step_x, o, f * 16, lane);
 #pragma unroll
       for (int t = 0; t < TILES; t++) {
         u32 fragment[WEIGHT_TERMS][4];
@@ -182,13 +192,14 @@ struct Fetcher {
 
   // Rows past the last token keep what they held: their results are never stored.
   void x(Stage& stage) const {
+    if (NORM) return;
     const int tokens = MAPPED ? TOKENS : min(problem.tokens - batch.first, TOKENS);
     const int valid = max(min(problem.weights.k - my_column - step * STEP, CHUNK), 0) * sizeof(Activation::Bits);
 #pragma unroll
     for (int first = 0; first < TOKENS; first += 32 / ACROSS) {
       const int row = MAPPED ? batch.source(first + my_token) : first;
       if (first + my_token < tokens && row >= 0)
-        copy_async(&stage.x[first + my_token][my_column], my_x + row * problem.x_stride + u32(step * STEP), valid);
+        copy_async(&stage.x()[first + my_token][my_column], my_x + row * problem.x_stride + u32(step * STEP), valid);
     }
   }
 };
@@ -197,6 +208,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Stage* stages = shared.stages[warp];
+  Normed& normed = reinterpret_cast<Normed&>((&shared)[1]);
 
   let_next_kernel_start();
   if (MAPPED) {
@@ -207,18 +219,22 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
   Fetcher fetch(batch, warp, lane), early = fetch;
 #pragma unroll 1
   for (int slot = 0; slot < DEPTH && !early.done(); slot++, early.advance()) early.weights(stages[slot]);
+  if (NORM) Normed::prefetch(problem);
   wait_for_previous_kernel();
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) {
     if (!fetch.done()) fetch.x(stages[slot]), fetch.advance();
     commit_copies();
   }
+  if constexpr (NORM) normed.fill(batch, warp, lane);
 
   int slot = 0;
   for (int first_row = blockIdx.y * ROWS; first_row < problem.weights.n; first_row += gridDim.y * ROWS) {
     const int pair = threadIdx.x % (ROWS / 2), first_token = threadIdx.x / (ROWS / 2);
     Outputs output;
+    Results<2> residual = {};
     if (first_token < TOKENS) output = Outputs(batch, first_row + 2 * pair);
+    if (RESIDUAL && first_token < TOKENS) residual = output.residual(problem, batch.slot(first_token));
     float token_scale = batch.token_scale(first_token % TOKENS);
     HalfDecoder decode[TILES];
 #pragma unroll
@@ -234,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
         x_scales[i / 2][i % 2] = X_BLOCK_COLUMNS ? XScale::decode(problem.x_scale(batch.source(token), step)) : 1;
       }
       wait_for_copies<DEPTH - 1>();
-      multiply(total, stages[slot], decode, x_scales, lane);
+      multiply(total, stages[slot], NORM ? normed.x[warp][u32(step) / WARPS] : stages[slot].x(), decode, x_scales, lane);
       __syncwarp();
       if (!fetch.done()) {
         fetch.weights(stages[slot]);
@@ -258,7 +274,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
 #pragma unroll
       for (const auto& sums : shared.sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
       if (token != first_token) token_scale = batch.token_scale(token);
-      output.store(problem, batch.slot(token), {sum.x, sum.y}, token_scale * Exact<HalfDecoder>::UNIT);
+      const float unit = token_scale * Exact<HalfDecoder>::UNIT;
+      if (RESIDUAL && token == first_token) output.store(problem, batch.slot(token), {sum.x, sum.y}, unit, residual);
+      else output.store(problem, batch.slot(token), {sum.x, sum.y}, unit);
     }
   }
 }

@@ -40,6 +40,13 @@ struct PlainWeights {
   i64 stride;           // of the codes' rows, a multiple of 16
 };
 
+// What a dense product takes in from the steps around it.
+struct Fused {
+  const Output::Bits* residual;  // laid out as y
+  const Activation::Bits* gain;  // of an RMS norm of x, dense
+  float eps;
+};
+
 struct Problem {
   packed::Weights weights;  // the first expert's, like the bias
   const Activation::Bits* x;
@@ -51,6 +58,7 @@ struct Problem {
   union {
     Mapping mapping;
     PlainWeights plain;
+    Fused fused;
   };
 
   // Rows past the end repeat the last.

@@ -15,6 +15,10 @@ constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_NEEDS) / CONSUMERS / 8 
 constexpr int PRODUCER_REGISTERS = REGISTERS - CONSUMERS * CONSUMER_REGISTERS;
 constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
 
+// Where K is split, a thread stores every SPLIT-th octet. The last may lie past the end.
+constexpr int SHARE = ceil_div(OCTETS, SPLIT);
+inline int first_of_share() { return (split_rank() + threadIdx.x / 32) % SPLIT; }
+
 // Every block leaves its sums in its own shared memory, then adds up a share of everyone's, in
 // rank order so that the bits never vary.
 template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES][TOKENS / 2], Store store) {
@@ -25,8 +29,7 @@ template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES
     shared.partial_sums[i][threadIdx.x] = {sum[0], sum[1], sum[2], sum[3]};
   }
   sync_cluster();
-  constexpr int SHARE = ceil_div(OCTETS, SPLIT);
-  const int first = (split_rank() + threadIdx.x / 32) % SPLIT;
+  const int first = first_of_share();
   float4 totals[TILES][SHARE] = {};
 #pragma unroll
   for (int i = 0; i < TILES * SHARE; i++) {
@@ -41,7 +44,7 @@ template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES
   }
 #pragma unroll
   for (int i = 0; i < TILES * SHARE; i++)
-    if (const int octet = first + i % SHARE * SPLIT; octet < OCTETS) store(i / SHARE, octet, totals[i / SHARE][i % SHARE]);
+    if (const int octet = first + i % SHARE * SPLIT; octet < OCTETS) store(i / SHARE, i % SHARE, octet, totals[i / SHARE][i % SHARE]);
 }
 
 // The scales of a thread's two tokens in one octet.
@@ -111,12 +114,19 @@ struct Consumer {
   // The sums are in units of `unit`.
   template <int SUMS> void finish(const Batch& batch, float (&sums)[TILES][SUMS], const Outputs (&outputs)[TILES], float unit) const {
     auto slots_of = [&](int octet) { return int2{batch.slot(octet * 8 + lane % 4 * 2), batch.slot(octet * 8 + lane % 4 * 2 + 1)}; };
-    auto store = [&](int t, int2 slots, float4 sum) {
-      outputs[t].store(problem, slots.x, {sum.x, sum.z}, unit);
-      outputs[t].store(problem, slots.y, {sum.y, sum.w}, unit);
+    Results<2> residuals[SHARE][TILES][2] = {};
+#pragma unroll
+    for (int i = 0; i < RESIDUAL * SHARE * TILES; i++) {
+      const int t = i % TILES, index = i / TILES, octet = first_of_share() + index * SPLIT;
+      const int2 slots = slots_of(octet);
+      residuals[index][t][0] = outputs[t].residual(problem, slots.x), residuals[index][t][1] = outputs[t].residual(problem, slots.y);
+    }
+    auto store = [&](int t, int index, int2 slots, float4 sum) {
+      outputs[t].store(problem, slots.x, {sum.x, sum.z}, unit, residuals[index][t][0]);
+      outputs[t].store(problem, slots.y, {sum.y, sum.w}, unit, residuals[index][t][1]);
     };
     if constexpr (SPLIT > 1) {
-      sum_over_cluster(shared, sums, [&](int t, int octet, float4 sum) { store(t, slots_of(octet), sum); });
+      sum_over_cluster(shared, sums, [&](int t, int index, int octet, float4 sum) { store(t, index, slots_of(octet), sum); });
     } else {
       int2 slots[SUMS / 4];  // all at once, as no load can pass a store
 #pragma unroll
@@ -124,7 +134,7 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < SUMS / 4 * TILES; i++) {
         const float* sum = &sums[i % TILES][i / TILES * 4];
-        store(i % TILES, slots[i / TILES], {sum[0], sum[1], sum[2], sum[3]});
+        store(i % TILES, i / TILES, slots[i / TILES], {sum[0], sum[1], sum[2], sum[3]});
       }
     }
   }
