@@ -5,6 +5,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.base import core
 
+from paddle_impl.graphs.calls import is_eager
 from paddle_impl.inference import forked_random, inference
 from paddle_impl.memory.places import on_device_of
 from qlayers._weight.weight import QuantizedWeight
@@ -14,6 +15,7 @@ _state = core._get_amp_attrs  # type: ignore[attr-defined]
 
 
 class PaddleModes:
+    may_defer = staticmethod(is_eager)
     inference = staticmethod(inference)
     forked_random = staticmethod(forked_random)
 
@@ -23,6 +25,9 @@ class PaddleModes:
     def tracing(self) -> bool:
         """`to_static` records whole layers."""
         return False
+
+    def surely_at_most(self, count: int, limit: int) -> bool:
+        return 0 <= count <= limit
 
     def autocast_dtype(self, x: Tensor) -> str | None:
         if _state()._amp_level == _OFF:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from qlayers._layers.deferred import Deferred, computed
 from qlayers._layers.linear import LinearMixin
 from qlayers._sharding.lifecycle import LifecycleMixin
 from qlayers._weight.holder import WeightHolder
@@ -24,6 +26,16 @@ _SHARDED = (
     "FSDP and other tools that shard or replace parameters cannot take a quantized layer. Leave its "
     "parameters out, as with fully_shard's ignored_params, or use the tensor-parallel layers of qlayers"
 )
+
+
+class TorchDeferred(Deferred):
+    """torch hands it every op that it is an operand of, a tensor's `+` included."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__) and len(args) == 2 and not kwargs:
+            return args[0].__add__(args[1]) if isinstance(args[0], cls) else args[1].__radd__(args[0])
+        return func(*computed(args), **computed(kwargs or {}))
 
 
 class Frozen(WeightHolder, nn.Module):
@@ -99,7 +111,7 @@ else:
 
 
 class Linear(LinearMixin[Tensor], Frozen, _PassesAsLinear):
-    __doc__ = LinearMixin.__doc__
+    __doc__, _deferred_type = LinearMixin.__doc__, TorchDeferred
 
     def _presented(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of an `nn.Linear`. A layer that is built empty lists its scales too, for their loaders."""

@@ -12,11 +12,12 @@ from torch.compiler import is_compiling
 from qlayers._api.functional import Functional
 from qlayers._weight.weight import QuantizedWeight
 from torch_impl.graphs.linear import TracedWeight
-from torch_impl.graphs.ops import FRAMEWORK
+from torch_impl.graphs.ops import FRAMEWORK, surely_at_most
 from torch_impl.inference import forked_random, inference
 
 
 class TorchModes:
+    surely_at_most = staticmethod(surely_at_most)
     inference = staticmethod(inference)
     forked_random = staticmethod(forked_random)
 
@@ -25,6 +26,9 @@ class TorchModes:
 
     def tracing(self) -> bool:
         return is_compiling()
+
+    def may_defer(self) -> bool:
+        return True
 
     def autocast_dtype(self, x: Tensor) -> str | None:
         kind = x.device.type

@@ -46,6 +46,15 @@ def never_translated(function: Callable[..., Any]) -> Any:
     return _untranslated(function, lambda function, arguments, options: function(*arguments, **options))
 
 
+def _is_eager() -> bool:
+    """False under either kind of `to_static`."""
+    _set_translator(translator := _set_translator(None))
+    return translator is None and in_dynamic_mode()
+
+
+is_eager: Callable[[], bool] = marker.force_dynamic(marker.unified(_is_eager, for_sot=False))
+
+
 def hide_from_translator(kind: type, is_hidden: Callable[[Any, str], bool]) -> None:
     """Without `full_graph`, `to_static` looks first among a layer's parameters, where the codes are."""
 

@@ -212,7 +212,8 @@ class Functions(Generic[TensorT, DTypeT]):
     def fuse(self, model: ModelT, example: Any = None) -> ModelT:
         """Gives one launch to linears that take the same input, such as Q, K and V, and returns the model.
 
-        A gated MLP's activation becomes the epilogue of its gate and up. Only what a trial run proves is
+        A gated MLP's activation becomes the epilogue of its gate and up. Where a kernel can, products also
+        take in the RMS norm before them and the residual add after them. Only what a trial run proves is
         changed, and a warning names the rest. The state dict stays as it was, and no weight is held twice.
 
         Args:

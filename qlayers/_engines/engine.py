@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from qlayers._framework.arrays import concat, workspace
 from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor, item
-from shared_kernels.backend import Matrix
+from shared_kernels.backend import FusedTokens, Matrix
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import (
     FLOAT_DTYPES,
@@ -36,6 +36,13 @@ class Method:
 
     name: str
     reason: str
+
+
+class Norm(NamedTuple):
+    """Llama's RMS norm: `x / sqrt(mean(x^2) + eps)` in float32, rounded to x's dtype, times the gain."""
+
+    gain: Tensor
+    eps: float
 
 
 class Engine(ABC):
@@ -134,6 +141,18 @@ class Engine(ABC):
     def gating(self, gate: Gate) -> "Engine | None":
         """One whose `linear` takes the same resident tensors and applies the gate, if a kernel can."""
         return None
+
+    def fused(
+        self, resident: QuantTensors[Tensor], x: Tensor, norm: Norm | None, residual: Tensor | None
+    ) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor] | None:
+        """`linear` of x, a bias and an input scale, with the norm before it and the residual added.
+
+        None unless one kernel takes them as they lie. Only x's leading axes and dtype matter here.
+        """
+        return None
+
+    def fused_tokens(self, dtype: str) -> FusedTokens:
+        return FusedTokens()
 
     def stack(self, count: int) -> QuantTensors[Tensor]:
         """Unwritten resident tensors of `count` such matrices, on a leading axis. See `expert`."""

@@ -18,6 +18,12 @@ class Modes(Protocol):
     def tracing(self) -> bool:
         """Whether a graph is being traced through the layer's own code."""
 
+    def may_defer(self) -> bool:
+        """Whether a model's code can now be handed an object that only stands for a tensor."""
+
+    def surely_at_most(self, count: int, limit: int) -> bool:
+        """For a size that a graph may leave open. Asking does not fix it."""
+
     def autocast_dtype(self, x: Tensor) -> str | None:
         """What the framework's own linear layer would cast x to, if anything."""
 

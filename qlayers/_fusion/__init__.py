@@ -1,1 +1,1 @@
-"""`fuse`: joining the linears of a model that a trial shows to take the same input."""
+"""`fuse`: joining linears, and handing them gates, norms and residuals, as far as a trial proves it right."""

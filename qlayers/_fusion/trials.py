@@ -43,10 +43,10 @@ def prove_mlp(block: Module, linears: Sequence[Module]) -> ProvenMLP | None:
         sizes = np.where(rng.random(shape) < 0.5, 2, 10 ** rng.uniform(0, 4, shape))  # A clamp would show.
         values = (rng.standard_normal(shape) * sizes).astype(np.float32)
         y = to_tensor(framework, values.copy(), layer._device)
-        calls.append((layer, x, _values(framework, x), y, values))
+        calls.append((layer, x, values_of(framework, x), y, values))
         return y
 
-    before = _values(framework, x := random_input(linears))
+    before = values_of(framework, x := random_input(linears))
     try:
         with intercepting(linears, answer):
             result = block(x)
@@ -54,7 +54,7 @@ def prove_mlp(block: Module, linears: Sequence[Module]) -> ProvenMLP | None:
     except Exception:  # It takes other arguments, or calls its linears in other ways.
         return None
     takes_x = all(given is x and np.array_equal(seen, before) for given, seen, *_ in (of_one, of_other))
-    if not (takes_x and result is y and np.array_equal(_values(framework, y), made_up)):
+    if not (takes_x and result is y and np.array_equal(values_of(framework, y), made_up)):
         return None
     if len({one, other, down}) < 3 or not of_one[-1].shape == of_other[-1].shape == hidden.shape:
         return None
@@ -62,7 +62,7 @@ def prove_mlp(block: Module, linears: Sequence[Module]) -> ProvenMLP | None:
     for gate, up in (one, other), (other, one):
         both = to_tensor(framework, np.concatenate([halves[gate], halves[up]], -1), gate._device)
         for activation in CURVES:
-            expected = _values(framework, apply_gate(framework, both, Gate(activation)))
+            expected = values_of(framework, apply_gate(framework, both, Gate(activation)))
             if (abs(hidden - expected) <= 1e-5 * (abs(expected) + np.abs(halves[up]))).all():
                 return ProvenMLP(gate, up, down, activation)
     return None
@@ -75,7 +75,7 @@ def sharing_inputs(linears: Sequence[Module], call: Callable[[], Any]) -> tuple[
     def note(layer: Module, forward: Any, *arguments: Any, **options: Any) -> Any:
         x = arguments[0] if len(arguments) == 1 and not options else None
         is_tensor = isinstance(x, framework.tensor_type)
-        seen[layer].append((x, _values(framework, x).tobytes()) if is_tensor else None)
+        seen[layer].append((x, values_of(framework, x).tobytes()) if is_tensor else None)
         return forward(*arguments, **options)
 
     with intercepting(linears, note):
@@ -90,16 +90,20 @@ def sharing_inputs(linears: Sequence[Module], call: Callable[[], Any]) -> tuple[
 def takes_slices(linears: Sequence[Module], call: Callable[[], Any], result: Any) -> bool:
     """Whether the call gives this result again when these linears return parts of wider tensors."""
     framework = linears[0]._framework
-    expected = [_values(framework, tensor) for tensor in _tensors_in(framework, result)]
 
     def sliced(layer: Module, forward: Any, x: Tensor) -> Tensor:
         y = forward(x)
         others = framework.ops.full(y.shape, 100, framework.dtype(y), y)
         return framework.ops.concat([others, y], -1)[..., y.shape[-1] :]
 
+    with intercepting(linears, sliced):
+        return gives_again(framework, call, result)
+
+
+def gives_again(framework: Framework, call: Callable[[], Any], result: Any) -> bool:
+    expected = [values_of(framework, tensor) for tensor in _tensors_in(framework, result)]
     try:
-        with intercepting(linears, sliced):
-            found = [_values(framework, tensor) for tensor in _tensors_in(framework, call())]
+        found = [values_of(framework, tensor) for tensor in _tensors_in(framework, call())]
     except Exception:
         return False
     return bool(expected) and len(found) == len(expected) and all(map(_is_near, found, expected))
@@ -111,7 +115,7 @@ def _is_near(found: np.ndarray, expected: np.ndarray) -> bool:
     return found.shape == expected.shape and bool(norm(found - expected) <= 0.02 * norm(expected))
 
 
-def _values(framework: Framework, tensor: Tensor) -> np.ndarray:
+def values_of(framework: Framework, tensor: Tensor) -> np.ndarray:
     return to_array(framework, framework.copy(tensor, dtype="float32"))
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeAlias
 
 from qlayers._config.config import ConfigLike, QuantConfig
 from qlayers._engines.engine import Method
@@ -16,6 +16,7 @@ from qlayers._framework.protocol import (
     check_shape,
     check_tensor,
 )
+from qlayers._layers.deferred import Deferred, PendingProduct, Scope
 from qlayers._layers.foreign import (
     float_matrix,
     has_own_forward,
@@ -52,6 +53,8 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
     """
 
     _siblings: Siblings | None = None  # the layers that `fuse` has joined it with
+    _scope: Scope | None = None  # in which `fuse` lets its product wait for a residual
+    _deferred_type: ClassVar[type[Deferred]] = Deferred
 
     def __init__(self, weight: QuantizedWeight[TensorT], bias: TensorT | None = None) -> None:
         check_weight(self._framework, weight)
@@ -118,7 +121,7 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
             self._check_residual(x, residual, out_dtype)
         y = self._siblings.product(self, x) if self._siblings is not None and out_dtype is None else None
         if y is None:
-            y = self._product(x, self._parameters["bias"], out_dtype)
+            return self._product(x, self._parameters["bias"], out_dtype, residual=residual)
         return y if residual is None else add_residual(self._framework, y, residual)
 
     if TYPE_CHECKING:
@@ -131,9 +134,16 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
         out_dtype: Any,
         whole: bool = False,
         gate: Gate | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        """Every layer's product with its weight goes through here. The `whole` has its siblings' rows too."""
+        """Every layer's product with its weight goes through here. The `whole` has its siblings' rows too.
+
+        There is a gate or a residual, and never both.
+        """
         framework, weight, own = self._framework, self._current_weight(), self._input_dtype
+        norm = None
+        if type(x) is self._deferred_type:
+            x, norm = x._for_product(self, residual is None)
         if whole:
             weight = weight._whole
         if self._modes.any():
@@ -142,11 +152,20 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
         if isinstance(x, tuple):
             dtype = own if out_dtype is None else framework.dtype_name(out_dtype)
             y = weight._quantized_linear(x, bias if dtype == own else bias_in(framework, bias, dtype), dtype)
-            return y if gate is None else apply_gate(framework, y, gate)
+            y = y if gate is None else apply_gate(framework, y, gate)
+            return y if residual is None else add_residual(framework, y, residual)
         if out_dtype is not None or not isinstance(x, framework.tensor_type) or framework.dtype(x) != own:
             check_tensor(framework, x, "x", [own])
             check_out_dtype(framework, x, out_dtype)
-        return weight._linear(x, bias) if gate is None else weight._gated_linear(x, bias, gate)
+        if norm is not None:
+            return weight._normed_linear(x, bias, norm, gate)
+        if gate is not None:
+            return weight._gated_linear(x, bias, gate)
+        if residual is not None:
+            return weight._residual_linear(x, bias, residual)
+        if self._scope is not None and self._scope.takes(x, bias, self._weight._residual_tokens):
+            return self._deferred_type(self._scope, PendingProduct(x, bias, self))
+        return weight._linear(x, bias)
 
     def _joined_product(
         self, x: Input[Tensor], layers: Sequence[Module], gate: GateFunction | None
@@ -171,7 +190,7 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
         else:
             dtype = self._input_dtype if out_dtype is None else framework.dtype_name(out_dtype)
             check_tensor(framework, residual, "residual", [dtype], self._device)
-        if isinstance(rows, framework.tensor_type):  # The product refuses any other x.
+        if isinstance(rows, (framework.tensor_type, Deferred)):  # The product refuses any other x.
             check_shape(residual, "residual", [*rows.shape[:-1], self._output_width])  # type: ignore[attr-defined]
 
     def extra_repr(self) -> str:

@@ -114,11 +114,10 @@ class ParallelMixin(LoadingMixin[TensorT]):
         bias = self._parameters["bias"]
         added = bias if self._adds_bias and not self.skip_bias_add else None
         if self.tp_size == 1:
-            y = self._product(x, added, out_dtype)
+            y = self._product(x, added, out_dtype, residual=residual)
         else:
             y = self._after(self._product(self._before(x), added, out_dtype))
-        if residual is not None:
-            y = self._with_residual(y, residual)
+            y = y if residual is None else self._with_residual(y, residual)
         return (y, bias if self.skip_bias_add else None) if self.return_bias else y
 
     if TYPE_CHECKING:

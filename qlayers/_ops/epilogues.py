@@ -1,10 +1,17 @@
-"""What may follow a product, in the framework's own ops. They keep gradients, and can be traced."""
+"""The steps around a product, in the framework's own ops. They keep gradients, and can be traced."""
 
 from math import inf, prod
 
+from qlayers._engines.engine import Norm
 from qlayers._engines.selection import wants_invariance
 from qlayers._framework.protocol import Framework, Tensor
 from shared_kernels.epilogue import Gate
+
+
+def apply_norm(framework: Framework, x: Tensor, norm: Norm) -> Tensor:
+    wide = x.to(framework.library.float32)
+    scaled = (wide * ((wide * wide).mean(-1, keepdim=True) + norm.eps).rsqrt()).to(x.dtype)
+    return (_computable(framework, scaled) * _computable(framework, norm.gain)).to(x.dtype)
 
 
 def apply_gate(framework: Framework, halves: Tensor, gate: Gate) -> Tensor:

@@ -169,7 +169,7 @@ class WeightHolder:
     def __getstate__(self) -> dict[str, Any]:
         # Weights pickle themselves in the plain layout, which opens on any device.
         parameters = self._parameters | dict.fromkeys(self._registered)
-        state = {name: value for name, value in vars(self).items() if name != "_siblings"}
+        state = {name: value for name, value in vars(self).items() if name not in ("_siblings", "_scope")}
         return state | {"_parameters": parameters, "_registered": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -84,6 +84,9 @@ class JoinedRows(EngineWeight):
             return super()._linear(x, bias)
         return self._multiply(x, bias)
 
+    def _fused_linear(self, *operands: Any) -> None:
+        """Only the whole has a kernel."""
+
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         check_operands(self._framework, self._device, self.out_features, self.in_features, x, bias)
         return self._framework.copy(self._joined._multiply(x, self._padded(bias))[..., self._rows])

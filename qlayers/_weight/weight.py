@@ -10,7 +10,7 @@ from typing import Any, Generic
 import numpy as np
 
 from qlayers._config.config import get_config
-from qlayers._engines.engine import ExpertWeights, Method, QuantizedRows, check_operands
+from qlayers._engines.engine import ExpertWeights, Method, Norm, QuantizedRows, check_operands
 from qlayers._engines.selection import INVARIANT_VARIABLE, UNQUANTIZED, wants_invariance
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import (
@@ -25,7 +25,7 @@ from qlayers._framework.protocol import (
     item,
 )
 from qlayers._ops.activations import quantized_input, quantized_rows
-from qlayers._ops.epilogues import apply_gate, with_gradient_of
+from qlayers._ops.epilogues import add_residual, apply_gate, apply_norm, with_gradient_of
 from qlayers._packing.columns import ColumnMap, check_groups
 from qlayers._packing.fields import check_scales
 from qlayers._weight.spec import G_IDX, State, WeightSpec, check_act_order
@@ -67,6 +67,7 @@ class QuantizedWeight(ABC, Generic[TensorT]):
     _tensors: dict[str, Tensor]  # what stays in memory, as frozen parameters
     _operands: list[Tensor]  # all that a product reads
     _form: str | None = None  # how a graph reads the operands, if an engine holds the weight
+    _residual_tokens = 0  # up to which a graph leaves a residual to the product
 
     def __init__(self, spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool = False) -> None:
         """It has no tensors until `_hold` or `_clear`. Only affine schemes heed `scale_dtype`."""
@@ -197,6 +198,28 @@ class QuantizedWeight(ABC, Generic[TensorT]):
     def _gated_linear(self, x: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
         return apply_gate(self._framework, self._linear(x, bias), gate)
 
+    def _normed_linear(self, x: Tensor, bias: Tensor | None, norm: Norm, gate: Gate | None) -> Tensor:
+        if (y := self._fused_linear(x, bias, norm, gate, None)) is not None:
+            return y
+        if gate is not None and (y := self._fused_linear(x, bias, norm, None, None)) is not None:
+            return apply_gate(self._framework, y, gate)
+        x = apply_norm(self._framework, x, norm)
+        return self._linear(x, bias) if gate is None else self._gated_linear(x, bias, gate)
+
+    def _residual_linear(self, x: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+        y = self._fused_linear(x, bias, None, None, residual)
+        return add_residual(self._framework, self._linear(x, bias), residual) if y is None else y
+
+    def _fused_linear(
+        self, x: Tensor, bias: Tensor | None, norm: Norm | None, gate: Gate | None, residual: Tensor | None
+    ) -> Tensor | None:
+        """None unless one kernel does it all."""
+        return None
+
+    def _norm_tokens(self, dtype: str) -> int:
+        """Up to how many tokens a norm is worth leaving to the product."""
+        return 0
+
     @property
     def _whole(self) -> "QuantizedWeight[TensorT]":
         """The weight whose rows these are, if they were joined with others."""
@@ -237,6 +260,7 @@ class EngineWeight(QuantizedWeight[Tensor]):
         super().__init__(spec, device, scale_dtype, act_order)
         self._engine = spec.engine(device, scale_dtype, act_order)
         self.method = self._engine.method
+        self._residual_tokens = self._engine.fused_tokens(spec.dtype).residual
 
     @property
     def nbytes(self) -> int:
@@ -367,6 +391,23 @@ class EngineWeight(QuantizedWeight[Tensor]):
         # Training must see the bits that a rollout had from the epilogue.
         values = self._gated_linear(x.detach(), None if bias is None else bias.detach(), gate)
         return with_gradient_of(self._framework, values, y)
+
+    def _fused_linear(
+        self, x: Tensor, bias: Tensor | None, norm: Norm | None, gate: Gate | None, residual: Tensor | None
+    ) -> Tensor | None:
+        engine, needs_gradient = (
+            self._engine if gate is None else self._engine.gating(gate),
+            self._framework.needs_gradient,
+        )
+        if not engine or needs_gradient(x, bias) or needs_gradient(norm.gain if norm else residual, None):
+            return None
+        if norm and self._sources is not None:  # The gain is in x's own order.
+            return None
+        linear = engine.fused(self._resident, x, norm, residual)
+        return linear(self._stored_columns(x, bias), bias, self._input_scale) if linear else None
+
+    def _norm_tokens(self, dtype: str) -> int:
+        return 0 if self._map else self._engine.fused_tokens(dtype).norm
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)

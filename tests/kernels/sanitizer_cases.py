@@ -10,12 +10,14 @@ from unittest.mock import patch
 import torch
 
 import qlayers.torch as ql
+from qlayers._engines.engine import Norm
 from qlayers.cli.options import parse_scheme
 from shared_kernels.cuda import backend
 from shared_kernels.cuda.gemm import dense, floor, mapped
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
 from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
 from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
+from shared_kernels.epilogue import Gate
 
 K, TOKENS = 600, 267
 TOKENS_A = WgmmaTokensA(128, 2, 2, 2)
@@ -38,6 +40,15 @@ DENSE = [
 # The many tokens of these take the floor.
 AS_SM_80 = [("wint4", MmaTiles(16, 3, 1, 4, 2, 2)), ("block_wise_fp8", MmaTiles(64, 2, 2, 2, 1, 2))]
 PLAIN = [Wgmma8Bit(32, 2, 1, 2, split=2), replace(TOKENS_A, multicast=2), MmaTiles(32, 2, 2, 2, 2, 2)]
+# Each takes a gate and a residual, and MmaStream a norm too.
+FUSED = [
+    ("wint4", MmaStream(4, 2, 2, 2)),
+    ("nvfp4", MmaStream(2, 4, 4, 3)),
+    ("wint4", Wgmma16Bit(48, 2, 1, 2, split=4)),
+    ("mxfp4", Wgmma16Bit(64, 2, 2, 2)),
+    ("wfp8afp8", Wgmma8Bit(32, 1, 1, 2)),
+    ("wint4+fp8", WgmmaGroups(32, 2, 1, 2, split=2)),
+]
 MAPPED = [
     ("wint8", MmaStream(16, 2, 2, 2)),
     (None, Wgmma16Bit(128, 2, 1, 2, multicast=2)),
@@ -65,6 +76,17 @@ def linears(scheme):
     yield ql.Linear.from_float(linear(152), scheme)(floats(TOKENS, K))  # whose rows leave in wider stores
 
 
+def fused_steps(scheme):
+    down = torch.nn.Linear(75, 150).bfloat16().cuda()
+    mlp = ql.GatedMLP.from_float(linear(75), linear(75), down, scheme)
+    yield mlp(floats(41, K), residual=floats(41, 150))
+    for n in 150, 151:
+        layer = ql.Linear.from_float(linear(n), scheme)
+        yield from (layer(floats(tokens, K), residual=floats(tokens, n)) for tokens in (41, 3, 3))
+    for weight, gate in (layer._weight, None), (mlp.gate_up_proj._weight, Gate()):
+        yield weight._normed_linear(floats(3, K), None, Norm(floats(K), 1e-6), gate)
+
+
 def experts(scheme):
     mot, order = ql.MoTLinear.from_float(linear(), linear(), scheme), torch.arange(TOKENS).cuda()
     yield mot(floats(TOKENS, K), order[:2], order[3:] + 1)
@@ -83,6 +105,7 @@ def main():
         (DENSE, linears, ""),
         (AS_SM_80, linears, "80"),
         ([(None, tiling) for tiling in PLAIN], plain_weights, ""),
+        (FUSED, fused_steps, ""),
         (MAPPED, experts, ""),
     ]
     for cases, run, architecture in groups:

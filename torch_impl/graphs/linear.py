@@ -1,17 +1,19 @@
 """The products as custom ops, which only graphs call. Each takes a weight's tensors and its form."""
 
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qlayers._engines.engine import Norm
 from qlayers._layers.mot_matmul import Expert, routed_linear
-from qlayers._ops.epilogues import apply_gate
+from qlayers._ops.epilogues import add_residual, apply_gate, apply_norm
 from qlayers._weight.spec import WeightSpec
 from qlayers._weight.traced import borrowed_weight, read_traced, whole_form
 from qlayers._weight.weight import EngineWeight
 from shared_kernels.epilogue import Gate
-from torch_impl.graphs.ops import FRAMEWORK, define, rows_like
+from torch_impl.graphs.ops import FRAMEWORK, define, rows_like, surely_at_most
 
 
 def _weight(tensors: list[Tensor], form: str) -> EngineWeight:
@@ -38,6 +40,31 @@ def _gated_linear(
     x: Tensor, bias: Tensor | None, function: str, limit: float, weight: list[Tensor], form: str
 ) -> Tensor:
     return _weight(weight, form)._gated_linear(x, bias, Gate(function, limit))  # type: ignore[arg-type]
+
+
+def _normed_linear(
+    x: Tensor,
+    bias: Tensor | None,
+    gain: Tensor,
+    eps: float,
+    function: str,
+    limit: float,
+    weight: list[Tensor],
+    form: str,
+) -> Tensor:
+    """With no `function` there is no gate."""
+    gate = Gate(function, limit) if function else None  # type: ignore[arg-type]
+    return _weight(weight, form)._normed_linear(x, bias, Norm(gain, eps), gate).contiguous()
+
+
+def _fake_normed_linear(x: Tensor, *rest: Any) -> Tensor:
+    return rows_like(x, _outputs(rest[-1]) // (2 if rest[3] else 1))
+
+
+def _residual_linear(
+    x: Tensor, bias: Tensor | None, residual: Tensor, weight: list[Tensor], form: str
+) -> Tensor:
+    return _weight(weight, form)._residual_linear(x, bias, residual).contiguous()
 
 
 def _routed(
@@ -79,6 +106,10 @@ def _input_gradient(grad: Tensor, weight: list[Tensor], form: str) -> Tensor:
 linear = define("linear", _linear, _fake_linear)
 recorded_linear = define("recorded_linear", _linear, _fake_linear)
 gated_linear = define("gated_linear", _gated_linear, lambda x, *rest: rows_like(x, _outputs(rest[-1]) // 2))
+normed_linear = define("normed_linear", _normed_linear, _fake_normed_linear)
+residual_linear = define(
+    "residual_linear", _residual_linear, lambda x, *rest: rows_like(x, _outputs(rest[-1]))
+)
 routed = define("routed_linear", _routed, _fake_routed)
 recorded_routed = define("recorded_routed_linear", _routed, _fake_routed)
 dequantize = define("dequantize", _dequantize, _fake_dequantize)
@@ -142,6 +173,30 @@ class TracedWeight:
             return apply_gate(FRAMEWORK, self._linear(x, bias), gate)
         return gated_linear(x, bias, gate.function, gate.limit, weight._operands, weight._form)
 
+    def _normed_linear(self, x: Tensor, bias: Tensor | None, norm: Norm, gate: Gate | None) -> Tensor:
+        weight = self._held
+        if (
+            weight._form is None
+            or FRAMEWORK.needs_gradient(x, bias)
+            or FRAMEWORK.needs_gradient(norm.gain, None)
+        ):
+            x = apply_norm(FRAMEWORK, x, norm)
+            return self._linear(x, bias) if gate is None else self._gated_linear(x, bias, gate)
+        function, limit = ("", 0.0) if gate is None else gate
+        return normed_linear(x, bias, norm.gain, norm.eps, function, limit, weight._operands, weight._form)
+
+    def _residual_linear(self, x: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+        """Where no kernel adds it, the compiler may join the add to what follows."""
+        weight, most = self._held, self._held._residual_tokens
+        is_recorded = FRAMEWORK.needs_gradient(x, bias) or FRAMEWORK.needs_gradient(residual, None)
+        if (
+            is_recorded
+            or residual.dtype != x.dtype
+            or not (most and surely_at_most(prod(x.shape[:-1]), most))
+        ):
+            return add_residual(FRAMEWORK, self._linear(x, bias), residual)
+        return residual_linear(x, bias, residual, weight._operands, weight._form)
+
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         weight = self._held
         if weight._form is None:
@@ -154,6 +209,8 @@ class TracedWeight:
 
 class Operands:
     """A weight that a compiler has taken apart. Its tensors may be fake, so only ops use them."""
+
+    _residual_tokens = 0
 
     def __init__(self, operands: list[Tensor], form: str) -> None:
         self._operands, self._form = operands, form

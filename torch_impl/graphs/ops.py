@@ -12,6 +12,7 @@ from torch_impl.framework import TorchFramework
 
 FRAMEWORK = TorchFramework()
 _LIBRARY = torch.library.Library("qlayers", "FRAGMENT")
+_ASKS_WITHOUT_A_GUARD = torch.__version__ >= "2.9"  # Older releases compile each side of a limit instead.
 
 
 def define(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -37,6 +38,14 @@ def _schema(run: Callable[..., Any]) -> str:
         parameters=[*map(respelled, signature.parameters.values())]
     )
     return torch.library.infer_schema(prototype, mutates_args=())
+
+
+def surely_at_most(count: int, limit: int) -> bool:
+    if not (_ASKS_WITHOUT_A_GUARD and torch.compiler.is_compiling()):
+        return count <= limit
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which is slow to import
+
+    return statically_known_true(count <= limit)
 
 
 def rows_like(x: Tensor, width: int, dtype: str | None = None) -> Tensor:

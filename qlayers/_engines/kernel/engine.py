@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from math import prod
 from typing import NamedTuple
 
-from qlayers._engines.engine import Dispatcher, Engine, ExpertMatmul, ExpertRequest, Method
+from qlayers._engines.engine import Dispatcher, Engine, ExpertMatmul, ExpertRequest, Method, Norm
 from qlayers._engines.fallback.dispatcher import FrameworkDispatcher
 from qlayers._engines.floor import decoded_linear
 from qlayers._engines.kernel.dispatcher import KernelDispatcher
@@ -13,7 +13,18 @@ from qlayers._engines.kernel.experts import Bindings, KernelExpertMatmul
 from qlayers._engines.kernel.operands import Operands, bind_or_decode
 from qlayers._engines.kernel.shortcut import Shortcut, shortcut_for, with_scratch
 from qlayers._framework.protocol import Device, Framework, Tensor
-from shared_kernels.backend import Floor, Given, ManyKernels, MappingBackend, Matrix, NeedsScratch, Values
+from shared_kernels.backend import (
+    Floor,
+    FusedGemm,
+    FusedTokens,
+    Fuses,
+    Given,
+    ManyKernels,
+    MappingBackend,
+    Matrix,
+    NeedsScratch,
+    Values,
+)
 from shared_kernels.dlpack import View, pointer
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import Format, QuantTensors, TensorSpec
@@ -38,6 +49,7 @@ class KernelEngine(Engine):
         self._stage = partial(Operands, framework, device, backend)
         self._bound: dict[object, _Bound] = {}
         self._shortcuts: dict[object, Shortcut | None] = {}
+        self._fused: dict[object, FusedGemm | None] = {}
         self._addresses: list[int] = []
         self._mapped = Bindings(backend)
         self._gating: dict[Gate, KernelEngine] = {}
@@ -111,6 +123,7 @@ class KernelEngine(Engine):
         x: Tensor,
         bias: Tensor | None,
         input_scale: Tensor | None = None,
+        fused: FusedGemm | None = None,
     ) -> Tensor:
         framework = self.framework
         try:
@@ -122,8 +135,10 @@ class KernelEngine(Engine):
             raise
         if shortcut and x_address and not x_address % self._backend.x_alignment:
             bias_address = 0 if bias is None else address(bias)
-            return shortcut(x_address, bias_address, 0 if input_scale is None else address(input_scale))
-        return self._first_linear(key, resident, x, bias, input_scale)
+            return shortcut(
+                x_address, bias_address, 0 if input_scale is None else address(input_scale), fused
+            )
+        return self._first_linear(key, resident, x, bias, input_scale, fused)
 
     def _first_linear(
         self,
@@ -132,6 +147,7 @@ class KernelEngine(Engine):
         x: Tensor,
         bias: Tensor | None,
         input_scale: Tensor | None,
+        fused: FusedGemm | None,
     ) -> Tensor:
         framework, n, activations = self.framework, self.matrix.outputs, self.matrix.activations
         self._check_operands(x, bias)
@@ -143,10 +159,11 @@ class KernelEngine(Engine):
         )
         if 0 in view.shape:
             return framework.empty((*shape, n), view.dtype, self.device)
+        used = bound._replace(gemm=fused) if fused else bound
         if activations:
             y = self._multiply_quantized(
                 stage,
-                bound,
+                used,
                 partial(stage.quantize_input, activations, view, input_scale),
                 bias,
                 shape,
@@ -155,7 +172,7 @@ class KernelEngine(Engine):
         elif bound.floor and tokens >= bound.floor.tokens:
             y = self._multiply_decoded(bound.floor, x, bias)
         else:
-            y = self._launch(stage, bound, QuantTensors(view), bias, shape, view.dtype)
+            y = self._launch(stage, used, QuantTensors(view), bias, shape, view.dtype)
 
         on_floor = bound.floor and tokens >= bound.floor.tokens
         if not on_floor and (bias is None or framework.view(bias).strides == (1,)):
@@ -198,6 +215,53 @@ class KernelEngine(Engine):
             self._gating[gate] = KernelEngine(self.framework, self.device, matrix, self.method, self._backend)
         return self._gating.get(gate)
 
+    def fused(
+        self, resident: QuantTensors[Tensor], x: Tensor, norm: Norm | None, residual: Tensor | None
+    ) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor] | None:
+        gain, eps = norm or (None, 0.0)
+        signature, address = self.framework.signature, self.framework.address
+        try:
+            of_gain = None if gain is None else signature(gain, None)
+            key = signature(x, residual), of_gain, *[address(p) for p in resident if p is not None]
+        except Exception:  # The plain product says what is wrong.
+            return None
+        try:
+            gemm = self._fused[key]
+        except KeyError:
+            gemm = self._first_fused(resident, x, gain, residual)
+            self._fused = (self._fused if len(self._fused) < _MOST_SHORTCUTS else {}) | {key: gemm}
+        if not gemm:
+            return None
+        residual_at, gain_at = [0 if tensor is None else address(tensor) for tensor in (residual, gain)]
+        if (residual_at | gain_at) % self._backend.x_alignment:
+            return None
+        bound = partial(gemm, (residual_at, gain_at, eps))
+        return lambda x, bias, input_scale: self.linear(resident, x, bias, input_scale, bound)
+
+    def _first_fused(
+        self, resident: QuantTensors[Tensor], x: Tensor, gain: Tensor | None, residual: Tensor | None
+    ) -> FusedGemm | None:
+        framework, matrix, leading = self.framework, self.matrix, tuple(x.shape[:-1])
+        dtype, tokens = framework.dtype(x), prod(leading)
+        gemm, _, floor = self._bind(resident, matrix.activations, dtype)
+        if not (tokens and isinstance(gemm, Fuses)) or (floor and tokens >= floor.tokens):
+            return None
+
+        def fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+            if not framework.ops.is_dense(tensor) or framework.device(tensor) != self.device:
+                return False
+            view = framework.view(tensor)
+            return (view.shape, view.dtype) == (shape, dtype)
+
+        if gain is not None and (matrix.activations or not fits(gain, (matrix.k,))):
+            return None
+        if residual is not None and not fits(residual, (*leading, matrix.outputs)):
+            return None
+        return gemm.fused(tokens, gain is not None, residual is not None)
+
+    def fused_tokens(self, dtype: str) -> FusedTokens:
+        return self._backend.fused_tokens(self.matrix, dtype)
+
     def product(self, request: ExpertRequest) -> ExpertMatmul:
         return KernelExpertMatmul(self, request, self._mapped)
 
@@ -211,7 +275,7 @@ class KernelEngine(Engine):
         # A framework may move a tensor's memory, as torch does to share it between processes.
         addresses = [pointer(tensor) for tensor in resident if tensor is not None]
         if addresses != self._addresses:
-            self._bound, self._shortcuts, self._addresses = {}, {}, addresses
+            self._bound, self._shortcuts, self._fused, self._addresses = {}, {}, {}, addresses
         if bound := self._bound.get((x_format, dtype)):
             return bound
         backend, weight = self._backend, self._checked_views(resident)

@@ -9,14 +9,24 @@ from functools import partial
 
 from qlayers._engines.kernel.operands import as_operand, dtype_of, given_by, input_layout, readable_rows
 from qlayers._framework.protocol import Device, Framework, Scratch, Tensor
-from shared_kernels.backend import SCRATCH_FLOATS, Backend, Gemm, Matrix, NeedsScratch, QuantizedGemm, Values
+from shared_kernels.backend import (
+    SCRATCH_FLOATS,
+    Backend,
+    FusedGemm,
+    Gemm,
+    Matrix,
+    NeedsScratch,
+    QuantizedGemm,
+    Values,
+)
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import Format, round_up, spans_rows
 
 _LINE_BYTES = 256  # Rows that straddle the cache's lines take twice as long to fetch.
 
 # From the addresses of x, which is aligned, and of the bias and the static scale, to y.
-Shortcut = Callable[[int, int, int], Tensor]
+# The last argument is a fused GEMM to launch in the plain one's place.
+Shortcut = Callable[[int, int, int, FusedGemm | None], Tensor]
 
 
 def shortcut_for(
@@ -40,12 +50,12 @@ def shortcut_for(
         x.dtype,
     )
     current_stream = int if device.platform == "cpu" else partial(framework.stream, device)
-    launch: Callable[..., None] = gemm
+    plain: Callable[..., None] = gemm
     format = matrix.activations
 
-    def multiply(x: int, bias: int, _: int) -> Tensor:
+    def multiply(x: int, bias: int, _: int, fused: FusedGemm | None) -> Tensor:
         y = empty(y_shape, dtype, device)
-        launch(x, tokens, stride, bias, address(y), current_stream())
+        (fused or plain)(x, tokens, stride, bias, address(y), current_stream())
         return y
 
     if format is None:
@@ -68,8 +78,8 @@ def shortcut_for(
     source = x._replace(shape=(tokens, matrix.k), strides=(stride, 1))
     quantize = backend.quantizer(format, source, tensors, given_by(format, static), values)
 
-    def quantize_and_multiply(x: int, bias: int, scale: int) -> Tensor:
-        y, stream = empty(y_shape, dtype, device), current_stream()
+    def quantize_and_multiply(x: int, bias: int, scale: int, fused: FusedGemm | None) -> Tensor:
+        y, stream, launch = empty(y_shape, dtype, device), current_stream(), fused or plain
         base = take(size, stream)
         try:
             # The static scale stands for the outer one if there is one, and that is what a GEMM applies.

@@ -1,0 +1,152 @@
+"""Results that wait for their use, so that a product can take in the norm before it or the add after it.
+
+A block goes on running its own forward. What its norm or its linear returns is a `Deferred`, and whatever
+is done with that other than the one awaited step first computes it in the usual way.
+"""
+
+import threading
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+from qlayers._engines.engine import Norm
+from qlayers._framework.modes import Modes
+from qlayers._framework.protocol import Framework, Module, Tensor
+
+_KEPT_BY_A_NORM = "shape", "size", "ndim", "dim", "dtype", "device", "place"
+
+
+class Scope:
+    """One block's call, in which results may wait. It refers to no module, so it is in no cycle."""
+
+    def __init__(self, framework: Framework, modes: Modes) -> None:
+        self.framework, self.modes, self._call = framework, modes, threading.local()
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        try:
+            self._call.is_open = self.modes.may_defer()
+            return computed(call(), self)
+        finally:
+            self._call.is_open = False
+
+    def takes(self, x: Tensor, other: Tensor | None, most_tokens: int) -> bool:
+        """Whether a step on these operands may wait, given how many tokens its kernel takes."""
+        if not getattr(self._call, "is_open", False) or self.framework.needs_gradient(x, other):
+            return False
+        return not self.casts(x) and self._are_few(x, most_tokens)
+
+    def casts(self, x: Tensor) -> bool:
+        return self.modes.any() and self.modes.autocast_dtype(x) is not None
+
+    def _are_few(self, x: Tensor, most_tokens: int) -> bool:
+        return self.modes.surely_at_most(prod(x.shape[:-1]), most_tokens)
+
+    def note_made(self, deferred: "Deferred") -> None:
+        """For a trial."""
+
+    def note_use(self, deferred: "Deferred", taker: Module | None) -> None:
+        """A trial is told of each use: the layer whose product took the step in, or None if it ran alone."""
+
+
+class PendingNorm(NamedTuple):
+    x: Tensor
+    norm: Norm
+    forward: Callable[[Module, Tensor], Tensor]
+    module: Module
+
+    def compute(self) -> Tensor:
+        return self.forward(self.module, self.x)
+
+
+class PendingProduct(NamedTuple):
+    x: Tensor
+    bias: Tensor | None
+    module: Module
+
+    def compute(self) -> Tensor:
+        return self.weight()._linear(self.x, self.bias)
+
+    def weight(self) -> Any:
+        """It is asked for late, as a graph may have begun or ended since."""
+        return self.module._modes.traceable(self.module._current_weight())
+
+    def fits(self, residual: Any) -> bool:
+        if not isinstance(residual, self.module._framework.tensor_type):
+            return False
+        return (
+            list(residual.shape) == [*self.x.shape[:-1], self.module.out_features]
+            and residual.dtype == self.x.dtype
+        )
+
+
+class Deferred:
+    """The result of a norm or a linear layer inside a block that `fuse` has changed."""
+
+    def __init__(self, scope: Scope, step: PendingNorm | PendingProduct) -> None:
+        self._scope, self._step = scope, step
+        self._result: Tensor | None = None
+        scope.note_made(self)
+
+    def _computed(self) -> Tensor:
+        if self._result is None:
+            self._scope.note_use(self, None)
+            self._result = self._step.compute()
+        return self._result
+
+    def _for_product(self, layer: Module, takes_norm: bool) -> tuple[Tensor, Norm | None]:
+        """A linear layer's x, and any norm that is yet to be applied to it."""
+        step = self._step
+        if (
+            isinstance(step, PendingNorm)
+            and takes_norm
+            and self._result is None
+            and not self._scope.casts(step.x)
+        ):
+            self._scope.note_use(self, layer)
+            return step.x, step.norm
+        return self._computed(), None
+
+    def __add__(self, other: Any) -> Tensor:
+        step, other = self._step, computed(other)
+        # Once it is computed, it may have been changed in place.
+        if isinstance(step, PendingProduct) and self._result is None and step.fits(other):
+            self._scope.note_use(self, step.module)
+            return step.weight()._residual_linear(step.x, step.bias, other)
+        return self._computed() + other
+
+    __radd__ = __add__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Libraries probe for these, even on an object that has no state yet.
+            raise AttributeError(name)
+        is_known = name in _KEPT_BY_A_NORM and isinstance(self._step, PendingNorm) and self._result is None
+        return getattr(self._step.x if is_known else self._computed(), name)
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    def method(self: Deferred, *operands: Any) -> Any:
+        return getattr(self._computed(), name)(*computed(operands))
+
+    return method
+
+
+_ARITHMETIC = "sub", "mul", "truediv", "matmul", "pow"
+for _name in (
+    *_ARITHMETIC,
+    *(f"r{name}" for name in _ARITHMETIC),
+    *("iadd", "isub", "imul", "itruediv", "neg", "abs", "getitem", "setitem", "len", "iter", "bool"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+):
+    setattr(Deferred, f"__{_name}__", _passed_on(f"__{_name}__"))
+
+
+def computed(value: Any, scope: Scope | None = None) -> Any:
+    """With tensors in the place of all that waits, or of what waits in one scope."""
+    if isinstance(value, Deferred):
+        return value._computed() if scope is None or value._scope is scope else value
+    if type(value) in (tuple, list, dict):
+        given = list(value.values() if isinstance(value, dict) else value)
+        found = [computed(item, scope) for item in given]
+        if any(new is not old for new, old in zip(found, given, strict=True)):
+            return dict(zip(value, found, strict=True)) if isinstance(value, dict) else type(value)(found)
+    return value
