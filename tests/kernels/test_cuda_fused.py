@@ -37,7 +37,7 @@ RESIDUALS = [
 ]
 NORMS = [
     ("wint4-g128", "bfloat16", MmaStream(2, 2, 16, 2), 4096),
-    ("wint4-g128", "float16", MmaStream(4, 1, 16, 3), 14344),  # with steps that only some warps have
+    ("wint4-g128", "float16", MmaStream(2, 1, 16, 3), 14344),  # with steps that only some warps have
     ("wint8-g32-zeros", "float16", MmaStream(2, 4, 4, 2), 1160),
     ("nvfp4", "bfloat16", MmaStream(4, 4, 2, 3), 600),
     ("mxfp6", "float16", MmaStream(4, 2, 4, 2), 24),  # with warps that have none
@@ -105,7 +105,7 @@ def test_a_residual_has_the_bits_of_a_separate_add(cuda_kit, rng, name, dtype, t
 @pytest.mark.parametrize("name, dtype, tiling, k", NORMS, ids=str)
 def test_a_norm_rounds_as_llama_s_does(cuda_kit, rng, name, dtype, tiling, k):
     # The squares of the largest tokens overflow float16, and the smallest are less than eps.
-    for n, sizes in (3, [1]), (133 * tiling.rows + 5, [3e3, 2e-3, 0, 1][: tiling.tokens]), (71, [5, 2e-3, 1]):
+    for n, sizes in (3, [1]), (133 * tiling.rows + 5, [3e3, 0, 2e-3, 1][: tiling.tokens]), (71, [5, 2e-3, 1]):
         product, eps = Product(cuda_kit, rng, name, dtype, n, k), 1e-5
         x = (random(rng, (len(sizes), k)) * np.float32(sizes)[:, None]).astype(dtype)
         gain = unambiguous(x, random(rng, k, dtype), eps)

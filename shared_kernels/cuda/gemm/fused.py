@@ -32,4 +32,4 @@ def _holds_residual(problem: Problem, tiling: Tiling) -> bool:
     pairs = 2 * tiling.tiles * ceil_div(tiling.tokens // 8, tiling.split)
     if problem.n % 2 or problem.out_dtype == "float32":  # A pair takes two registers.
         return pairs <= 8
-    return pairs <= (24 if tiling.consumers == 3 else 44)  # More would spill.
+    return pairs <= (24 if tiling.consumers == 3 else 32)  # More would spill.

@@ -13,7 +13,7 @@ from shared_kernels.formats import ceil_div, round_up
 from shared_kernels.gpu.driver import Chip
 
 FEW_TOKENS = 4
-_MOST_NORMED = 1024  # The columns of x that a warp's registers hold.
+_MOST_NORMED = 3072  # The items of x and the gain that a warp's registers hold without spilling.
 
 
 def streams(problem: Problem, tokens: int) -> bool:
@@ -81,7 +81,7 @@ class MmaStream(Tiling):
     def with_norm(self, chip: Chip, problem: Problem) -> Self | None:
         """None if there is no room for all of x."""
         steps = ceil_div(problem.steps, self.warps)
-        if not self.normalizes(problem) or steps * problem.layout.step > _MOST_NORMED:
+        if not self.normalizes(problem) or (self.tokens + 1) * steps * problem.layout.step > _MOST_NORMED:
             return None
         tilings = (replace(self, depth=depth, normed_steps=steps) for depth in (self.depth, 2))
         return next((one for one in tilings if one.shared_bytes(problem) <= chip.shared_bytes), None)
