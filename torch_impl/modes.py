@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
+from torch.nn.modules import module
 
 from qlayers._api.functional import Functional
 from qlayers._weight.weight import QuantizedWeight
@@ -28,7 +29,8 @@ class TorchModes:
         return is_compiling()
 
     def may_defer(self) -> bool:
-        return True
+        """A global hook sees every module's result."""
+        return not (module._global_forward_hooks or module._global_forward_pre_hooks)
 
     def autocast_dtype(self, x: Tensor) -> str | None:
         kind = x.device.type

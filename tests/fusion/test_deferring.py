@@ -9,7 +9,8 @@ import weakref
 import numpy as np
 import pytest
 
-from tests.fusion.standins import fused_in
+from shared_kernels.gpu import driver
+from tests.fusion.standins import fused_in, with_fused_kernels
 from tests.fusion.test_fuse import assert_near
 from tests.kits import random, same_bytes
 
@@ -208,13 +209,14 @@ def test_changes_after_the_trial(fusing_kit, rng, name):
     assert steps_of(fusing_kit, rng, blocks) == steps
 
 
-@pytest.mark.parametrize("path", ["attention", "attention.q", "attention.o", "mlp.down", "second"])
+@pytest.mark.parametrize("path", ["attention", "attention.q", "attention.o", "mlp.down", "second", None])
 def test_a_hook_sees_tensors(fusing_torch_kit, rng, path):
     kit, seen = fusing_torch_kit, []
     blocks, _ = pair_of(kit, block_of(kit, rng))
-    hook = blocks[0].get_submodule(path).register_forward_hook(lambda _, x, y: seen.extend([*x, y]))
-    assert steps_of(kit, rng, blocks) == [] and list(map(type, seen)) == [kit.lib.Tensor] * 2
-    hook.remove()
+    everywhere = kit.nn.modules.module.register_module_forward_hook
+    register = blocks[0].get_submodule(path).register_forward_hook if path else everywhere
+    with register(lambda _, x, y: seen.extend([*x, y])):
+        assert steps_of(kit, rng, blocks) == [] and set(map(type, seen)) == {kit.lib.Tensor}
     assert steps_of(kit, rng, blocks) == ATTENTION + MLP
 
 
@@ -244,6 +246,16 @@ def test_a_graph(fusing_kit, rng, full_graph):
         fused.first.eps = plain.first.eps = eps
         assert steps_of(kit, rng, (graph, plain)) == ATTENTION + MLP
     steps_of(kit, rng, (graph, plain), 9)
+
+
+@pytest.mark.gpu
+def test_warmup_loads_the_fused_kernels(cuda_kit, rng, monkeypatch):
+    kit = with_fused_kernels(cuda_kit, monkeypatch)
+    block = kit.ql.warmup(kit.ql.fuse(block_of(kit, rng, scheme="wfp8")), max_tokens=16)
+    monkeypatch.setattr(driver.Device, "load", lambda *_: pytest.fail("a kernel was loaded"))
+    for tokens in 1, 3, 16:
+        steps = steps_of(kit, rng, (block, block), tokens)
+        assert tokens > 4 or {step for step, _ in steps} == {"norm", "residual"}
 
 
 def test_a_dropped_block_is_freed(fusing_torch_kit, rng):

@@ -52,7 +52,10 @@ def test_a_compiled_block_has_four_products(torch_cpu, models, device):
     with torch.no_grad():
         compiled, tokens = torch.compile(fused, fullgraph=True, backend=backend), TOKENS.to(device)
         assert_near(compiled(tokens).logits, plain(tokens).logits)
-    assert [name.split(".")[1] for name in ops] == ["linear", "linear", "gated_linear", "linear"] * 2
+    last = (
+        "residual_linear" if device == "cuda" and torch.cuda.get_device_capability() == (9, 0) else "linear"
+    )
+    assert [name.split(".")[1] for name in ops] == ["linear", last, "gated_linear", last] * 2
 
 
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.full)])
