@@ -1,8 +1,9 @@
 """AMP, as a layer sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
-from paddle import Tensor
+from paddle import Tensor, nn
 from paddle.base import core
 
 from paddle_impl.graphs.calls import is_eager
@@ -24,6 +25,20 @@ class PaddleModes:
 
     def tracing(self) -> bool:
         """`to_static` records whole layers."""
+        return False
+
+    def version(self, tensor: Tensor) -> int | None:
+        """Loading a parameter does not count."""
+        return None if tensor.persistable else tensor.inplace_version
+
+    def versioned(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    def untraced(self, call: Callable[[], None]) -> None:
+        call()
+
+    def is_compiled_alone(self, layer: nn.Layer) -> bool:
+        """`to_static` replaces its forward, which shows anyway."""
         return False
 
     def surely_at_most(self, count: int, limit: int) -> bool:

@@ -32,6 +32,25 @@ class TorchModes:
         """A global hook sees every module's result."""
         return not (module._global_forward_hooks or module._global_forward_pre_hooks)
 
+    def version(self, tensor: Tensor) -> int | None:
+        return None if is_compiling() or tensor.is_inference() else tensor._version
+
+    def versioned(self, compute: Callable[[], Tensor]) -> Tensor:
+        if is_compiling() or not torch.is_inference_mode_enabled():
+            return compute()
+        with torch.inference_mode(False), torch.no_grad():
+            return compute()
+
+    def untraced(self, call: Callable[[], None]) -> None:
+        if torch.compiler.is_compiling():  # With `fullgraph=True`, the error shows the line below.
+            call = torch.compiler.disable(call)  # Compile the whole block that `fuse` has changed.
+        call()
+
+    def is_compiled_alone(self, layer: torch.nn.Module) -> bool:
+        return not is_compiling() and (
+            layer._compiled_call_impl is not None or hasattr(layer.forward, "_torchdynamo_orig_callable")
+        )
+
     def autocast_dtype(self, x: Tensor) -> str | None:
         kind = x.device.type
         if kind == "meta" or not torch.is_autocast_enabled(kind):

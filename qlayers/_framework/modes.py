@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from qlayers._framework.protocol import Framework, Tensor
+from qlayers._framework.protocol import Framework, Module, Tensor
 from shared_kernels.formats import FLOAT_DTYPES
 
 # From `x` and a bias to the result, or to None for the floats' own.
@@ -20,6 +20,18 @@ class Modes(Protocol):
 
     def may_defer(self) -> bool:
         """Whether a model's code can now be handed an object that only stands for a tensor."""
+
+    def version(self, tensor: Tensor) -> int | None:
+        """A count of the changes in place to it and its views, or None if none can be relied on."""
+
+    def versioned(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Its result, with a version even in a mode whose new tensors have none."""
+
+    def untraced(self, call: Callable[[], None]) -> None:
+        """A graph breaks here."""
+
+    def is_compiled_alone(self, layer: Module) -> bool:
+        """Whether a call of it would begin a graph."""
 
     def surely_at_most(self, count: int, limit: int) -> bool:
         """For a size that a graph may leave open. Asking does not fix it."""

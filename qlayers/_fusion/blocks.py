@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from qlayers._framework.modes import Modes
 from qlayers._framework.protocol import Models, Module
 from qlayers._fusion.deferrals import Deferrals
 from qlayers._fusion.overrides import Children, Override
@@ -82,12 +83,16 @@ class Fusion(Override):
         try:
             for layers, siblings in self._groups:
                 siblings.enter(layers)
-            if self.deferrals is not None and self._is_as_proven(block):
+            if self.deferrals is not None and self._may_defer(block, self.deferrals.scope.modes):
                 return self.deferrals.scope.run(partial(forward, block, *arguments, **options))
             return forward(block, *arguments, **options)
         finally:
             for _, siblings in self._groups:
                 siblings.leave()
+
+    def _may_defer(self, block: Module, modes: Modes) -> bool:
+        """A child's own graph could not check the versions of what waits."""
+        return self._is_as_proven(block) and not any(modes.is_compiled_alone(one) for one, _ in self._inner)
 
     def _is_as_proven(self, block: Module) -> bool:
         if self._is_changed or not self._children.are_as_tried(block):

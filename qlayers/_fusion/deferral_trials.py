@@ -73,6 +73,10 @@ class _TrialScope(Scope):
     def _are_few(self, x: Any, most_tokens: int) -> bool:
         return True
 
+    def held(self, operand: Any) -> Any:
+        """A copy would hide a change, which another mode would then refuse."""
+        return operand.detach()
+
     def note_made(self, deferred: Deferred) -> None:
         self.made.append(weakref.ref(deferred))
         self._inputs[id(deferred)] = self._input_of(deferred)

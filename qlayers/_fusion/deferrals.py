@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qlayers._engines.engine import Norm
 from qlayers._framework.protocol import Module
 from qlayers._fusion.overrides import Override
 from qlayers._layers.deferred import PendingNorm, Scope
@@ -45,7 +44,7 @@ class _NormOverride(Override):
             and scope.takes(x, gain, proven.most_tokens)
             and framework.dtype(x) == framework.dtype(gain) == proven.dtype
         ):
-            return self._deferred_type(scope, PendingNorm(x, Norm(gain, eps), forward, module))
+            return self._deferred_type(scope, PendingNorm(x, gain, eps, module))
         return forward(module, *arguments, **options)
 
 

@@ -1,19 +1,25 @@
 """Results that wait for their use, so that a product can take in the norm before it or the add after it.
 
 A block goes on running its own forward. What its norm or its linear returns is a `Deferred`, and whatever
-is done with that other than the one awaited step first computes it in the usual way.
+is done with that other than the one awaited step first computes it alone.
 """
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 from qlayers._engines.engine import Norm
 from qlayers._framework.modes import Modes
 from qlayers._framework.protocol import Framework, Module, Tensor
+from qlayers._ops.epilogues import apply_norm
 
 _KEPT_BY_A_NORM = "shape", "size", "ndim", "dim", "dtype", "device", "place"
+_CHANGED = (
+    "an input or a parameter of a {} was changed in place before the result was used, and fuse computes that "
+    "result only at its use. Fuse again with an example that takes this path, or change a copy"
+)
 
 
 class Scope:
@@ -41,6 +47,10 @@ class Scope:
     def _are_few(self, x: Tensor, most_tokens: int) -> bool:
         return self.modes.surely_at_most(prod(x.shape[:-1]), most_tokens)
 
+    def held(self, operand: Tensor) -> Tensor:
+        """An operand for later. It is copied where no counter would show a change. Inductor drops the copy."""
+        return operand.detach().clone() if self.modes.version(operand) is None else operand.detach()
+
     def note_made(self, deferred: "Deferred") -> None:
         """For a trial."""
 
@@ -50,21 +60,15 @@ class Scope:
 
 class PendingNorm(NamedTuple):
     x: Tensor
-    norm: Norm
-    forward: Callable[[Module, Tensor], Tensor]
+    gain: Tensor
+    eps: float
     module: Module
-
-    def compute(self) -> Tensor:
-        return self.forward(self.module, self.x)
 
 
 class PendingProduct(NamedTuple):
     x: Tensor
     bias: Tensor | None
     module: Module
-
-    def compute(self) -> Tensor:
-        return self.weight()._linear(self.x, self.bias)
 
     def weight(self) -> Any:
         """It is asked for late, as a graph may have begun or ended since."""
@@ -83,14 +87,30 @@ class Deferred:
     """The result of a norm or a linear layer inside a block that `fuse` has changed."""
 
     def __init__(self, scope: Scope, step: PendingNorm | PendingProduct) -> None:
-        self._scope, self._step = scope, step
+        operands = [None if one is None else scope.held(one) for one in step[:2]]
+        self._scope, self._step = scope, type(step)(*operands, *step[2:])
+        versions = [(one, scope.modes.version(one)) for one in operands if one is not None]
+        self._versions = [(one, version) for one, version in versions if version is not None]
         self._result: Tensor | None = None
         scope.note_made(self)
 
+    def _use(self, taker: Module | None) -> None:
+        self._scope.note_use(self, taker)
+        if self._versions:
+            self._scope.modes.untraced(self._check_versions)
+
+    def _check_versions(self) -> None:
+        if any(self._scope.modes.version(operand) != version for operand, version in self._versions):
+            raise RuntimeError(_CHANGED.format(type(self._step.module).__name__))
+
     def _computed(self) -> Tensor:
+        step = self._step
         if self._result is None:
-            self._scope.note_use(self, None)
-            self._result = self._step.compute()
+            self._use(None)
+            if isinstance(step, PendingNorm):
+                self._result = apply_norm(self._scope.framework, step.x, Norm(step.gain, step.eps))
+            else:
+                self._result = step.weight()._linear(step.x, step.bias)
         return self._result
 
     def _for_product(self, layer: Module, takes_norm: bool) -> tuple[Tensor, Norm | None]:
@@ -102,16 +122,18 @@ class Deferred:
             and self._result is None
             and not self._scope.casts(step.x)
         ):
-            self._scope.note_use(self, layer)
-            return step.x, step.norm
+            self._use(layer)
+            return step.x, Norm(step.gain, step.eps)
         return self._computed(), None
 
     def __add__(self, other: Any) -> Tensor:
         step, other = self._step, computed(other)
         # Once it is computed, it may have been changed in place.
         if isinstance(step, PendingProduct) and self._result is None and step.fits(other):
-            self._scope.note_use(self, step.module)
-            return step.weight()._residual_linear(step.x, step.bias, other)
+            self._use(step.module)
+            return self._scope.modes.versioned(
+                partial(step.weight()._residual_linear, step.x, step.bias, other)
+            )
         return self._computed() + other
 
     __radd__ = __add__

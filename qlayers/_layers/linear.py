@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeAlias
 
 from qlayers._config.config import ConfigLike, QuantConfig
@@ -158,7 +159,8 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
             check_tensor(framework, x, "x", [own])
             check_out_dtype(framework, x, out_dtype)
         if norm is not None:
-            return weight._normed_linear(x, bias, norm, gate)
+            product = partial(weight._normed_linear, x, bias, norm, gate)
+            return product() if gate is None else self._modes.versioned(product)  # for down to wait on
         if gate is not None:
             return weight._gated_linear(x, bias, gate)
         if residual is not None:

@@ -5,6 +5,7 @@ import gc
 import pickle
 import warnings
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -269,3 +270,129 @@ def test_a_dropped_block_is_freed(fusing_torch_kit, rng):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def changing_the_norm_s_input(block, x):
+    normed = block.first(x := x.clone())
+    x[..., :9] = 7.0
+    return block.attention(normed)
+
+
+def changing_it_before_another_use(block, x):
+    normed = block.first(x := x.clone())
+    x[..., :9] = 7.0
+    return 2 * normed
+
+
+def changing_the_product_s_input(block, x):
+    y = block.attention.o(inner := x.clone())
+    inner[0].add_(x[0])
+    return x + y
+
+
+def reloading_the_gain(block, x):
+    gain, assign = block.first.gain, block.attention.o._framework.assign
+    own, normed = gain.clone(), block.first(x)
+    assign(gain, block.second.gain)
+    y = block.attention(normed)
+    assign(gain, own)
+    return y
+
+
+def replacing_the_gain(block, x):
+    own, normed = block.first.gain, block.first(x)
+    block.first.gain = block.second.gain
+    y, block.first.gain = 2 * normed, own
+    return y
+
+
+def changing_the_input_after_the_use(block, x):
+    normed = block.first(x := x.clone())
+    return x.add_(1 * block.attention(normed))
+
+
+IN_PLACE = [
+    changing_the_norm_s_input,
+    changing_it_before_another_use,
+    changing_the_product_s_input,
+    reloading_the_gain,
+]
+HARMLESS = [replacing_the_gain, changing_the_input_after_the_use]
+
+
+def taking(kit, rng, function):
+    """A fused block and a plain one, which now go another way than the trial did."""
+    blocks, _ = pair_of(kit, block_of(kit, rng))
+    for block in blocks:
+        block.function = function
+    return blocks
+
+
+@pytest.mark.parametrize("function", IN_PLACE + HARMLESS)
+def test_a_change_in_place_is_refused_or_harmless(fusing_kit, rng, function):
+    is_copied = fusing_kit.name == "paddle" and function is reloading_the_gain
+    refused = pytest.raises(RuntimeError, match="changed in place before the result was used")
+    with nullcontext() if function in HARMLESS or is_copied else refused:
+        steps_of(fusing_kit, rng, taking(fusing_kit, rng, function))
+
+
+@pytest.mark.parametrize("function", IN_PLACE[:3])
+@pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_a_change_in_place_that_no_counter_shows(fusing_torch_kit, rng, backend, function):
+    torch, (fused, plain) = fusing_torch_kit.lib, taking(fusing_torch_kit, rng, function)
+    torch._dynamo.reset()
+    fused = torch.compile(fused, fullgraph=True, backend=backend) if backend else fused
+    with torch.inference_mode(backend is None):
+        steps_of(fusing_torch_kit, rng, (fused, plain))
+
+
+def test_inference_mode_copies_only_what_others_have_made(fusing_torch_kit, rng, monkeypatch):
+    kit, torch, copied = fusing_torch_kit, fusing_torch_kit.lib, []
+    blocks, clone = taking(kit, rng, llama), torch.Tensor.clone
+    with torch.inference_mode():
+        x = blocks[0](kit.tensor(random(rng, (2, K), kit.dtype)))
+        assert steps_of(kit, rng, blocks) == ATTENTION + MLP
+        monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copied.append(tensor) or clone(tensor))
+        blocks[0](x)
+    assert len(copied) == 1  # the attention's result
+
+
+@pytest.mark.full
+def test_inductor_drops_the_copies(fusing_torch_kit, rng):
+    from torch._inductor.utils import run_and_get_code
+
+    kit, (fused, _) = fusing_torch_kit, taking(fusing_torch_kit, rng, llama)
+    kit.lib._dynamo.reset()
+    with kit.lib.no_grad():
+        x = kit.tensor(random(rng, (1, 1, K), kit.dtype))
+        _, (code,) = run_and_get_code(kit.lib.compile(fused, fullgraph=True), x)
+    assert (
+        "normed_linear" in code and code.count("async_compile.cpp") + code.count("async_compile.triton") == 1
+    )
+
+
+def test_a_result_made_without_gradients_passes_none(fusing_torch_kit, rng):
+    def frozen_norm(block, x):
+        with block.lib.no_grad():
+            normed, y = block.first(x), block.attention.o(x)
+        return x + y + block.attention(normed)
+
+    kit, values, grads = fusing_torch_kit, random(rng, (2, K), fusing_torch_kit.dtype), []
+    for block in taking(kit, rng, frozen_norm):
+        block(x := kit.trainable(values)).sum().backward()
+        grads.append(x.grad)
+    assert kit.lib.equal(*grads)
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+def test_a_child_that_is_compiled_alone(fusing_torch_kit, rng, decorated):
+    kit, options = fusing_torch_kit, {"fullgraph": True, "backend": "aot_eager"}
+    kit.lib._dynamo.reset()
+    block = block_of(kit, rng)
+    if decorated:
+        members = {"forward": kit.lib.compile(Forward.forward, **options)}
+        block.attention.__class__ = type("Compiled", (type(block.attention),), members)
+    blocks, _ = pair_of(kit, block)
+    if not decorated:
+        blocks[0].attention.compile(**options)
+    steps_of(kit, rng, blocks)
