@@ -48,7 +48,7 @@ class Scope:
         return self.modes.surely_at_most(prod(x.shape[:-1]), most_tokens)
 
     def held(self, operand: Tensor) -> Tensor:
-        """An operand for later. It is copied where no counter would show a change. Inductor drops the copy."""
+        """An operand for later: a copy, where no counter would show a change. Inductor drops idle copies."""
         return operand.detach().clone() if self.modes.version(operand) is None else operand.detach()
 
     def note_made(self, deferred: "Deferred") -> None:

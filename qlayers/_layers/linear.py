@@ -17,7 +17,7 @@ from qlayers._framework.protocol import (
     check_shape,
     check_tensor,
 )
-from qlayers._layers.deferred import Deferred, PendingProduct, Scope
+from qlayers._layers.deferred import Deferred, PendingProduct, Scope, computed
 from qlayers._layers.foreign import (
     float_matrix,
     has_own_forward,
@@ -119,7 +119,7 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
             residual: Of the result's shape and dtype. Default: None.
         """
         if residual is not None:
-            self._check_residual(x, residual, out_dtype)
+            residual = self._checked_residual(x, residual, out_dtype)
         y = self._siblings.product(self, x) if self._siblings is not None and out_dtype is None else None
         if y is None:
             return self._product(x, self._parameters["bias"], out_dtype, residual=residual)
@@ -185,7 +185,8 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
     def _output_width(self) -> int:
         return self.out_features
 
-    def _check_residual(self, x: Input[Tensor], residual: Tensor, out_dtype: Any) -> None:
+    def _checked_residual(self, x: Input[Tensor], residual: Tensor, out_dtype: Any) -> Tensor:
+        residual = computed(residual)
         framework, rows = self._framework, x[0] if isinstance(x, tuple) and x else x
         if self._modes.any():
             check_tensor(framework, residual, "residual", FLOAT_DTYPES)
@@ -194,6 +195,7 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
             check_tensor(framework, residual, "residual", [dtype], self._device)
         if isinstance(rows, (framework.tensor_type, Deferred)):  # The product refuses any other x.
             check_shape(residual, "residual", [*rows.shape[:-1], self._output_width])  # type: ignore[attr-defined]
+        return residual
 
     def extra_repr(self) -> str:
         return f"{self._weight._summary()}, bias={self._parameters['bias'] is not None}"

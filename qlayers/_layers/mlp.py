@@ -116,7 +116,7 @@ class _MLP(Generic[TensorT]):
     def _residual_option(self, x: Input[Tensor], residual: Tensor | None) -> dict[str, Tensor]:
         """It is checked before the first launch. A wrapper of `down_proj` need not know the keyword."""
         if residual is not None and isinstance(self.down_proj, LinearMixin):
-            self.down_proj._check_residual(x, residual, None)
+            residual = self.down_proj._checked_residual(x, residual, None)
         return {} if residual is None else {"residual": residual}
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 from qlayers._config.config import ConfigLike
 from qlayers._framework.modes import follow_autocast
 from qlayers._framework.protocol import Module, Tensor, TensorT, check_shape, check_tensor
+from qlayers._layers.deferred import computed
 from qlayers._layers.linear import Input, check_float_linear, check_out_dtype
 from qlayers._layers.mot_matmul import Expert, by_expert, routed_linear
 from qlayers._layers.options import ColumnOptions, LinearOptions, ParallelOptions, RowOptions
@@ -97,8 +98,9 @@ class MoTMixin(ParallelMixin[TensorT], Generic[TensorT, OutputT]):
             return super().forward(x, out_dtype, residual=residual)
         if text_indices is None or vae_indices is None:
             raise ValueError("give both text_indices and vae_indices, or neither; one may be an empty tensor")
+        x = computed(x)
         if residual is not None:
-            self._check_residual(x, residual, out_dtype)
+            residual = self._checked_residual(x, residual, out_dtype)
         if self.tp_size == 1:
             y, ids = self._routed_product(x, text_indices, vae_indices, out_dtype)
         else:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from qlayers._config.config import ConfigLike
 from qlayers._framework.protocol import Module, Tensor, TensorT
+from qlayers._layers.deferred import computed
 from qlayers._layers.foreign import float_matrix
 from qlayers._layers.linear import Input, check_float_linear
 from qlayers._layers.loading import LoadingMixin
@@ -110,13 +111,13 @@ class ParallelMixin(LoadingMixin[TensorT]):
         if self._pending:
             self._finish_loading()
         if residual is not None:
-            self._check_residual(x, residual, out_dtype)
+            residual = self._checked_residual(x, residual, out_dtype)
         bias = self._parameters["bias"]
         added = bias if self._adds_bias and not self.skip_bias_add else None
         if self.tp_size == 1:
             y = self._product(x, added, out_dtype, residual=residual)
         else:
-            y = self._after(self._product(self._before(x), added, out_dtype))
+            y = self._after(self._product(self._before(computed(x)), added, out_dtype))
             y = y if residual is None else self._with_residual(y, residual)
         return (y, bias if self.skip_bias_add else None) if self.return_bias else y
 

@@ -384,6 +384,28 @@ def test_a_result_made_without_gradients_passes_none(fusing_torch_kit, rng):
     assert kit.lib.equal(*grads)
 
 
+@pytest.mark.parametrize("kind", ["mot", "moe", "residual", "parallel", "mlp"])
+def test_our_other_layers_take_what_waits(fusing_kit, rng, kind):
+    kit, order = fusing_kit, fusing_kit.tensor(np.arange(2))
+    floats = [kit.float_linear(random(rng, (K, K), kit.dtype, 0.05)) for _ in range(2)]
+    mot, row = (
+        kit.ql.MoTLinear.from_float(*floats, "wint4"),
+        kit.ql.RowParallelLinear.from_float(floats[0], "wint4"),
+    )
+    w13 = (4, K, 2 * K) if kit.framework.transposed else (4, 2 * K, K)
+    experts = (kit.tensor(random(rng, shape, kit.dtype, 0.05)) for shape in (w13, (4, K, K)))
+    moe = kit.ql.FusedMoE.from_float(*experts, 2, "wint4")
+    mlp = kit.ql.GatedMLP.from_float(*floats, floats[0], "wint4")
+    function = {
+        "mot": lambda b, x: mot(b.first(x), order[:1], order[1:], residual=b.attention.o(x)),
+        "moe": lambda b, x: moe(b.first(x), x[..., :4]),
+        "residual": lambda b, x: b.attention.o(h := b.first(x), residual=h),
+        "parallel": lambda b, x: row(h := b.first(x), residual=h),
+        "mlp": lambda b, x: mlp(h := b.first(x), residual=h),
+    }[kind]
+    steps_of(kit, rng, taking(kit, rng, function))
+
+
 @pytest.mark.parametrize("decorated", [False, True])
 def test_a_child_that_is_compiled_alone(fusing_torch_kit, rng, decorated):
     kit, options = fusing_torch_kit, {"fullgraph": True, "backend": "aot_eager"}

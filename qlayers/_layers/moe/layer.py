@@ -11,6 +11,7 @@ from qlayers._engines.engine import Engine, Method, check_operands
 from qlayers._framework.host import to_tensor
 from qlayers._framework.modes import cast_floats, follow_autocast
 from qlayers._framework.protocol import Module, Tensor, TensorT, check_shape, check_tensor
+from qlayers._layers.deferred import computed
 from qlayers._layers.linear import Input, check_out_dtype
 from qlayers._layers.moe import placement
 from qlayers._layers.moe.loading import ExpertLoadingMixin
@@ -407,6 +408,7 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         ):
             self.process_weights_after_loading()
         self._check_parameters()
+        x = computed(x)
         framework, w13, dtype = self._framework, self._sharded["w13_"].weight, self._input_dtype
         tracing = False  # In a graph, the ops make the checks that need a device.
         if self._modes.any():
