@@ -41,6 +41,10 @@ class PaddleModes:
         """`to_static` replaces its forward, which shows anyway."""
         return False
 
+    def compiled_callers(self) -> int:
+        """A graph breaks at each layer, or refuses what is no tensor."""
+        return 0
+
     def surely_at_most(self, count: int, limit: int) -> bool:
         return 0 <= count <= limit
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -47,9 +48,11 @@ class TorchModes:
         call()
 
     def is_compiled_alone(self, layer: torch.nn.Module) -> bool:
-        return not is_compiling() and (
-            layer._compiled_call_impl is not None or hasattr(layer.forward, "_torchdynamo_orig_callable")
-        )
+        return not is_compiling() and layer._compiled_call_impl is not None
+
+    def compiled_callers(self) -> int:
+        names = (frame.f_globals.get("__name__") for frame, _ in walk_stack(None))
+        return sum(name == "torch._dynamo.eval_frame" for name in names)
 
     def autocast_dtype(self, x: Tensor) -> str | None:
         kind = x.device.type

@@ -33,6 +33,9 @@ class Modes(Protocol):
     def is_compiled_alone(self, layer: Module) -> bool:
         """Whether a call of it would begin a graph."""
 
+    def compiled_callers(self) -> int:
+        """How many of the functions on the stack would be graphs, were they not made to run eagerly."""
+
     def surely_at_most(self, count: int, limit: int) -> bool:
         """For a size that a graph may leave open. Asking does not fix it."""
 

@@ -33,11 +33,11 @@ class Fusion(Override):
         self._mlp = mlp
         self._groups = [(tuple(layers), Siblings([layer._weight for layer in layers])) for layers in groups]
         self.deferrals: Deferrals | None = None
-        self.watch(block, [])
+        self.watch(block, [], [])
 
-    def watch(self, block: Module, holders: Sequence[Module]) -> None:
+    def watch(self, block: Module, holders: Sequence[Module], linears: Sequence[Module]) -> None:
         """Notes the block's children and those of its linears' `holders`, which waiting results pass."""
-        self._children = Children(self._models, block)
+        self._children, self._passed = Children(self._models, block), [*holders, *linears]
         self._inner = [(holder, Children(self._models, holder)) for holder in holders]
 
     def install(self, block: Module) -> None:
@@ -55,7 +55,7 @@ class Fusion(Override):
         """Undoes all but joined linears, and those too once they were moved, requantized or replaced."""
         if self.deferrals is not None:
             self.deferrals.remove()
-            self.deferrals, self._inner = None, []
+            self.deferrals, self._inner, self._passed = None, [], []
         inside = set(modules_of(self._models, block))
         is_whole = all(inside.issuperset(layers) for layers, _ in self._groups)
         if not (self._groups and self._holds() and is_whole and not self._is_changed):
@@ -92,7 +92,7 @@ class Fusion(Override):
 
     def _may_defer(self, block: Module, modes: Modes) -> bool:
         """A child's own graph could not check the versions of what waits."""
-        return self._is_as_proven(block) and not any(modes.is_compiled_alone(one) for one, _ in self._inner)
+        return self._is_as_proven(block) and not any(modes.is_compiled_alone(one) for one in self._passed)
 
     def _is_as_proven(self, block: Module) -> bool:
         if self._is_changed or not self._children.are_as_tried(block):

@@ -69,6 +69,7 @@ class _TrialScope(Scope):
         self.takers: dict[Module, set[Module | None]] = defaultdict(set)
         self.made: list[weakref.ref[Deferred]] = []
         self._inputs: dict[int, bytes] = {}
+        self._compiled_callers = self.modes.compiled_callers()
 
     def _are_few(self, x: Any, most_tokens: int) -> bool:
         return True
@@ -83,7 +84,8 @@ class _TrialScope(Scope):
 
     def note_use(self, deferred: Deferred, taker: Module | None) -> None:
         is_intact = self._inputs[id(deferred)] == self._input_of(deferred)
-        self.takers[deferred._step.module].add(taker if is_intact else None)
+        is_eager = self.modes.compiled_callers() == self._compiled_callers  # A graph cannot check versions.
+        self.takers[deferred._step.module].add(taker if is_intact and is_eager else None)
 
     def _input_of(self, deferred: Deferred) -> bytes:
         return values_of(self.framework, deferred._step.x).tobytes()

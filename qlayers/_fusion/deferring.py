@@ -98,7 +98,9 @@ class DeferralSurvey(Survey):
             scope = Scope(layer_type._framework, layer_type._modes)
             block._fusion.deferrals = Deferrals(layer_type, scope, norms, added)
         for block in self._proven:  # now that every module has its class
-            block._fusion.watch(block, self._holders(block))
+            holders = self._holders(block)
+            linears = [layer for parent in (block, *holders) for layer in self._linears(parent)]
+            block._fusion.watch(block, holders, linears)
 
 
 def _norm_tokens(layer: Module) -> int:

@@ -87,7 +87,7 @@ class Deferred:
     """The result of a norm or a linear layer inside a block that `fuse` has changed."""
 
     def __init__(self, scope: Scope, step: PendingNorm | PendingProduct) -> None:
-        operands = [None if one is None else scope.held(one) for one in step[:2]]
+        operands: list[Any] = [None if one is None else scope.held(one) for one in step[:2]]
         self._scope, self._step = scope, type(step)(*operands, *step[2:])
         versions = [(one, scope.modes.version(one)) for one in operands if one is not None]
         self._versions = [(one, version) for one, version in versions if version is not None]

@@ -406,15 +406,13 @@ def test_our_other_layers_take_what_waits(fusing_kit, rng, kind):
     steps_of(kit, rng, taking(kit, rng, function))
 
 
-@pytest.mark.parametrize("decorated", [False, True])
-def test_a_child_that_is_compiled_alone(fusing_torch_kit, rng, decorated):
+@pytest.mark.parametrize("path", ["attention", "attention.q", None])
+def test_a_part_that_is_compiled_alone(fusing_torch_kit, rng, path):
     kit, options = fusing_torch_kit, {"fullgraph": True, "backend": "aot_eager"}
     kit.lib._dynamo.reset()
-    block = block_of(kit, rng)
-    if decorated:
-        members = {"forward": kit.lib.compile(Forward.forward, **options)}
-        block.attention.__class__ = type("Compiled", (type(block.attention),), members)
+    add = kit.lib.compile(lambda x, y: x + y, **options)
+    block = block_of(kit, rng, llama if path else lambda b, x: add(x, b.attention(b.first(x))))
     blocks, _ = pair_of(kit, block)
-    if not decorated:
-        blocks[0].attention.compile(**options)
-    steps_of(kit, rng, blocks)
+    if path:
+        blocks[0].get_submodule(path).compile(**options)
+    assert steps_of(kit, rng, blocks) == ([] if path else ATTENTION[:1])
