@@ -75,6 +75,7 @@ class Fusion(Override):
             self._mlp is not None
             and len(arguments) == 1
             and not options
+            and forward is self._tried_forward
             and self._is_as_proven(block)
             and self._holds()
         ):

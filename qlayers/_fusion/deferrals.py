@@ -41,6 +41,7 @@ class _NormOverride(Override):
             and type(gain) is self._gain_type
             and isinstance(eps, float)
             and not self._is_changed
+            and forward is self._tried_forward
             and scope.takes(x, gain, proven.most_tokens)
             and framework.dtype(x) == framework.dtype(gain) == proven.dtype
         ):

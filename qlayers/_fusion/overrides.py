@@ -18,6 +18,7 @@ class Override:
         self._bookkeeping = _framework_attributes(models.module_type)  # now, as Dynamo cannot trace `dir`
 
     def install(self, module: Module) -> None:
+        self._tried_forward = type(module).forward  # A library may patch the class later.
         module.__dict__["_fusion"], module.__class__ = self, _fused_class(module.__class__)
 
     def remove(self, module: Module) -> None:

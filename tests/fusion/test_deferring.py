@@ -416,3 +416,13 @@ def test_a_part_that_is_compiled_alone(fusing_torch_kit, rng, path):
     if path:
         blocks[0].get_submodule(path).compile(**options)
     assert steps_of(kit, rng, blocks) == ([] if path else ATTENTION[:1])
+
+
+@pytest.mark.parametrize("path", ["first", "mlp"])
+def test_a_class_that_is_patched_later(fusing_kit, rng, monkeypatch, path):
+    block = block_of(fusing_kit, rng)
+    child = getattr(block, path)
+    kind = child.__class__ = type("Own", (type(child),), {})
+    blocks, _ = pair_of(fusing_kit, block)
+    monkeypatch.setattr(kind, "forward", lambda module, x: module.function(module, x) + 1)
+    steps_of(fusing_kit, rng, blocks)
