@@ -19,14 +19,19 @@ class Override:
 
     def install(self, module: Module) -> None:
         self._tried_forward = type(module).forward  # A library may patch the class later.
-        module.__dict__["_fusion"], module.__class__ = self, _fused_class(module.__class__)
+        if "_fusion" not in vars(module):
+            module.__class__ = _fused_class(module.__class__)
+        module.__dict__["_fusion"] = self
 
     def remove(self, module: Module) -> None:
-        module.__class__ = type(module).__base__
-        del module.__dict__["_fusion"]
+        if "_qlayers_gates" in vars(type(module)):
+            module.__class__ = type(module).__base__
+            del module.__dict__["_fusion"]
+        else:  # Another library's subclass lies over ours, which must stay and do nothing.
+            module.__dict__["_fusion"] = Override(self._models)
 
     def run(self, module: Module, forward: Callable[..., Any], arguments: Any, options: Any) -> Any:
-        raise NotImplementedError
+        return forward(module, *arguments, **options)
 
     def note(self, name: str, value: Any) -> None:
         """An attribute may steer the module's forward. Its children and its mode are checked at each call."""

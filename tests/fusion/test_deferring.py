@@ -426,3 +426,16 @@ def test_a_class_that_is_patched_later(fusing_kit, rng, monkeypatch, path):
     blocks, _ = pair_of(fusing_kit, block)
     monkeypatch.setattr(kind, "forward", lambda module, x: module.function(module, x) + 1)
     steps_of(fusing_kit, rng, blocks)
+
+
+def test_fusing_again_under_another_library_s_subclass(fusing_torch_kit, rng):
+    kit = fusing_torch_kit
+    blocks, _ = pair_of(kit, block_of(kit, rng))
+    for block in blocks:
+        kit.nn.utils.parametrize.register_parametrization(block.first, "gain", kit.nn.Tanh())
+        block.__class__ = type("Wrapped", (type(block),), {})
+    kind = type(blocks[0])
+    with pytest.warns(UserWarning, match="fuse leaves"):
+        kit.ql.fuse(blocks[0])
+    assert isinstance(blocks[0], kind)
+    steps_of(kit, rng, blocks)
