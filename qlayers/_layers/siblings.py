@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qlayers._framework.protocol import Models, Module, Tensor
+from qlayers._layers.deferred import Deferred
 from qlayers._weight.joined import JoinedRows
 
 
@@ -15,7 +16,7 @@ class Siblings:
         self._weights, self._call = tuple(weights), threading.local()
 
     def enter(self, layers: Sequence[Module]) -> None:
-        self._call.state = layers, None, {}
+        self._call.state = layers, None, None, {}
 
     def leave(self) -> None:
         self._call.state = None
@@ -39,16 +40,19 @@ class Siblings:
         """None outside the parent's call, where x could change between one layer and the next."""
         if (state := getattr(self._call, "state", None)) is None:
             return None
-        layers, seen, waiting = state
+        layers, seen, seen_version, waiting = state
+        if isinstance(x, Deferred) and x._result is not None:
+            x = x._result
+        version = layer._modes.version(x) if isinstance(x, layer._framework.tensor_type) else None
         place = [one is layer for one in layers].index(True)
-        if x is not seen or place not in waiting:
+        if x is not seen or version != seen_version or place not in waiting:
             if not self.are_joined(layers):
                 return None
             y, waiting, start = layer._joined_product(x, layers, None), {}, 0
             for index, one in enumerate(layers):
                 waiting[index] = y[..., start : start + one._weight.out_features]
                 start += one._weight.out_features
-            self._call.state = layers, x, waiting
+            self._call.state = layers, x, version, waiting
         own = waiting.pop(place)
         # Autograd would take a change to one view for a change to all.
         return own.clone() if layer._framework.needs_gradient(own, None) else own

@@ -439,3 +439,16 @@ def test_fusing_again_under_another_library_s_subclass(fusing_torch_kit, rng):
         kit.ql.fuse(blocks[0])
     assert isinstance(blocks[0], kind)
     steps_of(kit, rng, blocks)
+
+
+def test_joined_linears_see_a_change_between_their_calls(fusing_kit, rng):
+    def changing(module, x):
+        q = module.q(x)
+        x[..., :9] = 7.0
+        return module.o(q * module.k(x).tanh())
+
+    blocks = taking(fusing_kit, rng, llama)
+    for block in blocks:
+        block.attention.function = changing
+    for tokens in 2, 9:
+        steps_of(fusing_kit, rng, blocks, tokens)
