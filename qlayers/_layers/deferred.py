@@ -152,14 +152,23 @@ def _passed_on(name: str) -> Callable[..., Any]:
     return method
 
 
-_ARITHMETIC = "sub", "mul", "truediv", "matmul", "pow"
+def _settable(name: str) -> property:
+    return property(
+        lambda self: getattr(self._computed(), name),
+        lambda self, value: setattr(self._computed(), name, value),
+    )
+
+
+_ARITHMETIC = "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow"
 for _name in (
     *_ARITHMETIC,
     *(f"r{name}" for name in _ARITHMETIC),
     *("iadd", "isub", "imul", "itruediv", "neg", "abs", "getitem", "setitem", "len", "iter", "bool"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "ipow", "pos", "deepcopy"),
 ):
     setattr(Deferred, f"__{_name}__", _passed_on(f"__{_name}__"))
+for _name in "data", "requires_grad", "stop_gradient":
+    setattr(Deferred, _name, _settable(_name))
 
 
 def computed(value: Any, scope: Scope | None = None) -> Any:

@@ -452,3 +452,18 @@ def test_joined_linears_see_a_change_between_their_calls(fusing_kit, rng):
         block.attention.function = changing
     for tokens in 2, 9:
         steps_of(fusing_kit, rng, blocks, tokens)
+
+
+def setting_its_data(block, x):
+    normed = block.first(x)
+    normed.data = x
+    return block.attention(normed)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [setting_its_data, lambda b, x: +b.first(x) // 1e3 + x, lambda b, x: copy.deepcopy(b.first(x))],
+    ids=["data", "operators", "copy"],
+)
+def test_rarer_uses_of_what_waits(fusing_torch_kit, rng, function):
+    steps_of(fusing_torch_kit, rng, taking(fusing_torch_kit, rng, function))
