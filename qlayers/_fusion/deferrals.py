@@ -45,7 +45,7 @@ class _NormOverride(Override):
             and scope.takes(x, gain, proven.most_tokens)
             and framework.dtype(x) == framework.dtype(gain) == proven.dtype
         ):
-            return self._deferred_type(scope, PendingNorm(x, gain, eps, module))
+            return self._deferred_type(scope, PendingNorm(scope.held(x), scope.held(gain), eps, module))
         return forward(module, *arguments, **options)
 
 

@@ -87,8 +87,9 @@ class Deferred:
     """The result of a norm or a linear layer inside a block that `fuse` has changed."""
 
     def __init__(self, scope: Scope, step: PendingNorm | PendingProduct) -> None:
-        operands: list[Any] = [None if one is None else scope.held(one) for one in step[:2]]
-        self._scope, self._step = scope, type(step)(*operands, *step[2:])
+        """The step's tensors are what `scope.held` gave."""
+        self._scope, self._step = scope, step
+        operands = step.x, step.gain if isinstance(step, PendingNorm) else step.bias
         versions = [(one, scope.modes.version(one)) for one in operands if one is not None]
         self._versions = [(one, version) for one, version in versions if version is not None]
         self._result: Tensor | None = None
