@@ -13,6 +13,7 @@ from qlayers._packing.columns import stored_shape
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import WHOLE, Format, QuantTensors, TensorSpec, unquantized_format
 
+INVARIANT_MARK = "invariant"  # ends the form of a batch-invariant weight
 G_IDX = "weight_g_idx"  # for act-order: each column's group
 # Every name that a weight's tensors can have in a state dict.
 NAMES = (
@@ -62,14 +63,14 @@ class WeightSpec(NamedTuple):
         layout = self.scale_layout and tuple(self.scale_layout)
         return [*self._replace(config=self.config and self.config.to_dict(), scale_layout=layout)[1:]]  # type: ignore[arg-type]
 
-    def traced_text(self, method: str, scale_dtype: str, tensors: list[str]) -> str:
+    def traced_text(self, engine: Engine, scale_dtype: str, tensors: list[str]) -> str:
         """A weight's form, which `qlayers._weight.traced` explains and reads."""
-        config, *fields = self._replace(
-            forced=method
-        ).to_plain()  # The resident layout depends on the method.
+        # The resident layout depends on the method.
+        config, *fields = self._replace(forced=engine.method.name).to_plain()
         if config and config["input_scale"] is not None:
             config["input_scale"] = 1.0  # Its value is among the tensors.
-        return json.dumps([scale_dtype, tensors, config, *fields], separators=(",", ":"))
+        text = json.dumps([scale_dtype, tensors, config, *fields], separators=(",", ":"))
+        return text + INVARIANT_MARK * engine.matrix.invariant
 
     @property
     def offset(self) -> int:

@@ -6,15 +6,17 @@ The form of some rows of a joined weight is `start:stop:` and then that weight's
 """
 
 import json
+import os
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from qlayers._framework.protocol import Device, Framework, Tensor
 from qlayers._weight.joined import rows_of
-from qlayers._weight.spec import G_IDX, WeightSpec
+from qlayers._weight.spec import G_IDX, INVARIANT_MARK, WeightSpec
 from qlayers._weight.weight import EngineWeight, ExpertStack
 from shared_kernels.formats import QuantTensors
+from shared_kernels.gpu.driver import ARCH_VARIABLE
 
 MOST_ENGINES = 8192  # more than the quantized matrices of any model
 
@@ -35,7 +37,7 @@ def read_traced(framework: Framework, form: str) -> TracedForm:
     if (whole := whole_form(form)) != form:
         joined, (start, stop) = read_traced(framework, whole), map(int, form.split(":")[:2])
         return joined._replace(spec=joined.spec._replace(n=stop - start), rows=slice(start, stop))
-    scale_dtype, tensors, *fields = json.loads(form)
+    scale_dtype, tensors, *fields = json.loads(form.removesuffix(INVARIANT_MARK))
     return TracedForm(WeightSpec.from_plain(framework, *fields), scale_dtype, tensors)
 
 
@@ -45,7 +47,8 @@ def borrowed_weight(framework: Framework, form: str, tensors: Sequence[Tensor]) 
         spec, _, _, rows = read_traced(framework, form)
         assert rows
         return rows_of(borrowed_weight(framework, whole_form(form), tensors), spec, rows)
-    skeleton, names = _skeleton(framework, form, framework.device(tensors[0]), framework.address(tensors[0]))
+    place = framework.device(tensors[0]), framework.address(tensors[0]), os.environ.get(ARCH_VARIABLE)
+    skeleton, names = _skeleton(framework, form, *place)
     held, weight = dict(zip(names, tensors, strict=True)), object.__new__(type(skeleton))
     vars(weight).update(
         vars(skeleton),
@@ -59,8 +62,11 @@ def borrowed_weight(framework: Framework, form: str, tensors: Sequence[Tensor]) 
 
 @lru_cache(maxsize=MOST_ENGINES)
 def _skeleton(
-    framework: Framework, form: str, device: Device, address: int
+    framework: Framework, form: str, device: Device, address: int, pose: str | None
 ) -> tuple[EngineWeight, list[str]]:
     """It holds no tensor. An engine keeps its kernels bound to one weight, so each address has its own."""
     spec, scale_dtype, names, _ = read_traced(framework, form)
-    return (ExpertStack if spec.experts else EngineWeight)(spec, device, scale_dtype, G_IDX in names), names
+    weight = (ExpertStack if spec.experts else EngineWeight)(spec, device, scale_dtype, G_IDX in names)
+    if form.endswith(INVARIANT_MARK):  # The variable may have been unset since its layer was made.
+        weight._engine.matrix = weight._engine.matrix._replace(invariant=True)
+    return weight, names

@@ -279,7 +279,7 @@ class EngineWeight(QuantizedWeight[Tensor]):
         held = self._resident._asdict() | self._extras | {"sources": self._sources, "places": self._places}
         held = {name: tensor for name, tensor in held.items() if tensor is not None and name != "bias"}
         self._operands = list(held.values())
-        self._form = spec.traced_text(self.method.name, self._scale_dtype, list(held))
+        self._form = spec.traced_text(self._engine, self._scale_dtype, list(held))
 
     def _matrix(self, expert: int) -> QuantTensors[Tensor]:
         return self._resident

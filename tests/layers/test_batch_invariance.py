@@ -72,6 +72,12 @@ def test_the_default_is_not(torch_cpu, rng, monkeypatch):
     assert "invariant" not in layer.method.reason and not layer(x[:1]).equal(layer(x)[:1])
 
 
+def test_a_graph_keeps_the_promise_that_its_layer_was_made_with(torch_cpu, rng, monkeypatch):
+    layer, x = torch_cpu.layer(random(rng, (72, 1280)), "wint4"), torch_cpu.tensor(random(rng, (2, 1280)))
+    monkeypatch.delenv(VARIABLE)
+    assert torch_cpu.lib.compile(layer, backend="eager", fullgraph=True)(x[:1]).equal(layer(x)[:1])
+
+
 @pytest.mark.parametrize("name", [None, "wfp8afp8"])
 def test_mot(kit, rng, name):
     layer, experts = pairs.loaded(kit, rng, name, "bfloat16" if kit.on_gpu else "float32", n=256, k=2048)
