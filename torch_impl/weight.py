@@ -287,7 +287,8 @@ def traced_operands(parameter: Tensor, weight: Any) -> Any:
         return weight
     # Dynamo would make constants of attributes, and a saved program would hold the codes twice.
     read = torch.ops.export.access_subclass_inner_tensor if torch.compiler.is_dynamo_compiling() else getattr
-    return Operands([read(parameter, f"_operand{i}") for i in range(len(weight._operands))], weight._form)
+    operands = [read(parameter, f"_operand{i}") for i in range(len(weight._operands))]
+    return Operands(operands, weight._form, weight._residual_tokens)
 
 
 def _operand(index: int) -> property:

@@ -210,10 +210,8 @@ class TracedWeight:
 class Operands:
     """A weight that a compiler has taken apart. Its tensors may be fake, so only ops use them."""
 
-    _residual_tokens = 0
-
-    def __init__(self, operands: list[Tensor], form: str) -> None:
-        self._operands, self._form = operands, form
+    def __init__(self, operands: list[Tensor], form: str, residual_tokens: int = 0) -> None:
+        self._operands, self._form, self._residual_tokens = operands, form, residual_tokens
 
     @property
     def _spec(self) -> WeightSpec:
