@@ -318,7 +318,7 @@ def test_a_model_s_choice_of_attention_does_not_outlast_it(torch_cpu):
 def test_evaluate_gives_both_models_the_same_noise_and_state(lib):
     def forward(self, x, state):
         state.calls += 1
-        return self.a(x * state.calls + lib.lib.randn(x.shape))
+        return self.a(x * state.calls + lib.lib.randn_like(x))
 
     original, (x,) = module(lib, forward, names="a"), samples(lib)[1]
     model, state = lib.ql.quantize_model(copy.deepcopy(original), "wint8"), SimpleNamespace(calls=0)

@@ -27,11 +27,11 @@ def _wrap(hooks: Any) -> None:
             return move_pieces(tensor, convert)
         return tensor.detach().to(convert(torch.empty(1, device=tensor.device)).device)
 
-    def swap(parameter: Tensor, moved: Tensor) -> None:
-        if _is_whole(parameter):
-            parameter.data = moved if _is_whole(moved) else parameter.to(moved.device)
-        else:
+    def swap(parameter: Any, moved: Tensor) -> None:
+        if not _is_whole(parameter):
             swap_pieces(parameter, moved)
+        elif parameter._layers:  # Else its layer is in the group too, and took a new parameter as it moved.
+            parameter.data = moved if _is_whole(moved) else parameter.to(moved.device)
 
     hooks._apply_to_inner_tensors, hooks._swap_wrapper_tensor = move, swap
 
