@@ -13,6 +13,7 @@ from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
 _THREADS, _MOST_THREADS, _LARGEST_CLUSTER, _COPY_AXES = 256, 512, 8, 9
+_RANGE_THREADS, _RANGE_COLUMNS = 512, 1024
 _MANY_VALUES = 2**23  # from which a quantizer is bound by throughput, not latency
 # The quantizer runs on every call, so its structs are packed ahead, but for their pointers.
 _STRIDES, _AFTER_SCALES = Struct(MATRIX[1:]), Struct(MATRIX[1:] + MATRIX)
@@ -71,7 +72,8 @@ class Conversions:
         )
         teams = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
         blocks = team.cluster if team.alone else ceil_div(teams, team.threads // team.size)
-        most_ranges = 0 if team.alone else min(n, SCRATCH_FLOATS // 2)
+        most_blocks = min(2 * self.device.chip.multiprocessors, SCRATCH_FLOATS // 2)
+        most_ranges = 0 if team.alone else min(ceil_div(n * ceil_div(k, _RANGE_COLUMNS), 4), most_blocks)
         plain = plain_arguments(out._replace(codes=values.view) if values else out, n, k)
         after_codes, after_scales = _STRIDES.pack(*plain[1:3]), _AFTER_SCALES.pack(*plain[4:9])
 
@@ -115,6 +117,8 @@ def quantize_program(format: Format, dtype: str, given: Given, team: Team, value
         "TEAM": team.size,
         "KEPT": team.kept,
         "ALONE": team.alone,
+        "RANGE_THREADS": _RANGE_THREADS,
+        "RANGE_COLUMNS": _RANGE_COLUMNS,
         "GIVEN": given,
         "ROUNDING": format.scale_rounding,
     }
@@ -153,10 +157,12 @@ def _quantizer(
     device: Device, format: Format, dtype: str, given: Given, team: Team, values: _Values
 ) -> tuple[Kernel, Kernel]:
     binary = quantize_program(format, dtype, given, team, values).binary_for(device)
-    kernel = partial(Kernel, device, binary, threads=team.threads, overlap=True)
+    kernel = partial(Kernel, device, binary, overlap=True)
     return (
-        kernel("find_range", [_PACKED_MATRIX, "i", "i", "P"]),
-        kernel("quantize", [_PACKED_PLAIN, _PACKED_MATRIX, "P", "i", "f"], cluster=team.cluster),
+        kernel("find_range", [_PACKED_MATRIX, "i", "i", "P"], _RANGE_THREADS),
+        kernel(
+            "quantize", [_PACKED_PLAIN, _PACKED_MATRIX, "P", "i", "f"], team.threads, cluster=team.cluster
+        ),
     )
 
 

@@ -8,6 +8,7 @@ constexpr int THREADS = QL_THREADS;
 constexpr int TEAM = QL_TEAM;     // The threads that share a block of values, which may be a cluster.
 constexpr int KEPT = QL_KEPT;     // The runs that a thread keeps in registers between its two passes.
 constexpr bool ALONE = QL_ALONE;  // A matrix with one scale is small enough for one team, which spares find_range.
+constexpr int RANGE_THREADS = QL_RANGE_THREADS, RANGE_COLUMNS = QL_RANGE_COLUMNS;  // A warp of find_range reads so many at once.
 constexpr enum class Given { nothing, outer, scales } GIVEN = Given::QL_GIVEN;
 // With DECODED, what the codes stand for is stored in their place, as Value. It lacks any float32 scale unless SCALED.
 using Value = QL_Value;
@@ -20,24 +21,24 @@ constexpr bool NEEDS_WHOLE_RANGE = GIVEN == Given::nothing && (SPANS_TEAMS || OU
 constexpr bool TALL = ALONE || BLOCK_ROWS > 1;
 static_assert(!(ALONE && OUTER_SCALE));
 
-template <int SIZE> void merge(Range& range) {
+template <int SIZE, int BLOCK = THREADS> void merge(Range& range) {
 #pragma unroll
   for (int distance = 1; distance < min(SIZE, 32); distance *= 2)
     range.include({__shfl_xor_sync(~0u, range.low, distance), __shfl_xor_sync(~0u, range.high, distance)});
   if constexpr (SIZE > 32) {
-    static_assert(SIZE % THREADS == 0);
-    __shared__ float2 warps[THREADS / 32];
+    static_assert(SIZE % BLOCK == 0);
+    __shared__ float2 warps[BLOCK / 32];
     warps[threadIdx.x / 32] = {range.low, range.high};
     __syncthreads();
     for (const float2 warp : warps) range.include({warp.x, warp.y});
   }
-  if constexpr (SIZE > THREADS) {
+  if constexpr (SIZE > BLOCK) {
     __shared__ float4 mine;
     if (threadIdx.x == 0) mine = {range.low, range.high};
     sync_cluster();
-    const float4 theirs = load_from_block(&mine, threadIdx.x % (SIZE / THREADS));
+    const float4 theirs = load_from_block(&mine, threadIdx.x % (SIZE / BLOCK));
     range.include({theirs.x, theirs.y});
-    merge<SIZE / THREADS>(range);
+    merge<SIZE / BLOCK>(range);
     meet_cluster();  // nobody leaves while another may use its memory
   }
 }
@@ -47,26 +48,26 @@ inline void include(Range& range, const FloatRun& run) {
   for (int i = 0; i < RUN; i++) range.include_value(run[i]);
 }
 
-// Leaves one range for each block of threads. `quantize` merges them.
-extern "C" __global__ void __launch_bounds__(THREADS) find_range(Floats source, int n, int k, Range* ranges) {
+// Leaves one range for each block of threads. Every block of `quantize` merges them all, so they must be few.
+extern "C" __global__ void __launch_bounds__(RANGE_THREADS) find_range(Floats source, int n, int k, Range* ranges) {
+  constexpr int IN_FLIGHT = RANGE_COLUMNS / (32 * RUN);
   let_next_kernel_start();
+  const u32 across = ceil_div(k, RANGE_COLUMNS), pieces = n * across, warps = gridDim.x * (RANGE_THREADS / 32);
   wait_for_previous_kernel();
   Range range;
   with_alignment(source.is_aligned(k), [&](auto aligned) {
-    constexpr int SLOTS = aligned ? KEPT : 1;
-    // From the last row up, so that L2 still holds the first ones for the second pass.
-    for (int row = n - 1 - blockIdx.x; row >= 0; row -= gridDim.x) {
-      for (int first = threadIdx.x * RUN; first < k; first += SLOTS * THREADS * RUN) {
-        FloatRun runs[SLOTS] = {};  // All are in flight together.
+    for (u32 piece = threadIdx.x / 32 * gridDim.x + blockIdx.x; piece < pieces; piece += warps) {
+      // From the last row up, so that L2 still holds the first ones for the second pass.
+      const int row = n - 1 - piece / across, first = piece % across * RANGE_COLUMNS + threadIdx.x % 32 * RUN;
+      FloatRun runs[IN_FLIGHT] = {};
 #pragma unroll
-        for (int i = 0; i < SLOTS; i++)
-          if (const int column = first + i * THREADS * RUN; column < k) runs[i] = FloatRun(source, row, column, k, aligned);
+      for (int i = 0; i < IN_FLIGHT; i++)
+        if (const int column = first + i * 32 * RUN; column < k) runs[i] = FloatRun(source, row, column, k, aligned);
 #pragma unroll
-        for (const FloatRun& run : runs) include(range, run);
-      }
+      for (const FloatRun& run : runs) include(range, run);
     }
   });
-  merge<THREADS>(range);
+  merge<RANGE_THREADS, RANGE_THREADS>(range);
   if (threadIdx.x == 0) ranges[blockIdx.x] = range;
 }
 
