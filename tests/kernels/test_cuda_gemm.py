@@ -87,6 +87,8 @@ AS_SM_80 = [
 ]
 CASES = [
     *(("wint4-g128", "bfloat16", tiling) for tiling in TILED),
+    ("wint4-g128", "float16", TILED[2]),
+    ("wint8-g32", "bfloat16", TILED[1]),
     *(
         (name, DTYPES[i % 2], TILED[i % 3])
         for i, name in enumerate(
@@ -183,7 +185,9 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     launch(packed.data_ptr(), x_tensor.data_ptr(), k, bias_tensor.data_ptr(), y[1].data_ptr(), 0, *scales)
     y = kit.array(y)
     assert np.isnan(y[[0, -1]]).all(), "wrote outside y"
-    rounded = isinstance(tiling, Wgmma16Bit) and format.block[1] != -1
+    is_free = format.element.is_integer and not (format.zero_point or x_format) and dtype == "bfloat16"
+    rounded = isinstance(tiling, Wgmma16Bit) or (isinstance(tiling, MmaTiles) and is_free)
+    rounded &= format.block[1] != -1
     weight = reference.dequantize(format, matrices, k)
     assert_product(y[1:-1], x, weight, bias, rounded, fp8_sums=problem.operand == "e4m3")
 

@@ -1,6 +1,6 @@
 // y = x @ W^T on mma.sync, for sm_80 and up, with 16-bit or 8-bit x. A block has one tile of y and all of
 // its K, so there are no atomics and no workspace. Its warps share a ring of stages, and divide the tile's
-// rows and each stage's K. Codes enter the tensor cores unscaled, so no weight is ever rounded.
+// rows and each stage's K. Codes enter the tensor cores unscaled, unless their scale joins them for free.
 #include "gemm/mma.cuh"
 #include "gemm/outputs.cuh"
 using namespace packed;
@@ -16,8 +16,12 @@ constexpr int ITEM = sizeof(Activation::Bits), SLICE = 128 / ITEM, STEP_SLICES =
 constexpr int GROUP_FRAGMENTS = GROUP < SLICE ? 4 * GROUP / SLICE : 4;
 static_assert(SLICES % K_WARPS == 0);
 
+// As on wgmma, weights are rounded with their scales only for plain 16-bit x and results.
+constexpr bool ROUNDS = WeightDecoder::FUSED && GROUPED && !X_SCALED && sizeof(Output::Bits) == 2;
+constexpr bool SCALES_SUMS = SCALED_AFTER && !ROUNDS;
+using Decoder = Either<ROUNDS, WeightDecoder, ExactDecoder>;
 // What has a scale of its own gets a fresh sum. So does FP8, whose tensor cores keep only some 14 bits of a running one.
-constexpr bool FRESH = SCALED_AFTER || X_BLOCK_COLUMNS || SAME<Activation, E4M3>;
+constexpr bool FRESH = SCALES_SUMS || X_BLOCK_COLUMNS || SAME<Activation, E4M3>;
 using Sum = Either<SAME<Activation, Int8>, int, float>;
 using Total = Either<FRESH, float, Sum>;
 
@@ -177,7 +181,7 @@ struct Warp {
   const int first_block_tile, lane = threadIdx.x % 32, index = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int first_tile = index % ROW_WARPS * TILES, k_rank = index / ROW_WARPS;
   const int first_row = (first_block_tile + first_tile) * TILE_ROWS + lane / 4 * 2;
-  ExactDecoder decode[TILES];
+  Decoder decode[TILES];
   Total totals[TILES][OCTETS][4] = {};
 
   // The scales of a lane's two tokens in one octet.
@@ -240,7 +244,7 @@ struct Warp {
             }
 #pragma unroll
             for (int i = 0; FRESH && i < 4; i++) {
-              const float rows = SCALED_AFTER ? scales[run][t][i / 2] : 1;
+              const float rows = SCALES_SUMS ? scales[run][t][i / 2] : 1;
               totals[t][o][i] += value_of_fresh(fresh[i]) * (rows * (i % 2 ? tokens.y : tokens.x));
             }
             if (FRESH) pin(totals[t][o]);  // Or the compiler would put that off, and spill the fresh sums.
@@ -260,7 +264,7 @@ struct Warp {
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; i++) {
       const int token = i / 2 * 8 + lane % 4 * 2 + i % 2;
-      slots[i / 2][i % 2] = batch.slot(token), units[i / 2][i % 2] = ExactDecoder::UNIT * batch.token_scale(token);
+      slots[i / 2][i % 2] = batch.slot(token), units[i / 2][i % 2] = Decoder::UNIT * batch.token_scale(token);
     }
     auto own = [&](int i) {
       const auto& total = totals[i / OCTETS][i % OCTETS];
