@@ -51,6 +51,11 @@ class Rule:
     top_exponent: int = 0
     smallest: float = 0.0
 
+    @property
+    def signed(self) -> bool:
+        """Whether it matters on which side of zero the largest magnitude lies."""
+        return self.method == "zero point" or (self.method == "symmetric" and self.low != self.high)
+
 
 def number(element: Element) -> Number:
     common = element.bits, float(element.low), float(element.high)

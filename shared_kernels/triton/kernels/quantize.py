@@ -78,7 +78,9 @@ def find_extremes(
 def _choose_scale(above: tl.tensor, below: tl.tensor, outer: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
     largest = tl.maximum(above, below)
     if RULE.method == "symmetric":
-        scale = tl.maximum(tl.div_rn(float_of(above), RULE.high), tl.div_rn(float_of(below), RULE.low))
+        scale = tl.div_rn(float_of(above), RULE.high)
+        if RULE.signed:
+            scale = tl.maximum(scale, tl.div_rn(float_of(below), RULE.low))
         scale = tl.maximum(scale, RULE.smallest)
     elif RULE.method == "zero point":
         scale = tl.div_rn(float_of(above), RULE.high) + tl.div_rn(float_of(below), RULE.high)
@@ -123,14 +125,17 @@ def find_scales(
             down, right = top + lanes // WIDTH, left + lanes % WIDTH
             rows, columns = band * height + down, block[:, None] * width + right
             mask = (down < height) & (right < width) & inside(out, rows, columns)
-            aboves, belows = _widen(aboves, belows, _load(source, rows, columns, mask, DENSE_ROWS))
-    above, below = tl.maximum(tl.max(aboves, 1), bits_of(eps)), tl.max(belows, 1)
+            tile = _load(source, rows, columns, mask, DENSE_ROWS)
+            aboves, belows = _widen(aboves, belows, tile if RULE.signed else tl.abs(tile))
+    above = tl.maximum(tl.max(aboves, 1), bits_of(eps))
+    below = tl.max(belows, 1) if RULE.signed else above
 
     exists = block * width < out.columns
     outer = load_outer(out, band * height) if CODEC.outer_scale else 1.0
     finite = tl.maximum(above, below) < INFINITY_BITS
     stored = encode_scale(_choose_scale(above, below, outer, RULE), finite, CODEC)
-    tl.store(at(out.scales, band, block, False), stored, exists)
+    if VALUES != "scaled":
+        tl.store(at(out.scales, band, block, False), stored, exists)
     if CODEC.zero_point:
         HALF: tl.constexpr = 1 << CODEC.element.bits - 1
         zero = nearest_integer(_quotient(float_of(below), decode_scale(stored, CODEC))) - HALF
