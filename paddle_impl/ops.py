@@ -106,6 +106,9 @@ class PaddleOps:
         sums = _product(x, weight)
         return sums if sums.dtype == paddle.float32 else self.cast(sums, "float32")
 
+    def scale_rows(self, matrix: Tensor, scales: Tensor) -> Tensor:
+        return matrix * scales
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
         product = _product(x, weight) if bias is None else _product(x, weight) + bias
         if product.shape == y.shape:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qlayers._framework.ops import Index
 
+_DIAGONAL = 32
 _CUBLAS_WIDENS = bool(torch.version.cuda) and hasattr(torch.ops.aten.mm, "dtype")  # from torch 2.8
 
 
@@ -88,6 +89,14 @@ class TorchOps:
         if x.dtype != torch.float32 and self.widens(x):
             return torch.mm(x, weight.T, out_dtype=torch.float32)
         return (x @ weight.T).float()
+
+    def scale_rows(self, matrix: Tensor, scales: Tensor) -> Tensor:
+        (n, k), on_tensor_cores = matrix.shape, self.widens(matrix) and matrix.itemsize == 2
+        if not on_tensor_cores or n % _DIAGONAL:
+            return matrix * scales
+        # Broadcasting runs at 40% of memory's speed. Diagonal matrices give the same values at full speed.
+        diagonals = torch.diag_embed(scales.reshape(-1, _DIAGONAL))
+        return torch.bmm(diagonals, matrix.view(-1, _DIAGONAL, k)).view(n, k)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
         if bias is None:

@@ -130,6 +130,10 @@ class Array:
     def at_most(self, ceiling: float) -> "Array":
         return self._new(self.space.ops.minimum(self.tensor, self.like(ceiling).tensor))
 
+    def rows_times(self, column: "Array") -> "Array":
+        """For a dense matrix of finite values."""
+        return self._new(self.space.ops.scale_rows(self.tensor, column.tensor))
+
     def max(self, axis: int) -> "Array":
         return self if self.shape[axis] == 1 else self._new(self.space.ops.max(self.tensor, axis))
 

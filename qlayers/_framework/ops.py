@@ -71,6 +71,9 @@ class Ops(Protocol):
     def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
         """x @ weight^T as float32, for two matrices of one dtype. float32 operands keep all their bits."""
 
+    def scale_rows(self, matrix: Tensor, scales: Tensor) -> Tensor:
+        """A dense matrix of finite values, times a column of its dtype."""
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, columns: slice) -> Tensor:
         """y with x @ weight^T + bias in those columns. It may be another tensor if they are all of y's."""
 

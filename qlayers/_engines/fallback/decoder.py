@@ -81,7 +81,11 @@ class Decoder:
             return self.values(slice(rows.start - above, rows.stop), dtype)[above:]
         tiling, exact = Tiling(format, rows, self._k), self._exact_dtype(dtype)
         tiles = self._tiles(tiling, rows, exact)
-        values = tiling.join(tiles * decode_scales(format, tiling.share(scales), exact))
+        factors = decode_scales(format, tiling.share(scales), exact)
+        if format.block == (1, WHOLE) and format.element.is_integer:
+            values = tiling.join(tiles).rows_times(factors.column())
+        else:
+            values = tiling.join(tiles * factors)
         if outer:
             values *= outer[rows].column() if format.outer_by_row else outer
         return values.as_dtype(dtype)
