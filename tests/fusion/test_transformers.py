@@ -44,6 +44,7 @@ def test_it_generates_and_saves(torch_cpu, models, tmp_path):
 def test_a_compiled_block_has_four_products(torch_cpu, models, device):
     fused, plain = torch_cpu.ql.fuse(copy.deepcopy(models[1]).to(device)), models[1].to(device)
     ops = []
+    torch.compiler.reset()  # After other lengths, Dynamo would leave the number of tokens unbounded.
 
     def backend(graph, inputs):
         ops.extend(name for node in graph.graph.nodes if (name := str(node.target)).startswith("qlayers"))
