@@ -54,9 +54,13 @@ class MmaStream(Tiling):
             yield from [one for one in tilings if one.shared_bytes(problem) <= chip.shared_bytes][:1]
 
     def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
-        """The tallest tile wins that leaves no SM with much more than its share."""
+        """The tallest tile wins that leaves no SM with much more than its share.
+
+        A last round that few SMs take part in is quicker, as they have memory to themselves.
+        """
         blocks = ceil_div(problem.n, self.rows) * ceil_div(tokens, self.tokens)
-        return ceil_div(blocks, chip.multiprocessors) * (self.tiles + 0.4 + self.tokens / 8)
+        rounds = max((ceil_div(blocks, chip.multiprocessors) + blocks / chip.multiprocessors) / 2, 1)
+        return rounds * (self.tiles**1.1 + 0.4 + self.tokens / 8)
 
     def grid(self, chip: Chip, problem: Problem, tokens: int) -> tuple[int, int]:
         across, down = ceil_div(tokens, self.tokens), ceil_div(problem.n, self.rows)

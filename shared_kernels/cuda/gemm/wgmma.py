@@ -201,10 +201,15 @@ class WgmmaGroups(Pipeline):
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
-        """Wide tiles take several warpgroups, as one leaves the tensor cores idle while it adds."""
+        """One warpgroup leaves the tensor cores idle while it adds, unless other blocks fill them.
+
+        So it takes only narrow tiles, and no dense product that would end in a sparse round.
+        """
         if takes_wgmma(chip, problem, tokens) and _takes_group_sums(problem):
-            tilings = super().candidates(chip, problem, tokens, width)
-            yield from (tiling for tiling in tilings if tiling.consumers > 1 or tiling.tokens <= 64)
+            for tiling in super().candidates(chip, problem, tokens, width):
+                at_once = tiling.blocks(problem, tokens) <= chip.multiprocessors * tiling.resident
+                if tiling.consumers > 1 or (tiling.tokens <= 64 and (at_once or problem.mapped)):
+                    yield tiling
 
     def _sum_registers(self, problem: Problem) -> tuple[int, int]:
         """Fragments of 16 bits take more."""
