@@ -28,7 +28,8 @@ from shared_kernels.triton.probe import rejection
 __all__ = ["TritonBackend", "rejection"]
 
 _ONE_BLOCK = (WHOLE, WHOLE)
-_FLOOR_TOKENS = {True: 257, False: 17}  # by whether the kernel has the tensor cores
+# Tokens from which the floor beats a kernel: without tensor cores, with group scales of x, and otherwise.
+_FLOOR_WITHOUT_CORES, _FLOOR_OF_GROUPS, _FLOOR = 17, 129, 257
 
 
 class TritonBackend(MappingBackend):
@@ -126,8 +127,11 @@ class TritonBackend(MappingBackend):
         """The framework's float32 matmul may round its operands."""
         if dtype == "float32" or matrix.format.element.bits > 8:
             return None
-        dot = self._problem(matrix, dtype, dtype).dot
-        return Floor(_FLOOR_TOKENS[dot == dtype], partial(self._decode, matrix, weight.codes))
+        x, has_cores = matrix.activations, self._problem(matrix, dtype, dtype).dot == dtype
+        tokens = _FLOOR_OF_GROUPS if x and x.block[1] == SPAN else _FLOOR
+        return Floor(
+            tokens if has_cores else _FLOOR_WITHOUT_CORES, partial(self._decode, matrix, weight.codes)
+        )
 
     def _decode(self, matrix: Matrix, packed: View, first_row: int, out: View, stream: int) -> None:
         (format, n, k), rows = matrix[:3], out.shape[0]

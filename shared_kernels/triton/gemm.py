@@ -35,7 +35,8 @@ from shared_kernels.triton.operands import (
 
 _SHORTEST_STEP = 32  # a 16-bit dot of 16 unpacked nibbles gives wrong sums on Triton 3.6
 _SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_MOST_SPLITS = 8
+_SPLITS = 1, 2, 3, 4, 6, 8
+_SHORTEST_SPLIT, _SHORT_K = 6 * SPAN, 16 * SPAN
 
 
 class Tile(NamedTuple):
@@ -43,14 +44,14 @@ class Tile(NamedTuple):
     outputs: int
     warps: int
     stages: int
-    programs: int = 256  # K is split until there are this many, which keep a device's memory busy.
+    programs: int = 400  # K is split up to this many, which a large device runs all at once.
 
 
 _TENSOR_CORE_TILES = (
-    Tile(16, 128, 4, 4, 160),
+    Tile(16, 64, 4, 4),
     Tile(32, 64, 4, 4),
     Tile(64, 64, 4, 3),
-    Tile(128, 128, 8, 3, 100),
+    Tile(128, 128, 8, 3, 132),
 )
 _FLOAT32_TILES = (Tile(16, 32, 4, 1), Tile(32, 32, 4, 1))
 
@@ -191,11 +192,11 @@ def mapped_program(problem: Problem, width: int, gate: Curve | None) -> Program:
 def _tiling(problem: Problem, tokens: int, n: int, k: int) -> tuple[Program, int, int]:
     """The program, how many tiles there are, and into how many parts K is split."""
     tile = next((tile for tile in problem.tiles if tokens <= tile.tokens), problem.tiles[-1])
-    count, splits = ceil_div(tokens, tile.tokens) * ceil_div(n, tile.outputs), 1
-    most_splits = 1 if problem.invariant else _MOST_SPLITS
-    while count * splits < tile.programs and splits < most_splits and k >= 8 * SPAN * splits:
-        splits *= 2
-    return dense_program(problem, tile), count, splits
+    count = ceil_div(tokens, tile.tokens) * ceil_div(n, tile.outputs)
+    # Adding the parts takes a launch, which a short K does not earn back.
+    is_whole = problem.invariant or (k <= _SHORT_K and 4 * count >= tile.programs)
+    most = 1 if is_whole else max(min(tile.programs // count, k // _SHORTEST_SPLIT), 1)
+    return dense_program(problem, tile), count, max(splits for splits in _SPLITS if splits <= most)
 
 
 class TritonGemm:

@@ -186,4 +186,4 @@ def test_the_nvidia_launcher_gets_a_product(monkeypatch):
     binary = program.binary(TARGETS[0])
     kernel.assert_called_once_with(gpu, binary.image, "gemm", program.signature, 128, binary.shared_bytes)
     launch = kernel.return_value.call_args.args
-    assert launch[:3] == (2, 1, 77) and struct.pack("".join(program.signature), *launch[3:])
+    assert launch[:3] == (3, 1, 77) and struct.pack("".join(program.signature), *launch[3:])

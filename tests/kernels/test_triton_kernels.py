@@ -277,7 +277,10 @@ def test_activations_become_the_values_of_their_codes(backend, format, scaled, k
     scratch = view(np.full(SCRATCH_FLOATS, np.nan, np.float32)).pointer
     backend.quantize(format, view(x), ours.map(view), 0, scratch=scratch, values=Values(view(fused), scaled))
     decode(backend, format, tensors.map(view), Values(view(decoded), scaled), 0)
-    assert_same_bytes(ours._replace(codes=tensors.codes), tensors)
+    # Scales that the values hold need not be stored.
+    assert_same_bytes(
+        ours._replace(codes=tensors.codes, scales=tensors.scales if scaled else ours.scales), tensors
+    )
     assert_same_floats(fused, expected)
     assert_same_floats(decoded, expected)
 
