@@ -192,11 +192,12 @@ def mapped_program(problem: Problem, width: int, gate: Curve | None) -> Program:
 def _tiling(problem: Problem, tokens: int, n: int, k: int) -> tuple[Program, int, int]:
     """The program, how many tiles there are, and into how many parts K is split."""
     tile = next((tile for tile in problem.tiles if tokens <= tile.tokens), problem.tiles[-1])
-    count = ceil_div(tokens, tile.tokens) * ceil_div(n, tile.outputs)
+    down, across = ceil_div(tokens, tile.tokens), ceil_div(n, tile.outputs)
+    count = across << (down - 1).bit_length()  # Rounded up, so that a warm-up meets every number of parts.
     # Adding the parts takes a launch, which a short K does not earn back.
     is_whole = problem.invariant or (k <= _SHORT_K and 4 * count >= tile.programs)
     most = 1 if is_whole else max(min(tile.programs // count, k // _SHORTEST_SPLIT), 1)
-    return dense_program(problem, tile), count, max(splits for splits in _SPLITS if splits <= most)
+    return dense_program(problem, tile), down * across, max(splits for splits in _SPLITS if splits <= most)
 
 
 class TritonGemm:
