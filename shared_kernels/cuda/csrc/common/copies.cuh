@@ -16,12 +16,6 @@ template <class Layout> Layout& shared_memory() {
 inline void copy_async(void* to, const void* from, int valid = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid));
 }
-// Copies 16 bytes that are read only once, and so should leave L2 first.
-inline void stream_async(void* to, const void* from) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "l"(policy));
-}
 // Copies 16 bytes at offsets that go into the instruction, or with GAPS zeros if `from` is negative.
 template <int TO, int FROM, bool GAPS = true> void copy_async_at(u32 to, const void* from) {
   asm volatile("{ .reg .pred gap; setp.lt.s64 gap, %4, 0; cp.async.cg.shared.global [%0+%2], [%1+%3], 16, gap; }"

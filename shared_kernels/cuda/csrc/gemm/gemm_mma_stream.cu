@@ -16,7 +16,6 @@ constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
 constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
 constexpr bool UNSCALED_SUMS = SCALED_FIRST && !X_BLOCK_COLUMNS;
 constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
-constexpr bool READ_ONCE = TOKENS <= 4 && !MAPPED;    // No other block then wants the same weights.
 constexpr bool NORM = NORMED_STEPS > 0;
 static_assert(SLAB_TILES % TILES == 0 && !SWIZZLED);
 static_assert(!NORM || (SAME<Activation, Half> && !X_SCALED && !MAPPED));
@@ -53,9 +52,8 @@ template <int LINES, int BYTES> void copy_lines(void* to, const u8* from, u32 pa
 #pragma unroll
   for (u32 first = 0; first < LINES * CHUNKS; first += 32) {
     const u32 skipped = LINES > 1 ? (first + lane) / CHUNKS * (PARTS - 1) * BYTES : 0;
-    if (first + 32 > LINES * CHUNKS && first + lane >= LINES * CHUNKS) continue;
-    if (READ_ONCE) stream_async(static_cast<u8*>(to) + 16 * lane + 16 * first, mine + skipped + 16 * first);
-    else copy_async(static_cast<u8*>(to) + 16 * lane + 16 * first, mine + skipped + 16 * first);
+    if (first + 32 <= LINES * CHUNKS || first + lane < LINES * CHUNKS)
+      copy_async(static_cast<u8*>(to) + 16 * lane + 16 * first, mine + skipped + 16 * first);
   }
 }
 
