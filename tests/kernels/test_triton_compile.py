@@ -187,3 +187,14 @@ def test_the_nvidia_launcher_gets_a_product(monkeypatch):
     kernel.assert_called_once_with(gpu, binary.image, "gemm", program.signature, 128, binary.shared_bytes)
     launch = kernel.return_value.call_args.args
     assert launch[:3] == (3, 1, 77) and struct.pack("".join(program.signature), *launch[3:])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("n", "k"), [(256, 7168), (576, 1536), (4096, 4096), (1024, 14336)])
+def test_doubling_the_tokens_meets_every_split(dtype, n, k):
+    problem = gemm.Problem.of(TARGETS[0], WINT8, dtype, dtype, n, k)
+    every, doubling = (
+        {gemm._tiling(problem, tokens, n, k)[2] for tokens in counts}
+        for counts in (range(1, 2049), [2**power for power in range(12)])
+    )
+    assert every == doubling
