@@ -20,6 +20,7 @@ from shared_kernels.triton import programs
 from shared_kernels.triton.codec import Rule, block_rule, outer_rule
 from shared_kernels.triton.device import device
 from shared_kernels.triton.dispatch import TritonDispatch
+from shared_kernels.triton.floor import first_on_floor
 from shared_kernels.triton.gemm import Problem, TritonGemm, TritonMappedGemm, x_values
 from shared_kernels.triton.operands import SPAN, is_aligned, quantized, strided
 from shared_kernels.triton.prepack import TritonPrepack, tensors_in
@@ -28,8 +29,6 @@ from shared_kernels.triton.probe import rejection
 __all__ = ["TritonBackend", "rejection"]
 
 _ONE_BLOCK = (WHOLE, WHOLE)
-# Tokens from which the floor beats a kernel: without tensor cores, with group scales of x, and otherwise.
-_FLOOR_WITHOUT_CORES, _FLOOR_OF_GROUPS, _FLOOR = 17, 129, 257
 
 
 class TritonBackend(MappingBackend):
@@ -127,11 +126,9 @@ class TritonBackend(MappingBackend):
         """The framework's float32 matmul may round its operands."""
         if dtype == "float32" or matrix.format.element.bits > 8:
             return None
-        x, has_cores = matrix.activations, self._problem(matrix, dtype, dtype).dot == dtype
-        tokens = _FLOOR_OF_GROUPS if x and x.block[1] == SPAN else _FLOOR
-        return Floor(
-            tokens if has_cores else _FLOOR_WITHOUT_CORES, partial(self._decode, matrix, weight.codes)
-        )
+        has_cores = self._problem(matrix, dtype, dtype).dot == dtype
+        tokens = first_on_floor(matrix.activations, has_cores, self._device.flops_per_byte)
+        return Floor(tokens, partial(self._decode, matrix, weight.codes))
 
     def _decode(self, matrix: Matrix, packed: View, first_row: int, out: View, stream: int) -> None:
         (format, n, k), rows = matrix[:3], out.shape[0]

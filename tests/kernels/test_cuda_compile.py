@@ -119,6 +119,14 @@ def test_the_floor_compiles_and_follows_the_card():
     )
 
 
+@pytest.mark.parametrize("name", ["w8a8", "w4a8"])
+def test_the_8_bit_tensor_cores_have_a_floor_only_where_mma_sync_lags(name):
+    matrix = Matrix(weight_format(CONFIGS[name], "bfloat16"), 4096, 4096, activation_format(CONFIGS[name]))
+    a100, b200 = Chip(80, 108, 166912, 2048, 2048, 1446), Chip(100, 148, 232448, 8192, 2048, 4000)
+    assert first_on_floor(a100, matrix, "bfloat16") is None and first_on_floor(b200, matrix, "bfloat16") > 128
+    assert_compiles(layout_of(matrix, b200).decoding_program("bfloat16"), b200)
+
+
 def test_a_card_poses_only_as_an_older_one():
     posed = posing(CHIPS[2], "80")
     assert (posed.capability, posed.shared_bytes, posed.shared_bytes_each(1)) == (80, 101376, 101376)

@@ -7,10 +7,12 @@ import subprocess
 
 import pytest
 
+from qlayers._config.schemes import ACTIVATIONS
 from shared_kernels.dlpack import View
 from shared_kernels.gpu import hip
 from shared_kernels.triton.backend import TritonBackend
 from shared_kernels.triton.device import device
+from shared_kernels.triton.floor import first_on_floor
 
 MOCK = r"""
 #include <string.h>
@@ -82,6 +84,13 @@ def test_architecture(runtime):
     assert [hip.architecture(index) for index in (0, 1)] == ["gfx90a", "gfx942"]
     with pytest.raises(RuntimeError, match=r"HIP error 101 in hipGetDeviceProperties.*mock failure"):
         hip.architecture(2)
+
+
+def test_the_floor_follows_the_card(runtime):
+    cards = [device("rocm", index).flops_per_byte for index in (0, 1)]
+    assert [first_on_floor(None, True, card) for card in cards] == [129, 257]
+    assert first_on_floor(ACTIVATIONS["fp8_per_group"], True, cards[1]) == 129
+    assert first_on_floor(None, False, cards[1]) == 17
 
 
 @pytest.mark.parametrize("index", [0, 1])

@@ -119,7 +119,7 @@ def backend(monkeypatch):
     module, builder = importlib.import_module("shared_kernels.triton.backend"), interpreter.InterpreterBuilder
     for kernels in ("convert", "dispatch", "gemm", "packed", "quantize"):
         importlib.import_module(f"shared_kernels.triton.kernels.{kernels}")
-    gpu = SimpleNamespace(target=Target("rocm", "gfx942"), launch=launch)
+    gpu = SimpleNamespace(target=Target("rocm", "gfx942"), launch=launch, flops_per_byte=247)
     monkeypatch.setattr(module, "device", lambda platform, index: gpu)
     monkeypatch.setattr(triton.JITFunction, "__call__", interpret)
     monkeypatch.setattr(builder, "cast_impl", cast)
