@@ -54,13 +54,10 @@ class MmaStream(Tiling):
             yield from [one for one in tilings if one.shared_bytes(problem) <= chip.shared_bytes][:1]
 
     def microseconds(self, chip: Chip, problem: Problem, tokens: int, experts: int = 1) -> float:
-        """The tallest tile wins that leaves no SM with much more than its share.
-
-        A last round that few SMs take part in is quicker, as they have memory to themselves.
-        """
+        """The tallest tile wins that leaves no SM with much more than its share."""
         blocks = ceil_div(problem.n, self.rows) * ceil_div(tokens, self.tokens)
-        rounds = max((ceil_div(blocks, chip.multiprocessors) + blocks / chip.multiprocessors) / 2, 1)
-        return rounds * (self.tiles**1.1 + 0.4 + self.tokens / 8)
+        work = max(self.tiles, 1.4)  # A lone tile is too little to hide a step's waits.
+        return ceil_div(blocks, chip.multiprocessors) * (work + 0.4 + self.tokens / 8)
 
     def grid(self, chip: Chip, problem: Problem, tokens: int) -> tuple[int, int]:
         across, down = ceil_div(tokens, self.tokens), ceil_div(problem.n, self.rows)

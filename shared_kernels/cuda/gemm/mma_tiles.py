@@ -22,6 +22,8 @@ _SHAPES = (
     *((tiles, 4, 1) for tiles in (2, 4)),
 )
 _BAND_ROWS = 2048
+# The costs of having few warps, of a barrier and of adding the warps' sums. No one fit serves both regimes.
+_STREAMING, _COMPUTING = (24, 105, 0.53), (32, 200, 0.2)
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,12 @@ class MmaTiles(Tiling):
         together = min(rounds, self.resident)  # These hide each other's waits.
         fragments = self.rows * self.steps * problem.layout.step * ITEM_BYTES[problem.dtype] / 512
         per_token = 620 / chip.mma_flops + 0.02 / self.tiles + 0.047 * problem.x_in_groups
-        issue = fragments * (2.5 + self.tokens * per_token) * (1 + 32 / (self.threads * together))
-        stage = issue + self._stage_bytes(problem) / 146 + 200 / together
+        few_warps, barrier, adding = _STREAMING if tokens <= 16 or problem.mapped else _COMPUTING
+        issue = fragments * (2.5 + self.tokens * per_token) * (1 + few_warps / (self.threads * together))
+        stage = issue + self._stage_bytes(problem) / 146 + barrier / together
         latency = 890 / ((self.stages - 1) * together)
         loop = ceil_div(problem.steps, self.steps) * (stage**3 + latency**3) ** (1 / 3)
-        compute = rounds * (loop + 0.2 * self.rows * self.tokens * self.k_warps / together)
+        compute = rounds * (loop + adding * self.rows * self.tokens * self.k_warps / together)
         memory = 1.3 * experts * problem.layout.size(problem.n, problem.k) / chip.memory_bytes
         return (compute**4 + memory**4) ** 0.25 / 1755
 
