@@ -34,6 +34,9 @@ class DeferralSurvey(Survey):
     def _holders(self, block: Module) -> list[Module]:
         return [child for child in self._children(block) if self._linears(child)]
 
+    def _block_linears(self, block: Module) -> list[Module]:
+        return [layer for parent in (block, *self._holders(block)) for layer in self._linears(parent)]
+
     def _norms(self, block: Module, linears: Iterable[Module]) -> dict[Module, int]:
         """The children that hold nothing but vectors as long as some linear's input, and that length."""
         norms, widths = {}, {layer.in_features for layer in linears}
@@ -44,12 +47,11 @@ class DeferralSurvey(Survey):
         return norms
 
     def _consider(self, module: Module) -> None:
-        parents = [module, *self._holders(module)]
-        linears = [layer for parent in parents for layer in self._linears(parent)]
+        linears = self._block_linears(module)
         has_kernel = any(layer._weight._residual_tokens or _norm_tokens(layer) for layer in linears)
         if not (has_kernel and self._norms(module, linears)):
             return
-        inside = (child for parent in parents for child in self._children(parent))
+        inside = (child for parent in (module, *self._holders(module)) for child in self._children(parent))
         if "forward" not in vars(module) and all(is_bare(self._models, child) for child in inside):
             self._waiting[module] = linears
         else:
@@ -60,7 +62,8 @@ class DeferralSurvey(Survey):
         result, widths = call(), self._norms(block, linears)
         trial = partial(takers_of, self._layer_type, call, result)
         norms: dict[Module, ProvenNorm] = {}
-        for norm in (norm for norm in widths if any(map(_norm_tokens, linears)) and self._is_free(norm)):
+        has_kernel = any(map(_norm_tokens, linears))
+        for norm in filter(self._is_free, widths if has_kernel else ()):
             if not (proven := prove_norm(self._layer_type, norm)):
                 self._leave(norm, "it is no RMS norm with a plain gain and an eps of its own")
             elif (takers := trial(norms | {norm: proven}, []).get(norm)) and takers.issubset(linears):
@@ -98,9 +101,7 @@ class DeferralSurvey(Survey):
             scope = Scope(layer_type._framework, layer_type._modes)
             block._fusion.deferrals = Deferrals(layer_type, scope, norms, added)
         for block in self._proven:  # now that every module has its class
-            holders = self._holders(block)
-            linears = [layer for parent in (block, *holders) for layer in self._linears(parent)]
-            block._fusion.watch(block, holders, linears)
+            block._fusion.watch(block, self._holders(block), self._block_linears(block))
 
 
 def _norm_tokens(layer: Module) -> int:
