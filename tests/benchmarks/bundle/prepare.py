@@ -26,7 +26,8 @@ TARGET = "--python-version=3.12", "--platform=manylinux_2_28_x86_64"
 # The fatbins that the peers need and that hold no sm_90 code. Their PTX is assembled here, since the
 # driver would take minutes over it.
 LIBRARIES = {
-    "vllm/_C_stable_libtorch.abi3.so": (69, 70, 71, 72),  # Marlin's launcher and its repacking
+    # Marlin for wint4 and wint8 in fp16, its launcher and its repacking
+    "vllm/_C_stable_libtorch.abi3.so": (46, 47, 69, 70, 71, 72),
     "vllm/_moe_C_stable_libtorch.abi3.so": (10, 33),  # MoE Marlin for wint4 in bf16, and its launcher
 }
 DEEP_GEMM = "vllm/third_party/deep_gemm/"
