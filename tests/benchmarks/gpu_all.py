@@ -19,7 +19,7 @@ from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import timing
 from tests.benchmarks.gpu_decoder import decoder
 from tests.benchmarks.gpu_functional import functional
-from tests.benchmarks.gpu_fusing import fusing
+from tests.benchmarks.gpu_fusing import compiled, fusing
 from tests.benchmarks.gpu_host import host, startup
 from tests.benchmarks.gpu_linear import PEAK_TFLOPS, cliffs, table
 from tests.benchmarks.gpu_moe import moe
@@ -34,6 +34,7 @@ SECTIONS = {
         host,
         decoder,
         fusing,
+        compiled,
         mot,
         moe,
         startup,

@@ -14,38 +14,45 @@ from tests.benchmarks.timing import DEVICE
 
 _BLOCKS = 4  # whose weights are several times the size of L2
 _PROMPT, _CACHE = 16, 256  # with room for every step that is timed
-CONTENDERS = {"With `fuse`": (OURS, "wint4"), "Without": ("qlayers, not fused", "wint4")}
+FUSED, PLAIN = (OURS, "wint4"), ("qlayers, not fused", "wint4")
+_TITLES, _RATIO = {"With `fuse`": FUSED, "Without": PLAIN}, {"Without over with": ("wint4", [PLAIN])}
 
 
-def fusing(results, options):
-    """Microseconds for a block of transformers' Llama-3-8B in `wint4`: with no context, and compiled."""
+def llamas(auto_class, blocks):
+    """Each contender's model, with the same random weights. `lm_head` stays float, as in checkpoints."""
     config = transformers.LlamaConfig(
-        vocab_size=128,
+        vocab_size=shapes.VOCABULARY,
         hidden_size=shapes.LLAMA["down"][0],
         intermediate_size=shapes.LLAMA["down"][1],
-        num_hidden_layers=_BLOCKS,
+        num_hidden_layers=blocks,
         num_attention_heads=shapes.HEADS,
         num_key_value_heads=shapes.KV_HEADS,
     )
     with torch.device(DEVICE):
-        plain = ql.quantize_model(
-            transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval(), "wint4"
-        )
-    models = dict(zip(CONTENDERS.values(), (ql.fuse(copy.deepcopy(plain)), plain), strict=True))
+        plain = auto_class.from_config(config, dtype=torch.bfloat16).eval()
+    ql.quantize_model(plain.base_model, "wint4")
+    return {FUSED: ql.fuse(copy.deepcopy(plain)), PLAIN: plain}
+
+
+def fusing(results, options):
+    """Microseconds for a block of transformers' Llama-3-8B in `wint4`, with no context."""
+    models = llamas(transformers.AutoModel, _BLOCKS)
+    plain = models[PLAIN]
     times = {}
     for batch in shapes.BATCHES:
-        x = torch.randn(batch, 1, config.hidden_size, dtype=torch.bfloat16, device=DEVICE)
+        x = torch.randn(batch, 1, plain.config.hidden_size, dtype=torch.bfloat16, device=DEVICE)
         angles = plain.rotary_emb(x, torch.ones(1, 1, device=DEVICE))
         entries = {one: partial(_checked_calls, model, plain, x, angles) for one, model in models.items()}
         times[f"Batch {batch}"] = results.race(entries, section="fusing", tokens=batch)
+    print_times("", times, _TITLES, _RATIO)
 
-    prompt = torch.randint(config.vocab_size, (1, _PROMPT), device=DEVICE)
-    entries = {one: partial(_compiled_steps, model, plain, prompt) for one, model in models.items()}
-    steps = results.race(entries, section="fusing", tokens=1, compiled_blocks=_BLOCKS)
-    times[f"Batch 1, compiled, static cache of {_CACHE}"] = {
-        one: time / _BLOCKS for one, time in steps.items()
-    }
-    print_times("", times, CONTENDERS, {"Without over with": ("wint4", [CONTENDERS["Without"]])})
+
+def compiled(results, options):
+    """Microseconds for a token of transformers' Llama-3-8B in `wint4`, compiled, with a static cache."""
+    models = llamas(transformers.AutoModelForCausalLM, shapes.BLOCKS)
+    entries = {one: partial(compiled_steps, model, models[PLAIN]) for one, model in models.items()}
+    times = results.race(entries, section="compiled", tokens=1)
+    print_times("", {f"Batch 1, cache of {_CACHE}": times}, _TITLES, _RATIO)
 
 
 def _checked_calls(model, plain, x, angles):
@@ -55,10 +62,10 @@ def _checked_calls(model, plain, x, angles):
     return calls * 2
 
 
-def _compiled_steps(model, plain, prompt):
-    """Decoding steps of the whole model, so a block's time has its share of the embedding and the mask."""
+def compiled_steps(model, plain):
+    prompt = torch.arange(_PROMPT, device=DEVICE)[None]
     step = _next_step(model, torch.compile(model, fullgraph=True, dynamic=False), prompt)
-    check(step(), _next_step(plain, plain, prompt)(), "wint8", _BLOCKS)
+    check(step(), _next_step(plain, plain, prompt)(), "wint8", len(plain.model.layers))
     step()
     return [step] * 2
 
@@ -69,4 +76,4 @@ def _next_step(model, decode, prompt):
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     model(prompt, **{name: cache})
     token = prompt[:, -1:].clone()
-    return lambda: decode(token, **{name: cache}).last_hidden_state
+    return lambda: decode(token, **{name: cache}).logits
