@@ -1,6 +1,7 @@
 """The whole `FusedMoE` layer beside its peers' two GEMMs alone.
 
-The peers are given their routing, and run no gate and no combine. In FP8, Humming quantizes its inputs.
+The peers are given their routing, and run no gate and no combine. In FP8, Humming quantizes its inputs,
+and DeepGEMM is given them quantized and gathered.
 """
 
 from functools import partial
@@ -11,13 +12,16 @@ from torch.nn.functional import silu
 import qlayers.torch as ql
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import peers
-from tests.benchmarks.bundle import peers as bundle
+from tests.benchmarks.bundle import deepgemm
+from tests.benchmarks.bundle.calls import Gemm
+from tests.benchmarks.bundle.marlin import marlin_moe
 from tests.benchmarks.gpu_compile import compile_ahead
 from tests.benchmarks.gpu_results import OURS, check, print_times
 from tests.benchmarks.peers_humming import expert_product, prepared_layer
 
 GROUPED_MM, MARLIN = ("torch._grouped_mm", None), ("Marlin", "wint4")
 HUMMING_LAYOUTS = {"Humming, indexed": "indexed", "Humming, grouped": "grouped_contiguous"}
+DEEPGEMM = {(f"DeepGEMM, {layout}", "block_wise_fp8"): layout for layout in deepgemm.LAYOUTS}
 
 
 class Batch:
@@ -79,6 +83,10 @@ def humming_calls(layers, layout, batch):
     ]
 
 
+def bundled_calls(calls_for, batch, **options):
+    return calls_for(batch.ids, batch.x, batch.rows[1], **options)
+
+
 def random_experts():
     sizes = (2 * shapes.INTERMEDIATE, shapes.HIDDEN), (shapes.HIDDEN, shapes.INTERMEDIATE)
     return [peers.random_weight(shapes.EXPERTS, *size) for size in sizes]
@@ -87,15 +95,13 @@ def random_experts():
 def beside_marlin(results, **labels):
     """Microseconds by token count, for our `wint4` layer and Marlin's two GEMMs."""
     weights, times = random_experts(), {}
-    layer, marlin = our_layer(weights, "wint4"), bundle.marlin_moe(*weights)
+    layer, marlin = our_layer(weights, "wint4"), marlin_moe(*weights)
     for tokens in shapes.MOE_TOKENS:
         many = batches(tokens)
         products = [many[0].product(*pair) for pair in zip(many[0].rows, weights, strict=True)]
         entries = {
             (OURS, "wint4"): partial(_checked_layer, layer, "wint4", many),
-            MARLIN: partial(
-                _checked_gemms, lambda it: marlin(it.ids, it.x, it.rows[1]), MARLIN, many, products
-            ),
+            MARLIN: partial(_checked_gemms, partial(bundled_calls, marlin), MARLIN, many, products),
         }
         times[tokens] = results.race(entries, **labels, tokens=tokens)
     return times
@@ -119,6 +125,10 @@ def moe(results, options):
         [partial(layer, batch.x, batch.logits) for batch in firsts for layer in ours.values()]
         + [partial(_run_once, calls_for, batch) for batch in firsts for calls_for in gemms.values()]
     )
+    # DeepGEMM's layout is a setting of the whole process, so it cannot compile on threads.
+    with results.attempt("DeepGEMM", "block_wise_fp8", section="moe"):
+        calls_for = deepgemm.deepgemm_moe(*weights)
+        gemms |= {one: partial(bundled_calls, calls_for, layout=layout) for one, layout in DEEPGEMM.items()}
     times = {}
     for tokens, many in routings.items():
         entries = {
@@ -135,6 +145,9 @@ def moe(results, options):
             "`torch._grouped_mm` over qlayers": (scheme, [GROUPED_MM]),
             "Faster Humming over qlayers": (scheme, rivals.values()),
         }
+        if layouts := [one for one in DEEPGEMM if one[1] == scheme]:
+            titles |= {one[0]: one for one in layouts}
+            ratios["Fastest DeepGEMM over qlayers"] = scheme, layouts
         print_times(f"`{scheme}`, M", times, titles, ratios)
 
 
@@ -151,8 +164,13 @@ def _checked_gemms(calls_for, contender, many, products):
     name, scheme = contender
     pairs = [calls_for(batch) for batch in many]
     for call, expected in zip(pairs[0], products, strict=True):
-        in_order = HUMMING_LAYOUTS.get(name) == "indexed" or contender == MARLIN
-        check(call(), expected if in_order else expected[many[0].by_expert], scheme)
+        if isinstance(call, Gemm):
+            check(call.result(), expected, scheme)
+        else:
+            in_order = HUMMING_LAYOUTS.get(name) == "indexed"
+            check(call(), expected if in_order else expected[many[0].by_expert], scheme)
+    for pair in pairs[1:]:
+        _run(pair)  # Another routing may need another kernel, which a graph cannot compile.
     return [partial(_run, pair) for pair in pairs]
 
 

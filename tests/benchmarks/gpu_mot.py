@@ -1,4 +1,4 @@
-"""`MoTLinear` beside what torch alone offers: gather, two GEMMs and scatter."""
+"""`MoTLinear` beside vLLM-Omni's kernel, and what torch alone offers: gather, two GEMMs and scatter."""
 
 import copy
 from functools import partial
@@ -8,6 +8,7 @@ import torch
 import qlayers.torch as ql
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks import peers, timing
+from tests.benchmarks.bundle.omni import omni_mot
 from tests.benchmarks.gpu_compile import compile_ahead
 from tests.benchmarks.gpu_results import OURS, print_times
 
@@ -30,6 +31,7 @@ def by_index_copy(experts, x, *lists):
 
 BASELINES = {("Indexing", None): by_indexing, ("`index_copy_`", None): by_index_copy}
 DENSE = "One dense bf16 GEMM", None
+OMNI = "vLLM-Omni"
 
 
 def like_bagel(tokens, text):
@@ -47,15 +49,20 @@ LAYOUTS = {"Text around an image": like_bagel, "Text at random": at_random}
 
 def mot(results, options):
     """Microseconds for BAGEL's qkv projection. The baselines gather, multiply twice in bf16 and scatter."""
+    beside_floats(results, {(OMNI, scheme): _omni for scheme in shapes.MOT_SCHEMES}, section="mot")
+
+
+def beside_floats(results, rivals, **labels):
+    """`rivals` maps further contenders, each for one of our schemes, to what makes their layers."""
     experts = [peers.float_linear(peers.random_weight(*shapes.MOT_SHAPE)) for _ in range(2)]
     jobs = [(scheme, *size) for scheme in shapes.MOT_SCHEMES for size in shapes.MOT_TOKENS]
     compile_ahead([partial(_run_once, experts, *job) for job in jobs])
     pairs = [copy.deepcopy(experts) for _ in range(COPIES)]
     layers = {one: [partial(function, pair) for pair in pairs] for one, function in BASELINES.items()}
-    ours = {f"qlayers {f'`{scheme}`' if scheme else 'bf16'}": (OURS, scheme) for scheme in shapes.MOT_SCHEMES}
-    for contender in ours.values():
-        with results.attempt(*contender, section="mot"):
-            layers[contender] = [ql.MoTLinear.from_float(*pair, contender[1]) for pair in pairs]
+    ours = {(OURS, scheme): _ours for scheme in shapes.MOT_SCHEMES}
+    for contender, make in (ours | rivals).items():
+        with results.attempt(*contender, **labels):
+            layers[contender] = make(pairs, contender[1])
 
     for layout, order in LAYOUTS.items():
         times = {}
@@ -68,15 +75,31 @@ def mot(results, options):
                 one: partial(peers.checked_calls, layers[one], one[1], inputs, expected) for one in layers
             }
             entries[DENSE] = partial(peers.checked_calls, [pair[1] for pair in pairs], None, [x], products[1])
-            labels = {"section": "mot", "layout": layout, "tokens": tokens, "text": text}
-            times[f"{tokens} ({text})"] = results.race(entries, **labels)
+            point = {"layout": layout, "tokens": tokens, "text": text}
+            times[f"{tokens} ({text})"] = results.race(entries, **labels, **point)
         ratios = {
-            f"{baseline[0]} over {title}": (one[1], [baseline])
+            f"{baseline[0]} over {_title(one)}": (one[1], [baseline])
             for baseline in BASELINES
-            for title, one in ours.items()
+            for one in ours
         }
-        titles = ours | {one[0]: one for one in [*BASELINES, DENSE]}
+        ratios |= {
+            f"{name} over {_title((OURS, scheme))}": (scheme, [(name, scheme)]) for name, scheme in rivals
+        }
+        titles = {_title(one): one for one in ours | rivals} | {one[0]: one for one in [*BASELINES, DENSE]}
         print_times(f"{layout}, tokens (text)", times, titles, ratios)
+
+
+def _ours(pairs, scheme):
+    return [ql.MoTLinear.from_float(*pair, scheme) for pair in pairs]
+
+
+def _omni(pairs, scheme):
+    return omni_mot(*(expert.weight for expert in pairs[0]), len(pairs), fp8=scheme is not None)
+
+
+def _title(contender):
+    name, scheme = contender
+    return f"{name} `{scheme}`" if scheme else f"{name} bf16"
 
 
 def _inputs(order, tokens, text):

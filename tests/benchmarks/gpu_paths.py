@@ -8,7 +8,7 @@ from qlayers.cli.bench import TABLE_SCHEMES, TABLE_TOKENS
 from tests.benchmarks import gpu_shapes as shapes
 from tests.benchmarks.gpu_linear import compiled_weights, measure, summed
 from tests.benchmarks.gpu_moe import MARLIN, beside_marlin
-from tests.benchmarks.gpu_mot import mot
+from tests.benchmarks.gpu_mot import beside_floats
 from tests.benchmarks.gpu_results import OURS, cell, print_table, speedup
 from tests.benchmarks.peers import CUBLAS, INVARIANT
 
@@ -67,7 +67,7 @@ def path_mot(results, options):
     for path in (PATHS[name] for name in options.paths if name in ("sm80", "triton")):
         print(f"### {path.title}\n")
         with patch.dict(os.environ, path.environment):
-            mot(results, options)
+            beside_floats(results, {}, section="path_mot", path=path.title)
 
 
 def invariance(results, options):

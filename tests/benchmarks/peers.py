@@ -10,7 +10,7 @@ import torch
 
 import qlayers.torch as ql
 from qlayers.cli.options import parse_scheme
-from tests.benchmarks.bundle import peers as bundle
+from tests.benchmarks.bundle import cutlass, deepgemm, marlin
 from tests.benchmarks.gpu_compile import compile_ahead
 from tests.benchmarks.gpu_results import OURS, check
 from tests.benchmarks.peers_humming import HummingLinear
@@ -66,16 +66,16 @@ _MAKERS = {
 }
 
 
-# These make their own copies, and take only bf16.
+# These make their own copies.
 _BUNDLED = {
-    ("Marlin", "wint4"): bundle.marlin,
-    ("Marlin", "wint8"): bundle.marlin_w8,
-    ("Marlin", "mxfp4"): bundle.marlin_mxfp4,
-    ("Machete", "wint4"): bundle.machete,
-    ("Machete", "wint8"): bundle.machete_w8,
-    ("DeepGEMM", "block_wise_fp8"): bundle.deepgemm,
-    ("CUTLASS", "block_wise_fp8"): bundle.cutlass_block_fp8,
-    ("CUTLASS", "wfp8afp8"): bundle.cutlass_fp8,
+    ("Marlin", "wint4"): marlin.marlin,
+    ("Marlin", "wint8"): marlin.marlin_w8,
+    ("Marlin", "mxfp4"): marlin.marlin_mxfp4,
+    ("Machete", "wint4"): cutlass.machete,
+    ("Machete", "wint8"): cutlass.machete_w8,
+    ("DeepGEMM", "block_wise_fp8"): deepgemm.deepgemm,
+    ("CUTLASS", "block_wise_fp8"): cutlass.cutlass_block_fp8,
+    ("CUTLASS", "wfp8afp8"): cutlass.cutlass_fp8,
 }
 
 
