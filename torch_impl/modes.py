@@ -77,7 +77,7 @@ def outside_graphs(functional: Functional[Tensor, torch.dtype]) -> Functional[Te
 
         return call
 
-    public = [name for name in vars(Functional) if not name.startswith("_")]
+    public = [name for name in dir(Functional) if not name.startswith("_")]
     vars(functional).update({name: untraced(getattr(functional, name)) for name in public})
     return functional
 

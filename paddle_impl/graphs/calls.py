@@ -35,7 +35,7 @@ def recordable(function: Callable[..., Any]) -> Any:
 
 def outside_graphs(functional: Functional[Tensor, paddle.dtype]) -> Functional[Tensor, paddle.dtype]:
     """A graph breaks at each function. A whole one can hold `weight_only_linear`, as it can Paddle's."""
-    for name in (name for name in vars(Functional) if not name.startswith("_")):
+    for name in (name for name in dir(Functional) if not name.startswith("_")):
         in_program = _record if name == "weight_only_linear" else _refuse
         setattr(functional, name, _untranslated(getattr(functional, name), in_program))
     return functional

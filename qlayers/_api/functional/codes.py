@@ -3,16 +3,33 @@
 from collections.abc import Sequence
 from math import prod
 from numbers import Real
+from typing import Generic
 
 from qlayers._engines.engine import Engine
 from qlayers._engines.selection import make_engine
 from qlayers._framework.host import with_memory
-from qlayers._framework.protocol import Device, Framework, Tensor, check_tensor, filled, float_dtype
+from qlayers._framework.protocol import (
+    Device,
+    DTypeT,
+    Framework,
+    Tensor,
+    TensorT,
+    check_tensor,
+    filled,
+    float_dtype,
+)
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE, Format, QuantTensors, ceil_div, round_up
 
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**127  # of a normal float32
 _TMA_FLOATS = 4  # TMA reads rows that start every 16 bytes
+
+
+class Functions(Generic[TensorT, DTypeT]):
+    """The base of each family of functions in `ql.functional`."""
+
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
 
 
 def quantize_rows(

@@ -2,19 +2,99 @@
 
 import numpy as np
 
-from qlayers._api.functional_codes import check_matrix, result_dtype
+from qlayers._api.functional.codes import Functions, check_matrix, result_dtype
 from qlayers._config.config import get_config
 from qlayers._engines.native.paddle_layout import from_paddle_layout
 from qlayers._engines.selection import device_target
 from qlayers._framework.arrays import workspace
 from qlayers._framework.host import to_array, to_tensor
-from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor
+from qlayers._framework.protocol import Device, DTypeT, Framework, Tensor, TensorT, check_shape, check_tensor
 from qlayers._packing.paddle_layouts import check_arch, check_sides, pack_weight_only
 from qlayers._weight.spec import WeightSpec
 from qlayers._weight.weight import QuantizedWeight, build_weight
 from shared_kernels.formats import FLOAT_DTYPES, WHOLE, ceil_div
 
 _USUAL_ARCH = 80
+
+
+class WeightOnlyFunctions(Functions[TensorT, DTypeT]):
+    def weight_quantize(
+        self, x: TensorT, algo: str = "weight_only_int8", arch: int | None = None, group_size: int = -1
+    ) -> tuple[TensorT, TensorT]:
+        """As `paddle.nn.quant.weight_quantize`: int8 `[N * bits / 8, K]` in its layout, and scales.
+
+        Scales have x's dtype, and shape `[N]` or `[ceil(K / group_size), N]`.
+
+        Args:
+            x: Floats, `[K, N]` in both frameworks.
+            algo: "weight_only_int8", the default, or "weight_only_int4".
+            arch: Whose layout to write, such as 70 or 80. Default: the NVIDIA GPU's, or 80 on a CPU.
+            group_size: Inputs that share a scale: 64, 128, or -1, the default, for all.
+
+        Example:
+            >>> codes, scales = ql.functional.weight_quantize(randn(256, 64), "weight_only_int4")
+            >>> list(codes.shape), list(scales.shape)
+            ([32, 256], [64])
+        """
+        return weight_quantize(self._framework, x, algo, arch, group_size)
+
+    def weight_dequantize(
+        self,
+        x: TensorT,
+        scale: TensorT,
+        algo: str = "weight_only_int8",
+        out_dtype: DTypeT | str | None = None,
+        group_size: int = -1,
+        *,
+        arch: int | None = None,
+    ) -> TensorT:
+        """As `paddle.nn.quant.weight_dequantize`: the inverse of `weight_quantize`, as floats `[K, N]`.
+
+        Args:
+            x: The codes from `weight_quantize`.
+            scale: Its scales.
+            algo: As it was given. Default: "weight_only_int8".
+            out_dtype: Of the result. Default: that of the scales.
+            group_size: As it was given. Default: -1.
+            arch: As it was given. Default: the NVIDIA GPU's, or 80 on a CPU.
+
+        Example:
+            >>> codes, scales = ql.functional.weight_quantize(randn(256, 64))
+            >>> list(ql.functional.weight_dequantize(codes, scales).shape)
+            [256, 64]
+        """
+        return weight_dequantize(self._framework, x, scale, algo, out_dtype, group_size, arch)
+
+    def weight_only_linear(
+        self,
+        x: TensorT,
+        weight: TensorT,
+        bias: TensorT | None = None,
+        weight_scale: TensorT | None = None,
+        weight_dtype: DTypeT | str = "int8",
+        arch: int | None = None,
+        group_size: int = -1,
+    ) -> TensorT:
+        """As `paddle.nn.quant.weight_only_linear`: `x @ W + bias`, `[..., N]`, in x's dtype.
+
+        It unpacks the weight on every call. `import_weight` does that once, for `linear` or a `Linear`.
+
+        Args:
+            x: Floats, `[..., K]`. Gradients reach it and the bias.
+            weight: The codes from `weight_quantize`.
+            bias: `[N]`, in x's dtype. Default: none.
+            weight_scale: Its scales, which must be given.
+            weight_dtype: "int8", the default, or "int4".
+            arch: As `weight_quantize` was given. Default: the NVIDIA GPU's, or 80 on a CPU.
+            group_size: As `weight_quantize` was given. Default: -1.
+
+        Example:
+            >>> codes, scales = ql.functional.weight_quantize(randn(256, 64))
+            >>> list(ql.functional.weight_only_linear(randn(4, 256), codes, weight_scale=scales).shape)
+            [4, 64]
+        """
+        operands = x, weight, bias, weight_scale, weight_dtype
+        return weight_only_linear(self._framework, *operands, arch, group_size)
 
 
 def weight_quantize(

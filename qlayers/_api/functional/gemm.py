@@ -2,16 +2,70 @@
 
 from functools import partial
 
-from qlayers._api.functional_codes import check_beside, check_codes, check_matrix, match_scales, result_dtype
+from qlayers._api.functional.codes import (
+    Functions,
+    check_beside,
+    check_codes,
+    check_matrix,
+    match_scales,
+    result_dtype,
+)
 from qlayers._engines.engine import check_operands
 from qlayers._engines.selection import make_engine
-from qlayers._framework.protocol import Device, Framework, Tensor, check_shape, check_tensor
+from qlayers._framework.protocol import Device, DTypeT, Framework, Tensor, TensorT, check_shape, check_tensor
 from shared_kernels.backend import Matrix
 from shared_kernels.formats import E4M3, FLOAT_DTYPES, WHOLE, Format, QuantTensors
 
 # Where a shape of scales fits two of these, they mean the same, and the first has the faster kernel.
 _A_FORMATS = [Format(E4M3, block, "float32") for block in ((WHOLE, WHOLE), (1, WHOLE), (1, 128))]
 _B_FORMATS = [Format(E4M3, block, "float32") for block in ((WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 128))]
+
+
+class Fp8Products(Functions[TensorT, DTypeT]):
+    def fp8_gemm(
+        self,
+        a: TensorT,
+        a_scale: TensorT,
+        b: TensorT,
+        b_scale: TensorT,
+        bias: TensorT | None = None,
+        out_dtype: DTypeT | str | None = None,
+    ) -> TensorT:
+        """Computes `a @ b.T + bias`, `[..., N]`, from FP8 codes. The scales' shapes say what they cover.
+
+        Args:
+            a: E4M3, `[..., K]`.
+            a_scale: float32: one element, `[..., 1]` or `[..., ceil(K / 128)]`.
+            b: E4M3, `[N, K]`.
+            b_scale: float32: one element, `[N, 1]`, `[N, ceil(K / 128)]`, or one for each 128x128 block.
+            bias: `[N]`, in the result's dtype. Default: none.
+            out_dtype: Of the result. Default: the bias's dtype, or else bfloat16.
+
+        Example:
+            >>> a, a_scale = ql.functional.fp8_per_token_quant(randn(4, 256))
+            >>> b, b_scale = ql.functional.fp8_per_channel_quant(nn.Linear(256, 64).weight)
+            >>> list(ql.functional.fp8_gemm(a, a_scale, b, b_scale).shape)
+            [4, 64]
+        """
+        return gemm(self._framework, a, a_scale, b, b_scale, bias, out_dtype)
+
+    def fp8_weight_only_gemm(
+        self, x: TensorT, b: TensorT, b_scale: TensorT, bias: TensorT | None = None
+    ) -> TensorT:
+        """Computes `x @ b.T + bias`, `[..., N]`, in x's dtype. Gradients reach x and the bias.
+
+        Args:
+            x: Floats, `[..., K]`.
+            b: E4M3, `[N, K]`.
+            b_scale: float32: one element, `[N, 1]`, `[N, ceil(K / 128)]`, or one for each 128x128 block.
+            bias: `[N]`, in x's dtype. Default: none.
+
+        Example:
+            >>> b, b_scale = ql.functional.fp8_per_channel_quant(nn.Linear(256, 64).weight)
+            >>> list(ql.functional.fp8_weight_only_gemm(randn(4, 256), b, b_scale).shape)
+            [4, 64]
+        """
+        return weight_only_gemm(self._framework, x, b, b_scale, bias)
 
 
 def gemm(
