@@ -21,8 +21,8 @@ from paddle_impl.graphs.ops import amp_as, amp_state, eager, python_op
 from paddle_impl.integrations.wrapping import wrap
 from paddle_impl.memory.pinned import held_tensors, unpinning
 from qlayers._api.functional import Functional
+from qlayers._weight.engine import RELOADED
 from qlayers._weight.holder import WeightHolder
-from qlayers._weight.weight import RELOADED
 
 _set_translator = core.set_eval_frame
 core.eval_frame_skip_file_prefix((__file__,))

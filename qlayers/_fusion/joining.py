@@ -9,8 +9,8 @@ from qlayers._fusion.blocks import Fusion, ProvenMLP, is_fused
 from qlayers._fusion.survey import Survey
 from qlayers._fusion.trials import Groups, prove_mlp, sharing_inputs, takes_slices
 from qlayers._layers.linear import LinearMixin
+from qlayers._weight.engine import EngineWeight
 from qlayers._weight.joined import join_key, join_obstacle
-from qlayers._weight.weight import EngineWeight
 
 
 def _is_invariant(layer: Module) -> bool:

@@ -14,7 +14,8 @@ from qlayers._sharding.lifecycle import LifecycleMixin, Missing
 from qlayers._sharding.pending import PendingWeight
 from qlayers._sharding.shard import Shard, ShardId, Window, window_steps
 from qlayers._sharding.sharded import ShardedWeight, linear_of_format_1
-from qlayers._weight.weight import FloatWeight, build_weight
+from qlayers._weight.floats import FloatWeight
+from qlayers._weight.weight import build_weight
 
 
 class LoadingMixin(LifecycleMixin, LinearMixin[TensorT]):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from qlayers._engines.engine import ExpertWeights, check_operands
 from qlayers._framework.protocol import Framework, Tensor
 from qlayers._ops.mot import mot_linear
-from qlayers._weight.weight import EngineWeight
+from qlayers._weight.engine import EngineWeight
 
 Lists = tuple[Tensor, Tensor]  # the text's tokens, and the image's
 

@@ -14,8 +14,8 @@ from qlayers._layers.moe.layer import MoEMixin
 from qlayers._layers.mot import MoTMixin
 from qlayers._models.quantize import check_module, modules_of
 from qlayers._sharding.lifecycle import LifecycleMixin
+from qlayers._weight.engine import EngineWeight
 from qlayers._weight.holder import WeightHolder
-from qlayers._weight.weight import EngineWeight
 from shared_kernels.cuda.compiler import in_processes
 from shared_kernels.epilogue import Gate
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from qlayers._engines.engine import check_operands
 from qlayers._framework.protocol import Tensor, filled
+from qlayers._weight.engine import EngineWeight
 from qlayers._weight.spec import ScaleLayout, State, WeightSpec
-from qlayers._weight.weight import EngineWeight, QuantizedWeight, build_weight, scale_dtype_of
+from qlayers._weight.weight import QuantizedWeight, build_weight, scale_dtype_of
 from shared_kernels.formats import WHOLE, ceil_div
 
 

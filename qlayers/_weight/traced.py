@@ -12,9 +12,10 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from qlayers._framework.protocol import Device, Framework, Tensor
+from qlayers._weight.engine import EngineWeight
 from qlayers._weight.joined import rows_of
 from qlayers._weight.spec import G_IDX, INVARIANT_MARK, WeightSpec
-from qlayers._weight.weight import EngineWeight, ExpertStack
+from qlayers._weight.stack import ExpertStack
 from shared_kernels.formats import QuantTensors
 from shared_kernels.gpu.driver import ARCH_VARIABLE
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from qlayers._engines.engine import Norm
 from qlayers._layers.mot_matmul import Expert, routed_linear
-from qlayers._ops.epilogues import add_residual, apply_gate, apply_norm
+from qlayers._weight.engine import EngineWeight
+from qlayers._weight.products import Products
 from qlayers._weight.spec import WeightSpec
 from qlayers._weight.traced import borrowed_weight, read_traced, whole_form
-from qlayers._weight.weight import EngineWeight
 from shared_kernels.epilogue import Gate
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like, surely_at_most
 
@@ -154,8 +154,10 @@ torch.library.register_autograd(recorded_linear, _linear_backward, setup_context
 torch.library.register_autograd(recorded_routed, _routed_backward, setup_context=_keep_routed)
 
 
-class TracedWeight:
+class TracedWeight(Products):
     """Stands for a weight while a graph is traced."""
+
+    _framework = FRAMEWORK
 
     def __init__(self, weight: Any) -> None:
         self._held = weight
@@ -170,32 +172,24 @@ class TracedWeight:
     def _gated_linear(self, x: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
         weight = self._held
         if weight._form is None or FRAMEWORK.needs_gradient(x, bias):
-            return apply_gate(FRAMEWORK, self._linear(x, bias), gate)
+            return super()._gated_linear(x, bias, gate)
         return gated_linear(x, bias, gate.function, gate.limit, weight._operands, weight._form)
 
-    def _normed_linear(self, x: Tensor, bias: Tensor | None, norm: Norm, gate: Gate | None) -> Tensor:
+    def _fused_linear(
+        self, x: Tensor, bias: Tensor | None, norm: Norm | None, gate: Gate | None, residual: Tensor | None
+    ) -> Tensor | None:
         weight = self._held
-        if (
-            weight._form is None
-            or FRAMEWORK.needs_gradient(x, bias)
-            or FRAMEWORK.needs_gradient(norm.gain, None)
-        ):
-            x = apply_norm(FRAMEWORK, x, norm)
-            return self._linear(x, bias) if gate is None else self._gated_linear(x, bias, gate)
-        function, limit = ("", 0.0) if gate is None else gate
-        return normed_linear(x, bias, norm.gain, norm.eps, function, limit, weight._operands, weight._form)
-
-    def _residual_linear(self, x: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-        """Where no kernel adds it, the compiler may join the add to what follows."""
-        weight, most = self._held, self._held._residual_tokens
-        is_recorded = FRAMEWORK.needs_gradient(x, bias) or FRAMEWORK.needs_gradient(residual, None)
-        if (
-            is_recorded
-            or residual.dtype != x.dtype
-            or not (most and surely_at_most(prod(x.shape[:-1]), most))
-        ):
-            return add_residual(FRAMEWORK, self._linear(x, bias), residual)
-        return residual_linear(x, bias, residual, weight._operands, weight._form)
+        other: Any = residual if norm is None else norm.gain
+        if weight._form is None or FRAMEWORK.needs_gradient(x, bias) or FRAMEWORK.needs_gradient(other, None):
+            return None
+        if norm is not None:
+            function, limit = ("", 0.0) if gate is None else gate
+            return normed_linear(x, bias, *norm, function, limit, weight._operands, weight._form)
+        # Where no kernel adds it, the compiler may join the add to what follows.
+        most = weight._residual_tokens
+        if other.dtype != x.dtype or not (most and surely_at_most(prod(x.shape[:-1]), most)):
+            return None
+        return residual_linear(x, bias, other, weight._operands, weight._form)
 
     def _quantized_linear(self, x: tuple[Tensor, ...], bias: Tensor | None, dtype: str) -> Tensor:
         weight = self._held
