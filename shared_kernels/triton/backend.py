@@ -64,8 +64,8 @@ class TritonBackend(MappingBackend):
             outer = out._replace(scales=out.outer._replace(shape=(1, 1), strides=(0, 0)))
             self._find_scales(whole, outer_rule(format), source, outer, None, stream, eps, scratch)
         if given != "scales":
-            at_once = values if format.block[0] == 1 else None
-            self._find_scales(format, rule, source, out, at_once, stream, eps, scratch)
+            at_once = programs.finishes_at_once(format, bool(values))
+            self._find_scales(format, rule, source, out, values if at_once else None, stream, eps, scratch)
             if at_once:
                 return
         program = programs.find_codes(

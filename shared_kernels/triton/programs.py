@@ -40,6 +40,11 @@ def find_extremes(dtype: str, aligned: bool) -> Program:
     return Program("quantize.find_extremes", types, {"DENSE_ROWS": aligned, **TILE})
 
 
+def finishes_at_once(format: Format, has_values: bool) -> bool:
+    """Whether `find_scales` leaves nothing for `find_codes`, which saves activations a launch."""
+    return format.block[0] == 1 and (has_values or (format.element.bits == 8 and not format.zero_point))
+
+
 @cache
 def find_scales(
     format: Format, rule: Rule, dtype: str, aligned: bool, values: ValuesKind | None = None
@@ -50,6 +55,7 @@ def find_scales(
     height = min(rows, items // width)
     tile = {"BLOCKS": items // (height * width), "HEIGHT": height, "WIDTH": width}
     types, constants = _quantizing(format, rule, dtype, aligned, values)
+    constants["FINISHES"] = finishes_at_once(format, bool(values))
     return Program("quantize.find_scales", (*types, "fp32"), constants | tile, items // 256)
 
 

@@ -108,10 +108,11 @@ def find_scales(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     VALUES: tl.constexpr,
+    FINISHES: tl.constexpr,
 ) -> None:
     """A program takes BLOCKS blocks that lie side by side, and reads HEIGHT by WIDTH of each at a time.
 
-    Blocks of one row may go on to their VALUES, which saves a launch.
+    If it FINISHES, it goes on to their VALUES, or else to their codes.
     """
     height = out.rows if CODEC.block_rows == 0 else CODEC.block_rows
     width = out.columns if CODEC.block_columns == 0 else CODEC.block_columns
@@ -140,13 +141,18 @@ def find_scales(
         HALF: tl.constexpr = 1 << CODEC.element.bits - 1
         zero = nearest_integer(_quotient(float_of(below), decode_scale(stored, CODEC))) - HALF
         tl.store(at(out.zeros, band, block, False), tl.where(finite, tl.minimum(zero, HALF - 1), 0), exists)
-    if VALUES is not None:
+    if FINISHES:
         scale = decode_scale(stored, CODEC)[:, None]
         for left in range(0, width, WIDTH):
             columns = block[:, None] * width + left + lanes
             mask = (left + lanes < width) & (columns < out.columns)
-            tile = _values(_load(source, band, columns, mask, DENSE_ROWS), scale, outer, CODEC, RULE, VALUES)
-            tl.store(at(values, band, columns, True), tile, mask)
+            tile = _load(source, band, columns, mask, DENSE_ROWS)
+            if VALUES is None:
+                fields = _fields(tile, scale, 0, outer, CODEC, RULE).to(tl.uint8)
+                tl.store(out.codes + band * out.code_stride + columns, fields, mask)
+            else:
+                tile = _values(tile, scale, outer, CODEC, RULE, VALUES)
+                tl.store(at(values, band, columns, True), tile, mask)
 
 
 @triton.jit
