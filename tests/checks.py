@@ -80,9 +80,11 @@ def spacing(values, dtype):
 
 def sums_in_fp8(method, config):
     """Whether a layer may take the FP8 tensor cores."""
-    return (
-        method == "cuda" and config.element in ("e4m3", "int4", "e2m1") and "fp8_" in str(config.activations)
-    )
+    if "fp8_" not in str(config.activations):
+        return False
+    if method == "triton":
+        return config.element == "e4m3" and config.group_size == -1
+    return method == "cuda" and config.element in ("e4m3", "int4", "e2m1")
 
 
 def on_floor(layer, tokens):

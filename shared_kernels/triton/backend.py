@@ -23,7 +23,7 @@ from shared_kernels.triton.dispatch import TritonDispatch
 from shared_kernels.triton.floor import first_on_floor
 from shared_kernels.triton.gemm import Problem, TritonGemm, TritonMappedGemm, x_values
 from shared_kernels.triton.operands import SPAN, is_aligned, quantized, strided
-from shared_kernels.triton.prepack import TritonPrepack, tensors_in
+from shared_kernels.triton.prepack import TritonPrepack
 from shared_kernels.triton.probe import rejection
 
 __all__ = ["TritonBackend", "rejection"]
@@ -111,20 +111,23 @@ class TritonBackend(MappingBackend):
     def gemm(
         self, matrix: Matrix, weight: QuantTensors[View], dtype: str | Format, out_dtype: str
     ) -> TritonGemm:
-        problem = self._problem(matrix, dtype, out_dtype)
-        return TritonGemm(self._device, problem, tensors_in(weight.codes, matrix), matrix.n, matrix.k)
+        problem, tensors = (
+            self._problem(matrix, dtype, out_dtype),
+            self.prepack.tensors_in(weight.codes, matrix),
+        )
+        return TritonGemm(self._device, problem, tensors, matrix.n, matrix.k)
 
     def quantized_gemm(
         self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str
     ) -> QuantizedGemm | None:
-        return self.gemm(matrix, weight, x_format, out_dtype) if x_format.element.bits > 8 else None
+        return self.gemm(matrix, weight, x_format, out_dtype) if self._takes(matrix, x_format) else None
 
     def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
         return x_values(matrix.format, x_format)
 
     def floor(self, matrix: Matrix, weight: QuantTensors[View], dtype: str) -> Floor | None:
-        """The framework's float32 matmul may round its operands."""
-        if dtype == "float32" or matrix.format.element.bits > 8:
+        """The framework's float32 matmul may round its operands, and weights in rows cost no decoding."""
+        if dtype == "float32" or self.prepack.in_rows(matrix):
             return None
         has_cores = self._problem(matrix, dtype, dtype).dot == dtype
         tokens = first_on_floor(matrix.activations, has_cores, self._device.flops_per_byte)
@@ -138,7 +141,7 @@ class TritonBackend(MappingBackend):
             program,
             grid,
             stream,
-            *quantized(tensors_in(packed, matrix), n, k),
+            *quantized(self.prepack.tensors_in(packed, matrix), n, k),
             first_row,
             rows,
             *strided(out),
@@ -157,13 +160,19 @@ class TritonBackend(MappingBackend):
         out_dtype: str,
         gate: Gate | None,
     ) -> MappedGemm | None:
-        if isinstance(x, Format) and x.element.bits <= 8:
+        if not self._takes(matrix, x):
             return None
         (n, k), (first, second) = matrix[1:3], (expert.codes for expert in experts)
         problem = self._problem(matrix._replace(n=n // 2) if gate else matrix, x, out_dtype)
-        return TritonMappedGemm(
-            self._device, problem, tensors_in(first, matrix), n, k, second.pointer - first.pointer, gate
-        )
+        tensors = self.prepack.tensors_in(first, matrix)
+        return TritonMappedGemm(self._device, problem, tensors, n, k, second.pointer - first.pointer, gate)
+
+    def _takes(self, matrix: Matrix, x: str | Format) -> bool:
+        """Codes in rows take only codes, and all other weights only floats."""
+        is_float = isinstance(x, str) or x.element.bits > 8
+        takes_codes = matrix.format.element.bits <= 8 and self.prepack.in_rows(matrix)
+        assert not (is_float and takes_codes), "this prepack serves quantized activations only"
+        return is_float or takes_codes
 
     def _problem(self, matrix: Matrix, x: str | Format, out_dtype: str) -> Problem:
         problem = Problem.of(self._device.target, matrix.format, x, out_dtype, matrix.n, matrix.k)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shared_kernels.forking import compiling
+from shared_kernels.formats import E4M3, INT8, Element
 from shared_kernels.gpu.cache import cached
 
 _STRUCT_LETTERS = {"i32": "i", "i64": "q", "fp32": "f"}
@@ -28,6 +29,13 @@ class Target(NamedTuple):
     @property
     def lanes(self) -> int:
         return 64 if self.architecture.startswith("gfx9") else 32
+
+    @property
+    def fast_elements(self) -> tuple[Element, ...]:
+        """Those that its tensor cores take at twice the rate of 16 bits. gfx942's FP8 is another type."""
+        if self.capability >= 89 or self.architecture == "gfx950":
+            return INT8, E4M3
+        return (INT8,) if self.capability >= 80 or self.architecture == "gfx942" else ()
 
     @property
     def shared_bytes(self) -> int:

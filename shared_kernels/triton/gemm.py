@@ -34,7 +34,13 @@ from shared_kernels.triton.operands import (
 )
 
 _SHORTEST_STEP = 32  # a 16-bit dot of 16 unpacked nibbles gives wrong sums on Triton 3.6
-_SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_SHORT_NAMES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    E4M3.name: "fp8e4nv",
+    "int8": "int8",
+}
 _SPLITS = 1, 2, 3, 4, 6, 8
 _SHORTEST_SPLIT, _SHORT_K = 6 * SPAN, 16 * SPAN
 
@@ -53,6 +59,8 @@ _TENSOR_CORE_TILES = (
     Tile(64, 64, 4, 3),
     Tile(128, 128, 8, 3, 132),
 )
+# Fresh sums double a large tile's registers, so it has an SM to itself, and needs a deeper prefetch.
+_FP8_TILES = (*_TENSOR_CORE_TILES[:-1], _TENSOR_CORE_TILES[-1]._replace(stages=4))
 _FLOAT32_TILES = (Tile(16, 32, 4, 1), Tile(32, 32, 4, 1))
 
 
@@ -96,7 +104,7 @@ def x_values(weight: Format, x: Format) -> str | Format:
 class Problem(NamedTuple):
     target: Target
     format: Format
-    x: Format  # of floats
+    x: Format  # of floats, or of the weight's own 8-bit codes
     x_scaled: bool
     out_dtype: str
     n_aligned: bool  # y's width is a multiple of 16
@@ -105,9 +113,9 @@ class Problem(NamedTuple):
 
     @staticmethod
     def of(target: Target, format: Format, x: str | Format, out_dtype: str, n: int, k: int) -> "Problem":
-        floats = unquantized_format(x) if isinstance(x, str) else x
+        inputs = unquantized_format(x) if isinstance(x, str) else x
         return Problem(
-            target, format, floats, floats is x, out_dtype, n % 16 == 0, k * floats.element.bits % 128 == 0
+            target, format, inputs, inputs is x, out_dtype, n % 16 == 0, k * inputs.element.bits % 128 == 0
         )
 
     @property
@@ -121,6 +129,8 @@ class Problem(NamedTuple):
         """From the smallest to the largest. Tiles of another size may take other instructions."""
         if self.invariant:
             return (_FLOAT32_TILES[-1] if self.dot == "float32" else _TENSOR_CORE_TILES[2],)
+        if self.x.element == E4M3:
+            return _FP8_TILES
         return _FLOAT32_TILES if self.dot == "float32" else _TENSOR_CORE_TILES
 
     def plan(self, tile: Tile) -> Plan:
@@ -150,7 +160,7 @@ class Problem(NamedTuple):
             _SHORT_NAMES[work],
             scale_first,
             rounds,
-            self.target.capability == 90 and format.element.bits <= 8,
+            self.target.capability == 90 and format.element.bits <= 8 < self.x.element.bits,
             *numbers,
         )
 

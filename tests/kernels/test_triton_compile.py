@@ -40,6 +40,7 @@ WINT4 = Format(INT4, (1, 128), "float16", zero_point=True)
 WINT8 = Format(INT8, (1, WHOLE), "bfloat16")
 ACT_ORDER = Format(INT4, (1, 1), "float16")
 PER_TENSOR = Format(E4M3, (WHOLE, WHOLE), "float32")
+PER_TOKEN_INT8 = Format(INT8, (1, WHOLE), "float32")
 PER_GROUP = Format(E4M3, (1, 128), "float32")
 BLOCKS = Format(E4M3, (128, 128), "float32")
 MXFP6 = Format(E3M2, (1, 32), E8M0, scale_rounding="even")
@@ -96,6 +97,14 @@ def covering_programs(target):
     ]:
         problem = gemm.Problem.of(target, format, x, out_dtype, side, side)
         yield gemm.mapped_program(problem, problem.tiles[size].tokens, CURVES.get(gate))
+    for format, x, size in (
+        (WINT8, PER_TOKEN_INT8, -1),
+        (PER_TENSOR, PER_GROUP, 0),
+        (PER_TENSOR, PER_TENSOR, -1),
+    ):
+        taken = x if x.element in target.fast_elements else widened(x, "float16")
+        problem = gemm.Problem.of(target, format, taken, "bfloat16", 64, 64)
+        yield gemm.mapped_program(problem, problem.tiles[size].tokens, None)
 
 
 def parameter_bytes(compiled):
@@ -145,6 +154,17 @@ def test_no_wgmma_reads_registers_past_its_span():
     problem = gemm.Problem.of(TARGETS[0], WINT8, "bfloat16", "bfloat16", 64, 64)
     code = gemm.dense_program(problem, problem.tiles[1]).compile(TARGETS[0]).asm["ttgir"]
     assert re.findall(r"pendings = (\d+)", code[code.index("scf.for") : code.index("scf.yield")])[-1] == "0"
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90", "gfx950"])
+def test_fp8_has_a_fresh_sum_for_each_span(architecture):
+    target = Target("rocm" if architecture.startswith("gfx") else "gpu", architecture)
+    problem = gemm.Problem.of(target, PER_TENSOR, PER_TENSOR, "bfloat16", 64, 64)
+    compiled = gemm.dense_program(problem, problem.tiles[-1]).compile(target)
+    code = compiled.asm["ttgir"]
+    sums = re.findall(r"dot(?:_scaled)? %\S+, %\S+, %(\w+).*f8E4M3FN", code)
+    assert sums and all(re.search(rf"%{name} = arith.constant dense<0", code) for name in sums)
+    assert compiled.metadata.shared <= target.shared_bytes
 
 
 def test_compiles_without_a_framework(tmp_path, monkeypatch):

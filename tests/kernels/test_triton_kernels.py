@@ -47,6 +47,7 @@ every_rule = pytest.mark.parametrize(
     "format", [*FORMATS, *ROUNDED, replace(NVFP4, outer_scale=False)], ids=name
 )
 every_element = pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3, E2M1], ids=lambda e: e.name)
+FP8_ROWS, INT8_ROWS = ACTIVATIONS["fp8_per_token"], ACTIVATIONS["int8_per_token"]
 ARRAYS = []  # all that a kernel may touch
 
 
@@ -88,7 +89,8 @@ def launch(program, grid, stream, *arguments):
 
 
 def floats(handle):
-    return handle.data.view(dtype("bfloat16")) if handle.dtype.scalar == tl.bfloat16 else handle.data
+    stored_as_bits = {"bf16": "bfloat16", "fp8e4nv": E4M3.name}.get(handle.dtype.scalar.name)
+    return handle.data.view(dtype(stored_as_bits)) if stored_as_bits else handle.data
 
 
 def cast(_, source, target, *rounding):
@@ -98,7 +100,7 @@ def cast(_, source, target, *rounding):
 
 
 def dot(_, a, b, total, *precision):
-    product = floats(a).astype(np.float32) @ floats(b).astype(np.float32)
+    product = floats(a).astype(total.data.dtype) @ floats(b).astype(total.data.dtype)
     return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 
@@ -222,9 +224,9 @@ def test_dequantize_gives_the_values_of_the_cpu(backend, rng, format, out_dtype,
     assert_same_floats(dequantize(backend, format, tensors, k, out_dtype, order), expected)
 
 
-def prepacked(backend, format, tensors, k):
+def prepacked(backend, format, tensors, k, activations=None):
     """Memory that packing leaves unwritten is NaN in each float type."""
-    matrix = Matrix(format, len(tensors.codes), k)
+    matrix = Matrix(format, len(tensors.codes), k, activations)
     packed = view(np.full(backend.prepack.size(matrix), 255, np.uint8))
     backend.prepack.pack(matrix, tensors.map(view), packed, 0)
     return matrix, QuantTensors(packed)
@@ -377,6 +379,71 @@ def test_quantized_activations_are_multiplied_exactly_in_16_bits(backend, rng, b
         scales.strides[0],
     )
     assert_product(y, reference.dequantize(x_format, x, k), reference.dequantize(format, tensors, k), bias)
+
+
+@pytest.fixture
+def eight_bit(backend):
+    """The back end as on a card whose tensor cores take both INT8 and E4M3."""
+    backend._device.target = Target("rocm", "gfx950")
+    return backend
+
+
+def multiply_codes(backend, format, tensors, x_format, x, bias=None):
+    (tokens, k), n = x.codes.shape, len(tensors.codes)
+    gemm = backend.quantized_gemm(*prepacked(backend, format, tensors, k, x_format), x_format, "float32")
+    scales, y = aligned_rows(x.scales.T), np.full((tokens, n), 12288, np.float32)
+    return run(gemm, aligned_rows(x.codes), bias, y, scales.pointer, scales.strides[0])
+
+
+@pytest.mark.parametrize(
+    ("format", "x_format"),
+    [
+        (FP8_ROWS, FP8_ROWS),
+        (ACTIVATIONS["fp8_per_tensor"], ACTIVATIONS["fp8_per_tensor"]),
+        (FP8_ROWS, ACTIVATIONS["fp8_per_group"]),
+        (FP8_ROWS, Format(E4M3, (1, 128), E8M0)),
+        (replace(INT8_ROWS, scale_dtype="bfloat16"), INT8_ROWS),
+    ],
+    ids=name,
+)
+@pytest.mark.parametrize(("tokens", "n", "k"), [(1, 1, 1), (3, 33, 2152), (140, 130, 135)])
+def test_codes_of_one_type_are_multiplied_as_they_are(eight_bit, rng, format, x_format, tokens, n, k):
+    tensors, x = random_planes(format, n, k, rng), random_planes(x_format, tokens, k, rng)
+    bias = rng.standard_normal(n).astype(np.float32)
+    y = multiply_codes(eight_bit, format, tensors, x_format, x, bias)
+    assert_product(y, reference.dequantize(x_format, x, k), reference.dequantize(format, tensors, k), bias)
+
+    (matrix, weight), back = prepacked(eight_bit, format, tensors, k, x_format), poisoned(format, n, k)
+    eight_bit.prepack.unpack(matrix, weight.codes, back.map(view), 0)
+    assert_same_bytes(back, tensors)
+    assert eight_bit.floor(matrix, weight, "bfloat16") is None
+
+
+def test_a_nan_code_reaches_only_its_own_token_or_output(eight_bit, rng):
+    tensors, x = random_planes(FP8_ROWS, 6, 70, rng), random_planes(FP8_ROWS, 3, 70, rng)
+    tensors.codes.view(np.uint8)[1, 69], x.codes.view(np.uint8)[2, 5] = 0xFF, 0x7F
+    expected = np.zeros((3, 6), bool)
+    expected[2], expected[:, 1] = True, True
+    assert np.array_equal(np.isnan(multiply_codes(eight_bit, FP8_ROWS, tensors, FP8_ROWS, x)), expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "matrix"),
+    [
+        ("gfx90a", Matrix(INT8_ROWS, 8, 64, INT8_ROWS)),
+        ("gfx942", Matrix(FP8_ROWS, 8, 64, FP8_ROWS)),
+        ("gfx950", Matrix(FP8_ROWS, 8, 64, INT8_ROWS)),
+        ("gfx950", Matrix(FP8_ROWS, 8, 64, ACTIVATIONS["mxfp8"])),
+        ("gfx950", Matrix(replace(FP8_ROWS, block=(128, 128)), 8, 64, FP8_ROWS)),
+        ("gfx950", Matrix(replace(INT8_ROWS, zero_point=True), 8, 64, INT8_ROWS)),
+        ("gfx950", Matrix(INT8_ROWS, 8, 2**17, INT8_ROWS)),  # -128 squared, so many times, overflows
+    ],
+    ids=["slow", "other-fp8", "unlike", "fine-x", "blocks", "zeros", "long"],
+)
+def test_other_codes_are_decoded(backend, architecture, matrix):
+    backend._device.target = Target("rocm", architecture)
+    weight = QuantTensors(view(np.zeros(backend.prepack.size(matrix), np.uint8)))
+    assert backend.quantized_gemm(matrix, weight, matrix.activations, "float32") is None
 
 
 def test_rows_may_lie_gigabytes_apart(backend, rng):

@@ -9,7 +9,7 @@ from qlayers._engines.kernel import engine as _kernel_engine
 from qlayers._engines.kernel import experts as kernel_product
 from shared_kernels.epilogue import Gate
 from tests.checks import assert_product
-from tests.kernels.test_triton_kernels import ARRAYS, backend  # noqa: F401
+from tests.kernels.test_triton_kernels import ARRAYS, backend, eight_bit  # noqa: F401
 from tests.kits import random
 from tests.ops import experts, harness, test_routing
 
@@ -64,6 +64,18 @@ def test_mot(kit, rng, kind, biases, tokens):
     harness.Pair(kit, rng, kind, "float16", 70, 64, biases).check(
         random(rng, (tokens, 64), "float16"), (text, vae[1:])
     )
+
+
+@pytest.mark.usefixtures("eight_bit")
+@pytest.mark.parametrize("kind", ["wfp8afp8", "static", "tensor_wise_fp8", "w8a8"])
+def test_experts_on_the_8_bit_tensor_cores(kit, rng, kind):
+    pair, (text, vae) = harness.Pair(kit, rng, kind, "bfloat16", 70, 150), harness.split(rng, 140, 5)
+    pair.check(random(rng, (140, 150), "bfloat16"), (text, vae[1:]))
+    block = harness.Block(kit, rng, kind, count=3, hidden=35, inner=21)
+    block.check(*block.inputs(19))
+    for engine in pair.weights[0].engine, block.w13.engine, block.w2.engine:
+        (gemm,) = engine._mapped.gemms()
+        assert gemm._problem.x.element.bits == 8
 
 
 def test_mot_settles_strays_and_tokens_in_both_lists(kit, rng):

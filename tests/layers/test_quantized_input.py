@@ -6,7 +6,7 @@ import pytest
 from qlayers._config.config import activation_format
 from qlayers._config.schemes import ACTIVATIONS
 from tests import reference
-from tests.checks import CONFIGS, assert_product, cpu_quantize, stored_weight
+from tests.checks import CONFIGS, assert_product, cpu_quantize, stored_weight, sums_in_fp8
 from tests.kits import random, same_bytes
 
 
@@ -43,7 +43,7 @@ def test_other_formats_and_output_dtypes(kit, rng, scheme, activations, out_dtyp
     given, values = quantized(kit, ACTIVATIONS[activations], random(rng, (21, 300)))
     y = kit.array(layer(given, out_dtype=getattr(kit.lib, out_dtype)))
     assert y.dtype == out_dtype
-    fp8_sums = kit.method == "cuda" and layer.quant_config.activations is not None
+    fp8_sums = sums_in_fp8(kit.method, layer.quant_config)
     assert_product(y, values, stored_weight(kit.state(layer), scheme, 300), bias, fp8_sums=fp8_sums)
 
 

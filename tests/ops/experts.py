@@ -69,7 +69,9 @@ def numerics(engine, dtype):
     on_gpu, name = engine.device.platform != "cpu", format.element.name
     rounded = on_gpu and (name != dtype if name in WIDE_ELEMENTS else format.block[1] != -1)
     fp8 = activations and activations.element.name == "float8_e4m3fn" and activations.block[1] != 32
-    return Numerics(dtype, activations, rounded, bool(fp8) and engine.method.name == "cuda")
+    plain_fp8 = name == "float8_e4m3fn" and format.block[1] == -1
+    fp8_cores = engine.method.name == "cuda" or (engine.method.name == "triton" and plain_fp8)
+    return Numerics(dtype, activations, rounded, bool(fp8) and fp8_cores)
 
 
 def random_matrix(kit, rng, engine):

@@ -1,7 +1,7 @@
-"""The dense and the mapped product, for floats that may have scales. `gemm.Plan` says how they multiply.
+"""The dense and the mapped product, for floats that may have scales, or for 8-bit codes.
 
 Weights are the left operand, which the tensor cores take from registers, so a tile is `[outputs, tokens]`.
-Sums have one order: every run gives the same bits.
+`gemm.Plan` says how they multiply. Sums have one order: every run gives the same bits.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 from shared_kernels.mapping import Tiles
 from shared_kernels.triton.kernels.numbers import bits_of, clamp
 from shared_kernels.triton.kernels.packed import load_row_factors, load_step_scales, load_weights
-from shared_kernels.triton.kernels.plain import load_floats, load_scales
+from shared_kernels.triton.kernels.plain import load_numbers, load_scales
 from shared_kernels.triton.operands import Mapping, Quantized, Strided
 
 
@@ -100,6 +100,58 @@ def _product(
 ) -> tl.tensor:
     """Some rows of the weight times some of x, in float32. Those past an edge give anything."""
     X: tl.constexpr = PLAN.x
+    if X.element.bits == 8:
+        total = _product_of_codes(x, rows, weight, outputs, first_span, last_span, PLAN)
+    else:
+        total = _product_of_floats(x, rows, weight, outputs, first_span, last_span, PLAN)
+    if PLAN.x_scaled and X.block_columns == 0:
+        total *= load_scales(x, rows, 0, X)
+    return total
+
+
+@triton.jit
+def _product_of_codes(
+    x: Quantized,
+    rows: tl.tensor,
+    weight: Quantized,
+    outputs: tl.tensor,
+    first_span: tl.tensor,
+    last_span: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    """FP8 tensor cores add with few bits, so each span has a fresh sum.
+
+    Scaling that sum costs nothing, and keeps Triton from folding the addition into the dot.
+    """
+    X: tl.constexpr = PLAN.x
+    W: tl.constexpr = PLAN.weight
+    FRESH_SUMS: tl.constexpr = X.element.exponent != 0 or X.block_columns != 0
+    scales = load_scales(weight, outputs, 0, W)
+    total = tl.zeros((outputs.shape[0], rows.shape[0]), tl.float32 if FRESH_SUMS else tl.int32)
+    for span in tl.range(first_span, last_span, num_stages=PLAN.stages):
+        columns = span * PLAN.span + tl.arange(0, PLAN.span)
+        weights = load_numbers(weight, outputs, columns, W)
+        inputs = tl.trans(load_numbers(x, rows[:, None], columns, X))
+        if X.block_columns != 0:
+            total += tl.dot(weights, inputs) * (scales * _token_scales(x, rows, span * PLAN.span, PLAN))
+        elif FRESH_SUMS:
+            total += tl.dot(weights, inputs) * scales
+        else:
+            total = tl.dot(weights, inputs, total, out_dtype=tl.int32)
+    return total if FRESH_SUMS else total * scales
+
+
+@triton.jit
+def _product_of_floats(
+    x: Quantized,
+    rows: tl.tensor,
+    weight: Quantized,
+    outputs: tl.tensor,
+    first_span: tl.tensor,
+    last_span: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    X: tl.constexpr = PLAN.x
     W: tl.constexpr = PLAN.weight
     DOT: tl.constexpr = tl.dtype(PLAN.dot)
     W_BY_STEP: tl.constexpr = W.block_columns != 0 and not PLAN.scale_first
@@ -107,13 +159,13 @@ def _product(
     for span in tl.range(first_span, last_span, num_stages=PLAN.stages):
         start = span * PLAN.span
         if W.element.bits > 8:
-            weights = load_floats(weight, outputs, start + tl.arange(0, PLAN.span), W).to(DOT)
+            weights = load_numbers(weight, outputs, start + tl.arange(0, PLAN.span), W).to(DOT)
         else:
             weights = load_weights(weight, outputs, start, W, tl.dtype(PLAN.work), PLAN.run, PLAN.scale_first)
             weights = _narrowed(weights, DOT, not PLAN.rounds)
         for step in tl.static_range(PLAN.span // PLAN.step):
             column = start + step * PLAN.step
-            inputs = load_floats(x, rows[:, None], column + tl.arange(0, PLAN.step), X).to(DOT)
+            inputs = load_numbers(x, rows[:, None], column + tl.arange(0, PLAN.step), X).to(DOT)
             part, inputs = _part(weights, step, PLAN.step), tl.trans(inputs)
             if W_BY_STEP or X.block_columns != 0:
                 scales = load_step_scales(weight, outputs, column, W) if W_BY_STEP else 1.0
@@ -127,8 +179,6 @@ def _product(
 
     if not PLAN.scale_first:
         total *= 1.0 / W.element.unit
-    if PLAN.x_scaled and X.block_columns == 0:
-        total *= load_scales(x, rows, 0, X)
     if W.block_columns == 0:
         total *= load_scales(weight, outputs, 0, W)
     return total * load_row_factors(weight, outputs, W)

@@ -124,16 +124,18 @@ def flipped(pairs: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_floats(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
-    """A tile of an unquantized matrix, with zeros past the edges."""
+def load_numbers(matrix: Quantized, rows: tl.tensor, columns: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """A tile of floats, or of 8-bit codes without their scales, with zeros past the edges."""
     starts = matrix.codes + rows * matrix.code_stride
-    if CODEC.element.bits == 32:
-        floats = starts.to(tl.pointer_type(tl.float32))
+    if CODEC.element.bits == 8:
+        numbers = starts.to(tl.pointer_type(tl.int8 if CODEC.element.exponent == 0 else tl.float8e4nv))
+    elif CODEC.element.bits == 32:
+        numbers = starts.to(tl.pointer_type(tl.float32))
     elif CODEC.element.exponent == 8:
-        floats = starts.to(tl.pointer_type(tl.bfloat16))
+        numbers = starts.to(tl.pointer_type(tl.bfloat16))
     else:
-        floats = starts.to(tl.pointer_type(tl.float16))
-    return tl.load(floats + columns, inside(matrix, rows, columns), other=0.0)
+        numbers = starts.to(tl.pointer_type(tl.float16))
+    return tl.load(numbers + columns, inside(matrix, rows, columns), other=0.0)
 
 
 @triton.jit
