@@ -60,7 +60,10 @@ def mapped_gemm(
     if tile < tl.load(tiles.experts):
         expert = tl.load(tiles.experts + 1 + tile).to(tl.int64)
         slots = tl.load(tiles.slots + tile * PLAN.tokens + tl.arange(0, PLAN.tokens))
-        rows = tl.where(slots < 0, x.rows, slots // mapping.fanout)
+        rows = slots
+        if mapping.fanout != 1:  # A thread would divide once for each token whose scale it needs.
+            rows = slots // mapping.fanout
+        rows = tl.where(slots < 0, x.rows, rows)
         lanes = tl.arange(0, PLAN.outputs)[:, None]
         if GATE is not None:  # Eight gates, then their ups: the tensor cores leave both in one thread.
             lanes = lanes // 16 * 8 + lanes % 8 + lanes // 8 % 2 * n
