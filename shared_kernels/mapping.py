@@ -7,7 +7,7 @@ slot `token * top_k + choice` belongs to `token`. Plain integers here are addres
 from typing import Literal, NamedTuple, Protocol
 
 from shared_kernels.dlpack import View
-from shared_kernels.formats import QuantTensors, ceil_div
+from shared_kernels.formats import Format, QuantTensors, ceil_div
 
 
 class Routing(NamedTuple):
@@ -68,22 +68,46 @@ class MappedGemm(Protocol):
         """
 
 
+class Choosing(NamedTuple):
+    """What routing reads, and where it writes."""
+
+    routing: Routing
+    logits: View  # [tokens, experts]
+    bias: int  # float32
+    ids: View  # int32 [slots]
+    weights: int  # float32 [slots]
+
+
+class Quantizing(NamedTuple):
+    """Activations to quantize, as `Backend.quantizer` takes them when no scale is given."""
+
+    format: Format
+    x: View
+    out: QuantTensors[View]
+    values: tuple[View, bool] | None
+
+
 class Dispatch(Protocol):
     """The kernels around a mapped product. No size is 0, but for one of `assign`'s lists."""
 
-    def route(self, routing: Routing, logits: View, bias: int, ids: int, weights: int, stream: int) -> None:
-        """Fills int32 `ids` and float32 `weights`, both `[tokens, top_k]`. `bias` is float32.
-
-        Ids are distinct and in range whatever the logits hold. A NaN makes its token's weights NaN.
-        """
+    def route(self, choosing: Choosing, stream: int) -> None:
+        """Ids are distinct and in range whatever the logits hold. A NaN makes its token's weights NaN."""
 
     def group(
-        self, ids: View, expert_map: View | None, experts: int, local_ids: int, tiles: Tiles, stream: int
-    ) -> None:
+        self,
+        ids: View | Choosing,
+        expert_map: View | None,
+        experts: int,
+        local_ids: int,
+        tiles: Tiles,
+        stream: int,
+        beside: Quantizing | None,
+    ) -> bool:
         """Fills `tiles` from a dense int32 or int64 vector that names each slot's expert.
 
         int32 `local_ids` receives them after the dense int32 `expert_map`, with -1 for any that is
-        out of range before or after it.
+        out of range before or after it. To spare launches it can route first, and then need not write
+        the `Choosing`'s ids. It may also do the work `beside`, and says whether it did.
         """
 
     def assign(self, lists: tuple[View, View], ids: int, tiles: Tiles, y: View, stream: int) -> None:
@@ -96,5 +120,5 @@ class Dispatch(Protocol):
     def combine(self, y: View, ids: int, weights: int, addend: int, out: int, stream: int) -> None:
         """Sums a dense `[tokens, top_k, n]` over its choices, in order and in float32, then adds `addend`.
 
-        Slots with a negative id are not read. With no `weights`, each is 1.
+        Slots with a negative id count for nothing, whatever they hold. With no `weights`, each is 1.
         """

@@ -18,7 +18,7 @@ from shared_kernels.formats import (
     TensorSpec,
     spans_rows,
 )
-from shared_kernels.mapping import ExpertLoad, Routing
+from shared_kernels.mapping import ExpertLoad, Quantizing, Routing
 
 
 @dataclass(frozen=True)
@@ -244,8 +244,16 @@ class QuantizedRows(NamedTuple):
     dtype: str
 
 
+class Logits(NamedTuple):
+    """`Dispatcher.route`'s arguments, which stand for its ids and weights until those are needed."""
+
+    routing: Routing
+    values: Tensor  # [tokens, experts]
+    bias: Tensor | None
+
+
 class RowMap(NamedTuple):
-    """Which expert has which slot. All tensors are dense int32, and the last four are those of `Tiles`."""
+    """Which expert has which slot. `ids`, and the four fields of `Tiles`, are dense int32."""
 
     ids: Tensor  # [slots]; -1 where no expert has the slot
     load: ExpertLoad
@@ -253,6 +261,9 @@ class RowMap(NamedTuple):
     experts: Tensor
     capacity: int
     width: int
+    weights: Tensor | None = None  # dense float32 [tokens, top_k], if the map was made from `Logits`
+    # If there is one, no tensor is written until the first product calls it. See `Dispatch.group`.
+    fill: Callable[[Quantizing | None], bool] | None = None
 
 
 class ExpertRequest(NamedTuple):
@@ -342,7 +353,9 @@ class Dispatcher(Protocol):
 
     def route(self, routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]: ...
 
-    def group(self, ids: Tensor, expert_map: Tensor | None, load: ExpertLoad, width: int) -> RowMap: ...
+    def group(
+        self, ids: Tensor | Logits, expert_map: Tensor | None, load: ExpertLoad, width: int
+    ) -> RowMap: ...
 
     def assign(self, lists: tuple[Tensor, Tensor], y: Tensor, load: ExpertLoad, width: int) -> RowMap: ...
 

@@ -87,7 +87,11 @@ def _rehearse(framework: Framework, layer: Module, engine: Engine, tokens: int, 
         if is_moe:
             if layer.custom_routing_function is None and layer.hash_indices_table is None:
                 for logits_dtype in {dtype, "float32"}:
-                    layer.select_experts(x, zeros(logits_dtype, tokens, layer.num_experts))
+                    layer.select_experts(x, logits := zeros(logits_dtype, tokens, layer.num_experts))
+                    if tokens == 1:  # Few tokens are routed by the kernel that groups them.
+                        layer._experts(
+                            x, *layer._choose(x, (1,), logits, None, later=True), None, dtype, False
+                        )
             choices = zeros("int32", tokens, layer.top_k), zeros("float32", tokens, layer.top_k)
             layer._experts(x, *choices, None, dtype, False)
             continue

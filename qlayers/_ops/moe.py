@@ -6,6 +6,7 @@ from qlayers._engines.engine import (
     Engine,
     ExpertRequest,
     ExpertWeights,
+    Logits,
     QuantizedRows,
     check_alike,
     check_operands,
@@ -19,8 +20,8 @@ from shared_kernels.mapping import ExpertLoad
 
 def moe_experts(
     x: Tensor | QuantizedRows,
-    ids: Tensor,
-    weights: Tensor,
+    ids: Tensor | Logits,
+    weights: Tensor | None,
     w13: ExpertWeights,
     w2: ExpertWeights,
     gate: Gate,
@@ -37,6 +38,8 @@ def moe_experts(
     stack of gated `[2I, K]` matrices, gate first, and w2 one of `[H, I]`. Each product is rounded to
     x's dtype. A dynamic scale for the whole tensor spans all of x, then all rows that local experts made.
 
+    `Logits` with a row for each token, from `checked_logits`, can stand for both ids and weights.
+
     `expert_map` is an int32 vector from ids to places in the stacks. An id that is out of range,
     before or after it, contributes nothing. With `weight_on_input`, weights multiply x and not the
     results. `addend` is like the result. `columns`, an int32 vector of indices below I that the caller
@@ -46,7 +49,12 @@ def moe_experts(
     engine, second_engine = w13.engine, w2.engine
     framework, device, dispatcher = engine.framework, engine.device, engine.dispatcher
     leading, dtype = check_input(engine, x)
-    check_choices(engine, leading, ids, weights, expert_map)
+    if isinstance(ids, Logits):
+        top_k = ids.routing.top_k
+    else:
+        check_choices(engine, leading, ids, weights)
+        top_k = ids.shape[-1]
+    _check_map(engine, expert_map)
     gate.check()
     first = engine.product(
         ExpertRequest((w13,), dtype, x.format if isinstance(x, QuantizedRows) else None, gate)
@@ -55,7 +63,7 @@ def moe_experts(
     _check_chain(engine, second_engine, columns)
     if first.count != second.count:
         raise ValueError(f"w13 and w2 must have as many experts, got {first.count} and {second.count}")
-    tokens, top_k, hidden = prod(leading), ids.shape[-1], second_engine.matrix.n
+    tokens, hidden = prod(leading), second_engine.matrix.n
     if addend is not None:
         check_tensor(framework, addend, "the shared experts' output", [dtype], device)
         check_shape(addend, "the shared experts' output", [*leading, hidden])
@@ -63,12 +71,14 @@ def moe_experts(
         return framework.empty((*leading, hidden), dtype, device)
 
     slots = tokens * top_k
-    ids, weights = framework.reshape(dense(framework, ids), (slots,)), dense(framework, weights, "float32")
+    if not isinstance(ids, Logits):
+        ids = framework.reshape(dense(framework, ids), (slots,))
     load = ExpertLoad(slots, first.count)
     if expert_map is not None:
         expert_map = dense(framework, expert_map)
         load = ExpertLoad(min(slots, ceil_div(slots * first.count, expert_map.shape[0])), first.count)
     rows = dispatcher.group(ids, expert_map, load, first.tile_width(load))
+    weights = rows.weights if weights is None else dense(framework, weights, "float32")
 
     middle = framework.empty((slots, engine.matrix.n // 2), dtype, device)
     format = second_engine.matrix.activations
@@ -80,7 +90,9 @@ def moe_experts(
             middle = framework.ops.take(middle, dense(framework, columns), 1)
 
     if second.kind != first.kind and (width := second.tile_width(load)) != rows.width:
-        rows = dispatcher.group(ids, expert_map, load, width)
+        rows = dispatcher.group(rows.ids, None, load, width)
+    else:
+        rows = rows._replace(fill=None)
     results = framework.empty((tokens, top_k, hidden), dtype, device)
     second(middle, rows, results)
     addend = None if addend is None else dense(framework, addend)
@@ -107,9 +119,7 @@ def check_input(engine: Engine, x: Tensor | QuantizedRows) -> tuple[tuple[int, .
     return (tokens,), x.dtype
 
 
-def check_choices(
-    engine: Engine, leading: tuple[int, ...], ids: Tensor, weights: Tensor, expert_map: Tensor | None
-) -> None:
+def check_choices(engine: Engine, leading: tuple[int, ...], ids: Tensor, weights: Tensor) -> None:
     framework, device = engine.framework, engine.device
     check_tensor(framework, ids, "topk_ids", ("int32", "int64"), device)
     shape = tuple(ids.shape)
@@ -119,8 +129,11 @@ def check_choices(
         )
     check_tensor(framework, weights, "topk_weights", FLOAT_DTYPES, device)
     check_shape(weights, "topk_weights", shape)
+
+
+def _check_map(engine: Engine, expert_map: Tensor | None) -> None:
     if expert_map is not None:
-        check_tensor(framework, expert_map, "expert_map", ["int32"], device)
+        check_tensor(engine.framework, expert_map, "expert_map", ["int32"], engine.device)
         if len(expert_map.shape) != 1 or not expert_map.shape[0]:
             raise ValueError(f"expert_map must have shape [experts], got {list(expert_map.shape)}")
 

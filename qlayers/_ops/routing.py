@@ -2,7 +2,7 @@
 
 from math import isfinite, prod
 
-from qlayers._engines.engine import Engine, dense
+from qlayers._engines.engine import Engine, Logits, dense
 from qlayers._framework.protocol import Tensor, check_shape, check_tensor
 from shared_kernels.formats import FLOAT_DTYPES
 from shared_kernels.mapping import Routing
@@ -15,6 +15,22 @@ def route(
 
     `engine` is any of the layer's. The correction `bias` is `[experts]`, and is cast unless float32.
     """
+    return chosen(engine, checked_logits(engine, logits, routing, bias), tuple(logits.shape[:-1]))
+
+
+def chosen(engine: Engine, logits: Logits, leading: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The ids and weights that `logits` stand for, as `[*leading, top_k]`."""
+    framework, device, shape = engine.framework, engine.device, (*leading, logits.routing.top_k)
+    if 0 in shape:
+        return framework.empty(shape, "int32", device), framework.empty(shape, "float32", device)
+    ids, weights = engine.dispatcher.route(*logits)
+    if len(leading) == 1:
+        return ids, weights
+    return framework.reshape(ids, shape), framework.reshape(weights, shape)
+
+
+def checked_logits(engine: Engine, logits: Tensor, routing: Routing, bias: Tensor | None) -> Logits:
+    """`route`'s arguments as a dispatcher takes them."""
     framework, device = engine.framework, engine.device
     check_tensor(framework, logits, "router_logits", FLOAT_DTYPES, device)
     if not len(logits.shape):
@@ -24,15 +40,10 @@ def route(
     if bias is not None:
         check_tensor(framework, bias, "e_score_correction_bias", FLOAT_DTYPES, device)
         check_shape(bias, "e_score_correction_bias", [experts])
-
-    shape = (*leading, routing.top_k)
-    if 0 in shape:
-        return framework.empty(shape, "int32", device), framework.empty(shape, "float32", device)
-    bias = None if bias is None else dense(framework, bias, "float32")
-    if len(leading) == 1:
-        return engine.dispatcher.route(routing, logits, bias)
-    ids, weights = engine.dispatcher.route(routing, framework.reshape(logits, (prod(leading), experts)), bias)
-    return framework.reshape(ids, shape), framework.reshape(weights, shape)
+        bias = dense(framework, bias, "float32")
+    if len(leading) != 1 and 0 not in leading:
+        logits = framework.reshape(logits, (prod(leading), experts))
+    return Logits(routing, logits, bias)
 
 
 def check_routing(routing: Routing, experts: int) -> None:

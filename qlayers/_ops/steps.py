@@ -3,12 +3,12 @@
 from math import prod
 from typing import NamedTuple
 
-from qlayers._engines.engine import Engine, ExpertWeights
+from qlayers._engines.engine import Engine, ExpertWeights, Logits
 from qlayers._framework.protocol import Tensor, check_shape, check_tensor
 from qlayers._ops import choices
 from qlayers._ops.activations import quantized_rows
 from qlayers._ops.moe import check_choices, moe_experts
-from qlayers._ops.routing import route
+from qlayers._ops.routing import chosen, route
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES
 from shared_kernels.mapping import Routing
@@ -54,24 +54,24 @@ def choose(engine: Engine, router: Router, logits: Tensor, input_ids: Tensor | N
 def mix(
     mixture: Mixture,
     x: Tensor | tuple[Tensor, ...],
-    ids: Tensor,
-    weights: Tensor,
+    ids: Tensor | Logits,
+    weights: Tensor | None,
     addend: Tensor | None,
     dtype: str,
 ) -> Tensor:
-    """The rank's part of the result, for logical ids."""
+    """The rank's part of the result, for logical ids and their weights, or for `Logits` in place of both."""
     engine = mixture.w13.engine
-    framework, leading = engine.framework, tuple((x[0] if isinstance(x, tuple) else x).shape[:-1])
-    if mixture.balanced_over or mixture.log2phy is not None:
-        check_choices(engine, leading, ids, weights, None)
+    framework, leading = engine.framework, leading_shape(x)
+    remaps = mixture.balanced_over or mixture.log2phy is not None
+    if isinstance(ids, Logits) and (remaps or isinstance(x, tuple)):
+        ids, weights = chosen(engine, ids, leading)
+    if remaps:
+        check_choices(engine, leading, ids, weights)
         ids = physical_ids(mixture, ids)
     if isinstance(x, tuple):
-        check_choices(engine, leading, ids, weights, None)
+        check_choices(engine, leading, ids, weights)
         x = quantized_rows(engine, x, dtype)
-        ids, weights, addend = (
-            t if t is None else framework.reshape(t, (prod(leading), t.shape[-1]))
-            for t in (ids, weights, addend)
-        )
+        ids, weights, addend = (_as_rows(engine, tensor) for tensor in (ids, weights, addend))
     y = moe_experts(
         x,
         ids,
@@ -88,6 +88,10 @@ def mix(
     return y if y.ndim == len(leading) + 1 else framework.reshape(y, (*leading, y.shape[-1]))
 
 
+def leading_shape(x: Tensor | tuple[Tensor, ...]) -> tuple[int, ...]:
+    return tuple((x[0] if isinstance(x, tuple) else x).shape[:-1])
+
+
 def physical_ids(mixture: Mixture, ids: Tensor) -> Tensor:
     """Logical ids after balancing and `log2phy`."""
     engine = mixture.w13.engine
@@ -99,3 +103,9 @@ def physical_ids(mixture: Mixture, ids: Tensor) -> Tensor:
         check_tensor(engine.framework, mixture.log2phy, "log2phy", INTEGERS, engine.device)
         ids = choices.physical(engine.framework, ids, mixture.log2phy)
     return ids
+
+
+def _as_rows(engine: Engine, tensor: Tensor) -> Tensor:
+    if tensor is None:
+        return None
+    return engine.framework.reshape(tensor, (prod(tensor.shape[:-1]), tensor.shape[-1]))

@@ -34,6 +34,18 @@ class Team(NamedTuple):
     def cluster(self) -> int:
         return ceil_div(self.size, self.threads)
 
+    def blocks(self, format: Format, n: int, k: int) -> int:
+        """Of threads, for a whole matrix."""
+        rows, columns = format.block
+        teams = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
+        return self.cluster if self.alone else ceil_div(teams, self.threads // self.size)
+
+    def launched_with(self, threads: int) -> "Team":
+        """In blocks of more threads. A team of several warps must be the whole block."""
+        if self.size <= 32:
+            return self._replace(threads=threads)
+        return Team(threads, ceil_div(self.size * self.kept, threads), threads)
+
 
 class Conversions:
     def __init__(self, device: Device) -> None:
@@ -65,13 +77,12 @@ class Conversions:
         values: Values | None = None,
         eps: float = 0.0,
     ) -> Quantizer:
-        (n, k), (rows, columns), strides = source.shape, format.block, _STRIDES.pack(*source.strides)
+        (n, k), strides = source.shape, _STRIDES.pack(*source.strides)
         team = team_for(self.device.chip, format, given, n, k)
         find_range, encode = _quantizer(
             self.device, format, source.dtype, given, team, values and (values.view.dtype, values.scaled)
         )
-        teams = ceil_div(n, max(rows, 1)) * (1 if columns == WHOLE else ceil_div(k, columns))
-        blocks = team.cluster if team.alone else ceil_div(teams, team.threads // team.size)
+        blocks = team.blocks(format, n, k)
         most_blocks = min(2 * self.device.chip.multiprocessors, SCRATCH_FLOATS // 2)
         most_ranges = 0 if team.alone else min(ceil_div(n * ceil_div(k, _RANGE_COLUMNS), 4), most_blocks)
         plain = plain_arguments(out._replace(codes=values.view) if values else out, n, k)
@@ -108,8 +119,18 @@ class Conversions:
 
 
 def quantize_program(format: Format, dtype: str, given: Given, team: Team, values: _Values = None) -> Program:
+    program = Program("convert/quantize.cu", quantize_constants(format, dtype, given, team, values))
+    return program.given(RANGE_THREADS=_RANGE_THREADS, RANGE_COLUMNS=_RANGE_COLUMNS)
+
+
+def quantize_constants(
+    format: Format, dtype: str, given: Given, team: Team, values: _Values
+) -> dict[str, object]:
+    """Those of quantize.cuh."""
     value, scaled = values or (dtype, False)
-    constants = {
+    return {
+        **format_constants(format),
+        "Float": CUDA_TYPES[dtype],
         "Value": CUDA_TYPES[value],
         "DECODED": bool(values),
         "SCALED": scaled,
@@ -117,14 +138,9 @@ def quantize_program(format: Format, dtype: str, given: Given, team: Team, value
         "TEAM": team.size,
         "KEPT": team.kept,
         "ALONE": team.alone,
-        "RANGE_THREADS": _RANGE_THREADS,
-        "RANGE_COLUMNS": _RANGE_COLUMNS,
         "GIVEN": given,
         "ROUNDING": format.scale_rounding,
     }
-    return Program(
-        "convert/quantize.cu", {**format_constants(format), "Float": CUDA_TYPES[dtype], **constants}
-    )
 
 
 def dequantize_program(format: Format, dtype: str) -> Program:

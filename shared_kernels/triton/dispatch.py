@@ -2,7 +2,7 @@
 
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import ceil_div
-from shared_kernels.mapping import Routing, Tiles
+from shared_kernels.mapping import Choosing, Quantizing, Tiles
 from shared_kernels.triton import programs
 from shared_kernels.triton.device import Device
 from shared_kernels.triton.operands import indices, strided
@@ -12,18 +12,30 @@ class TritonDispatch:
     def __init__(self, device: Device) -> None:
         self._launch = device.launch
 
-    def route(self, routing: Routing, logits: View, bias: int, ids: int, weights: int, stream: int) -> None:
+    def route(self, choosing: Choosing, stream: int) -> None:
+        routing, logits, bias, ids, weights = choosing
         tokens, experts = logits.shape
         program = programs.route(routing._replace(scale=1.0), experts, logits.dtype)
-        self._launch(program, tokens, stream, *strided(logits), bias, ids, weights, routing.scale)
+        self._launch(program, tokens, stream, *strided(logits), bias, ids.pointer, weights, routing.scale)
 
     def group(
-        self, ids: View, expert_map: View | None, experts: int, local_ids: int, tiles: Tiles, stream: int
-    ) -> None:
+        self,
+        ids: View | Choosing,
+        expert_map: View | None,
+        experts: int,
+        local_ids: int,
+        tiles: Tiles,
+        stream: int,
+        beside: Quantizing | None,
+    ) -> bool:
+        if isinstance(ids, Choosing):
+            self.route(ids, stream)
+            ids = ids.ids
         program = programs.group(ids.dtype, bool(expert_map), experts, ids.shape[0] > programs.ITEMS)
         self._launch(
             program, experts, stream, *indices(ids), *indices(expert_map), experts, local_ids, *tiles
         )
+        return False
 
     def assign(self, lists: tuple[View, View], ids: int, tiles: Tiles, y: View, stream: int) -> None:
         (tokens, n), program = y.shape, programs.assign(lists[0].dtype, lists[1].dtype)

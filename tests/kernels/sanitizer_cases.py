@@ -92,7 +92,8 @@ def experts(scheme):
     yield mot(floats(TOKENS, K), order[:2], order[3:] + 1)
     options = {"use_grouped_topk": True, "num_expert_group": 3, "topk_group": 2}
     moe = ql.FusedMoE.from_float(floats(6, 2 * 72, K), floats(6, K, 72), 2, scheme, **options)
-    yield moe(floats(61, K), floats(61, 6))
+    for tokens in 19, 61, 301:  # routed in the launch that groups, ahead of it, and in several blocks
+        yield moe(floats(tokens, K), floats(tokens, 6))
 
 
 def plain_weights(_):

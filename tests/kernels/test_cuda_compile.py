@@ -8,7 +8,7 @@ import pytest
 
 from qlayers._config.config import activation_format, weight_format
 from shared_kernels.backend import Matrix
-from shared_kernels.cuda import compiler, conversion, dispatch
+from shared_kernels.cuda import compiler, conversion, dispatch, grouping
 from shared_kernels.cuda.backend import problem_of, x_values
 from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.choice import KERNELS, choose_tiling
@@ -142,10 +142,20 @@ def mapped_tiling(chip, problem, slots, experts):
 
 @pytest.mark.parametrize("chip", CHIPS[::2], ids=["sm_80", "sm_90"])
 def test_mapping_kernels_compile(chip):
+    router, format = (
+        grouping.Router(Routing(8, True, "sigmoid", 8, 4), 256, "float32"),
+        activation_format(CONFIGS["wfp8afp8"]),
+    )
+    team = conversion.team_for(chip, format, "nothing", 1, 7168).launched_with(grouping._JOINT_THREADS)
+    quantizer = grouping.Quantizer(format, "bfloat16", team, None)
     programs = [
-        dispatch.route_program(Routing(8, True, "sigmoid", 8, 4), 256, "float32"),
-        dispatch.tiles_program(60),
-        dispatch.combine_program("bfloat16", 6),
+        grouping.route_program(router),
+        *(
+            grouping.group_program(60, *parts)
+            for parts in itertools.product((None, router), (None, quantizer))
+        ),
+        dispatch.assign_program(),
+        *(dispatch.combine_program("bfloat16", 6, few) for few in (False, True)),
     ]
     unquantized = problem_of(chip, Matrix(unquantized_format("bfloat16"), 4096, 4096), "bfloat16", "bfloat16")
     for problem in unquantized, problem_for(chip, CONFIGS["block_wise_fp8"], "bfloat16", 4096, 4096):
@@ -167,9 +177,9 @@ def test_each_gemm_kernel_compiles_whichever_is_cheapest(kernel):
 
 
 def test_more_experts_than_the_kernel_can_count_are_refused():
-    assert dispatch.tiles_program(4096).binary(90).startswith(b"\x7fELF")
+    assert grouping.group_program(4096).binary(90).startswith(b"\x7fELF")
     with pytest.raises(ValueError, match="at most 4096 experts on one GPU, got 4097"):
-        dispatch.tiles_program(4097)
+        grouping.group_program(4097)
 
 
 def test_a_compile_error_shows_the_log():

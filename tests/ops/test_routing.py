@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from qlayers._ops.routing import route
+from qlayers._ops.routing import checked_logits, route
 from shared_kernels.mapping import ExpertLoad, Routing
-from tests.kits import random
+from tests.kits import random, same_bytes
 from tests.ops import reference
 from tests.ops.experts import each_dispatcher, engine_for
 
@@ -119,10 +119,40 @@ def test_bad_routing(cpu_kit, rng):
 @each_dispatcher
 def test_tiles_name_each_slot_once_under_its_expert(kit, rng, engine, slots, experts, width):
     for ids in rng.integers(-1, experts + 1, slots), np.full(slots, experts - 1), np.arange(slots) % experts:
-        rows = engine.dispatcher.group(kit.tensor(ids), None, ExpertLoad(slots, experts), width)
-        owners, header = reference.local_ids(ids, experts), kit.array(rows.experts)
-        table = kit.array(rows.slots)[: header[0]]
-        assert np.array_equal(kit.array(rows.ids), owners)
-        assert header[0] == np.ceil(np.bincount(owners[owners >= 0]) / width).sum() <= rows.capacity
-        assert np.array_equal(np.sort(table[table != -1]), np.flatnonzero(owners >= 0))
-        assert ((owners[table] == header[1 : 1 + header[0], None]) | (table == -1)).all()
+        rows = grouped(engine, kit.tensor(ids), None, ExpertLoad(slots, experts), width)
+        assert_tiles(kit, rows, reference.local_ids(ids, experts))
+
+
+@every_routing
+@each_dispatcher
+def test_grouping_logits_is_routing_and_then_grouping(kit, rng, engine, experts, routing, biased, dtype):
+    """On `cuda` it is one launch, up to 32 tokens and 512 slots."""
+    bias = random(rng, experts, scale=0.1) if biased else None
+    places = np.int32(rng.integers(-1, 4, experts - 1))  # Experts share places, and the last has none.
+    for tokens, mapped in (1, False), (12, True), (17, False), (32, True), (33, False):
+        logits = random(rng, (tokens, experts), dtype, 1.5)
+        logits[1:2], logits[2:3, 1] = 0, np.nan
+        ids, weights = routed(kit, engine, logits, routing, bias)
+        source = checked_logits(
+            engine, kit.tensor(logits), routing, None if bias is None else kit.tensor(bias)
+        )
+        load = ExpertLoad(ids.size, 3 if mapped else experts)
+        rows = grouped(engine, source, kit.tensor(places) if mapped else None, load, 8)
+        assert same_bytes(kit.array(rows.weights), weights)
+        assert_tiles(kit, rows, reference.local_ids(ids, load.experts, places if mapped else None))
+
+
+def grouped(engine, *arguments):
+    rows = engine.dispatcher.group(*arguments)
+    if rows.fill:
+        rows.fill(None)
+    return rows
+
+
+def assert_tiles(kit, rows, owners):
+    header = kit.array(rows.experts)
+    table = kit.array(rows.slots)[: header[0]]
+    assert np.array_equal(kit.array(rows.ids), owners)
+    assert header[0] == np.ceil(np.bincount(owners[owners >= 0]) / rows.width).sum() <= rows.capacity
+    assert np.array_equal(np.sort(table[table != -1]), np.flatnonzero(owners >= 0))
+    assert ((owners[table] == header[1 : 1 + header[0], None]) | (table == -1)).all()

@@ -1,12 +1,12 @@
 """The Dispatcher in a framework's own ops. No shape depends on a value, so nothing waits for the device."""
 
 from functools import reduce
-from math import inf, nan
+from math import inf, nan, prod
 from operator import add
 
 import numpy as np
 
-from qlayers._engines.engine import RowMap
+from qlayers._engines.engine import Logits, RowMap, dense
 from qlayers._engines.fallback.codecs import is_nan
 from qlayers._framework.arrays import Array, concat, workspace
 from qlayers._framework.protocol import Framework, Tensor
@@ -31,7 +31,11 @@ class FrameworkDispatcher:
             ids = costs.order()[:, : routing.top_k].to("int32")
             return ids.tensor, chosen_weights(routing, scores, ids).tensor
 
-    def group(self, ids: Tensor, expert_map: Tensor | None, load: ExpertLoad, width: int) -> RowMap:
+    def group(self, ids: Tensor | Logits, expert_map: Tensor | None, load: ExpertLoad, width: int) -> RowMap:
+        weights = None
+        if isinstance(ids, Logits):
+            ids, weights = (dense(self._framework, tensor) for tensor in self.route(*ids))
+            ids = self._framework.reshape(ids, (prod(ids.shape),))
         slots, experts = ids.shape[0], load.experts
         capacity = most_tiles(slots, experts, width)
         with workspace(self._framework, ids) as space:
@@ -53,7 +57,7 @@ class FrameworkDispatcher:
             table = table.replaced(places + 1 > stops.pick(owners).column(), -1)
             header = concat([tile_stops[-1:], owners], 0)
             local = keys.replaced(keys.equals(experts), -1)
-            return RowMap(local.tensor, load, table.tensor, header.tensor, capacity, width)
+            return RowMap(local.tensor, load, table.tensor, header.tensor, capacity, width, weights)
 
     def assign(self, lists: tuple[Tensor, Tensor], y: Tensor, load: ExpertLoad, width: int) -> RowMap:
         """Each list fills its own tiles, the first's first."""

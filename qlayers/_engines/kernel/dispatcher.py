@@ -1,10 +1,12 @@
 """Routing, grouping and combining on tensors, and how a back end's kernels do them."""
 
-from qlayers._engines.engine import RowMap
+from math import prod
+
+from qlayers._engines.engine import Logits, RowMap
 from qlayers._framework.protocol import Device, Framework, Tensor
-from shared_kernels.dlpack import pointer
+from shared_kernels.dlpack import View, pointer
 from shared_kernels.formats import ceil_div
-from shared_kernels.mapping import Dispatch, ExpertLoad, Routing, Tiles, most_tiles
+from shared_kernels.mapping import Choosing, Dispatch, ExpertLoad, Quantizing, Routing, Tiles, most_tiles
 
 
 class KernelDispatcher:
@@ -12,20 +14,24 @@ class KernelDispatcher:
         self._framework, self._device, self._kernels = framework, device, kernels
 
     def route(self, routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        shape = logits.shape[0], routing.top_k
-        ids, weights = self._empty(shape), self._empty(shape, "float32")
-        view = self._framework.view(logits)
-        self._kernels.route(routing, view, _address(bias), pointer(ids), pointer(weights), self._stream())
+        ids, weights = self._choices(source := Logits(routing, logits, bias))
+        self._kernels.route(self._choosing(source, ids, weights), self._stream())
         return ids, weights
 
-    def group(self, ids: Tensor, expert_map: Tensor | None, load: ExpertLoad, width: int) -> RowMap:
-        view, slots = self._framework.view, ids.shape[0]
+    def group(self, ids: Tensor | Logits, expert_map: Tensor | None, load: ExpertLoad, width: int) -> RowMap:
+        """The launch is left to the product, which may have x quantized in it."""
+        chosen, weights = self._choices(ids) if isinstance(ids, Logits) else (ids, None)
+        view, slots = self._framework.view, prod(chosen.shape)
         rows = self._unwritten(slots, load, most_tiles(slots, load.experts, width), width)
-        map_view = None if expert_map is None else view(expert_map)
-        self._kernels.group(
-            view(ids), map_view, load.experts, pointer(rows.ids), tiles_of(rows), self._stream()
-        )
-        return rows
+
+        def fill(beside: Quantizing | None) -> bool:
+            source = self._choosing(ids, chosen, weights) if isinstance(ids, Logits) else view(ids)
+            map_view = None if expert_map is None else view(expert_map)
+            return self._kernels.group(
+                source, map_view, load.experts, pointer(rows.ids), tiles_of(rows), self._stream(), beside
+            )
+
+        return rows._replace(weights=weights, fill=fill)
 
     def assign(self, lists: tuple[Tensor, Tensor], y: Tensor, load: ExpertLoad, width: int) -> RowMap:
         view = self._framework.view
@@ -41,6 +47,16 @@ class KernelDispatcher:
             view, pointer(ids), _address(weights), _address(addend), pointer(out), self._stream()
         )
         return out
+
+    def _choices(self, logits: Logits) -> tuple[Tensor, Tensor]:
+        """Room for ids and weights."""
+        shape = logits.values.shape[0], logits.routing.top_k
+        return self._empty(shape), self._empty(shape, "float32")
+
+    def _choosing(self, logits: Logits, ids: Tensor, weights: Tensor) -> Choosing:
+        view = self._framework.view(logits.values)
+        flat = View(pointer(ids), view.device, "int32", (view.shape[0] * logits.routing.top_k,), (1,))
+        return Choosing(logits.routing, view, _address(logits.bias), flat, pointer(weights))
 
     def _unwritten(self, slots: int, load: ExpertLoad, capacity: int, width: int) -> RowMap:
         tiles = self._empty((capacity, width)), self._empty((1 + capacity,))

@@ -63,13 +63,17 @@ class KernelExpertMatmul(ExpertMatmul):
             decoded = self._binding.decoded
             return stage.values(tokens, self._engine.matrix.k, decoded) if decoded else None
 
+        fill = rows.fill
+        if fill and (isinstance(x, QuantizedRows) or not format or self._scales_differ):
+            fill(None)  # There is nothing to quantize, or its scales go by the map.
+            fill = None
         if isinstance(x, QuantizedRows):
             tensors = stage.quantized_input(x.format, x.tensors, values(x.tensors.codes.shape[0]))
         elif format:
             source, scale = framework.view(x), self._static_scale(rows)
             if self._scales_differ and fanout > 1:  # Each of a token's experts quantizes it anew.
                 source, fanout = _repeated(source, fanout), 1
-            tensors = stage.quantize_input(format, source, scale, values(prod(source.shape[:-1])))
+            tensors = stage.quantize_input(format, source, scale, values(prod(source.shape[:-1])), fill)
         else:
             tensors = QuantTensors(stage.aligned_matrix(framework.view(x)))
 

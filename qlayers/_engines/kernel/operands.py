@@ -8,6 +8,7 @@ from qlayers._framework.protocol import Device, Framework, Tensor
 from shared_kernels.backend import SCRATCH_FLOATS, Backend, Given, Matrix, Values, decode
 from shared_kernels.dlpack import ITEM_BYTES, View, merged_axes, pointer
 from shared_kernels.formats import WHOLE, Format, QuantTensors, T, round_up, spans_rows
+from shared_kernels.mapping import Quantizing
 
 
 class Operands:
@@ -70,17 +71,25 @@ class Operands:
         return Values(self._padded(tokens, k, dtype_of(decoded)), isinstance(decoded, str))
 
     def quantize_input(
-        self, format: Format, x: View, scale: Tensor | None, values: Values | None = None
+        self,
+        format: Format,
+        x: View,
+        scale: Tensor | None,
+        values: Values | None = None,
+        ahead: Callable[[Quantizing | None], bool] | None = None,
     ) -> QuantTensors[View]:
         """One allocation holds all tensors, laid out as a QuantizedGemm wants them. See `as_operand`.
 
         The static `scale` is a dense vector: of one item, or of one for each row if the format has that.
+        `ahead` is a launch that must come first, and may do this work as well.
         """
         x = self.as_matrix(x)
         size, tensors = input_layout(format, *x.shape, x.device)
         base = pointer(self._new((size,), "uint8"))
         tensors = tensors.map(lambda view: View(base + view[0], *view[1:]))
         given = given_by(format, scale is not None)
+        if ahead and ahead(Quantizing(format, x, tensors, values) if given == "nothing" else None):
+            return as_operand(tensors, values)
         if given == "outer":
             assert tensors.outer
             tensors = tensors._replace(outer=tensors.outer._replace(pointer=pointer(scale)))

@@ -7,28 +7,27 @@ from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast
 import numpy as np
 
 from qlayers._config.config import ConfigLike, QuantConfig
-from qlayers._engines.engine import Engine, Method, check_operands
+from qlayers._engines.engine import Logits, Method, check_operands
 from qlayers._framework.host import to_tensor
 from qlayers._framework.modes import cast_floats, follow_autocast
 from qlayers._framework.protocol import Module, Tensor, TensorT, check_shape, check_tensor
 from qlayers._layers.deferred import computed
 from qlayers._layers.linear import Input, check_out_dtype
 from qlayers._layers.moe import placement
-from qlayers._layers.moe.loading import ExpertLoadingMixin
-from qlayers._layers.moe.tables import SAVED_TABLES, TABLES
+from qlayers._layers.moe.router import RouterMixin
+from qlayers._layers.moe.tables import TABLES
 from qlayers._layers.options import MoEOptions
-from qlayers._ops.moe_backward import recorded_choose, recorded_mix
-from qlayers._ops.routing import check_routing
-from qlayers._ops.steps import INTEGERS, Mixture, Router, choose, mix
+from qlayers._ops.moe_backward import recorded_mix
+from qlayers._ops.routing import chosen
+from qlayers._ops.steps import Mixture, leading_shape, mix
 from qlayers._sharding.group import ALONE, Group
 from qlayers._sharding.shard import check_size
 from qlayers._weight.weight import FLOATS_ONLY
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import FLOAT_DTYPES
-from shared_kernels.mapping import Routing
 
 
-class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
+class MoEMixin(RouterMixin, Generic[TensorT]):
     """A frozen mixture of E gated experts, with its routing. Its arguments have vLLM's names.
 
     For each token, `y = sum(weight_e * w2_e(activation(w1_e(x)) * w3_e(x)))` over its `top_k` experts e.
@@ -90,7 +89,6 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
 
     e_score_correction_bias: TensorT | None
     hash_indices_table: TensorT | None
-    scoring_func: Any
 
     def __init__(
         self,
@@ -317,14 +315,15 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         if not (topk_ids is None) == (topk_weights is None) == (router_logits is not None):
             raise ValueError("give either router_logits, or both topk_ids and topk_weights")
         routed = router_logits is not None
+        ids, weights = topk_ids, topk_weights
         if routed:
-            topk_ids, topk_weights = self._choose(x, leading, router_logits, input_ids)
+            ids, weights = self._choose(x, leading, router_logits, input_ids, later=True)
         # Every rank runs them, as they may have collectives of their own.
         shared = None if self.shared_experts is None else self.shared_experts(x)
         addend = shared if self._adds_shared else self._in_place_of(shared)
         if self._tp.size > 1 or self._ep.size > 1:
-            x, topk_weights = self._on_every_rank(x), self._on_every_rank(topk_weights)
-        y = self._experts(x, topk_ids, topk_weights, addend, dtype, routed)
+            x, weights = self._on_every_rank(x), self._on_every_rank(weights)
+        y = self._experts(x, ids, weights, addend, dtype, routed)
         if self.reduce_results:
             if self._tp.size > 1:
                 y = self._tp.summed(y)
@@ -358,48 +357,8 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         described = [f"{name}={getattr(self, name)}" for name in names]
         return ", ".join([*described, f"quant_config={scheme}", f"method={self.method.name}"])
 
-    @property
-    def _engine(self) -> Engine:
-        return self._sharded["w13_"].weight._engine
-
     def _gate(self) -> Gate:
         return Gate.of(self.activation, self.swiglu_limit)
-
-    def _routing(self) -> Routing:
-        groups: Any = (self.num_expert_group, self.topk_group) if self.use_grouped_topk else (1, 1)
-        return Routing(
-            self.top_k, self.renormalize, self.scoring_func, groups[0], groups[1], self.routed_scaling_factor
-        )
-
-    def _check_options(self) -> None:
-        if self.use_grouped_topk and None in (self.num_expert_group, self.topk_group):
-            raise ValueError("use_grouped_topk needs num_expert_group and topk_group")
-        if not self.use_grouped_topk and self.num_expert_group != self.topk_group:
-            raise ValueError("num_expert_group and topk_group need use_grouped_topk=True")
-        check_routing(self._routing(), self.num_experts)
-        if self.custom_routing_function is not None:
-            if not callable(self.custom_routing_function):
-                raise TypeError(
-                    f"custom_routing_function must be callable, got {self.custom_routing_function!r}"
-                )
-            if self.use_grouped_topk or any(getattr(self, name) is not None for name in SAVED_TABLES):
-                raise ValueError(
-                    f"custom_routing_function chooses the experts, so use_grouped_topk, {TABLES[0]} "
-                    f"and {TABLES[1]} would have no effect"
-                )
-        if (bias := self.e_score_correction_bias) is not None:
-            check_tensor(self._framework, bias, "e_score_correction_bias", FLOAT_DTYPES)
-            check_shape(bias, "e_score_correction_bias", [self.num_experts])
-        if self.hash_indices_table is not None:
-            self._check_token_table()
-
-    def _check_token_table(self) -> None:
-        table: Tensor = self.hash_indices_table
-        check_tensor(self._framework, table, "hash_indices_table", INTEGERS)
-        if list(table.shape[1:]) != [self.top_k] or not table.shape[0]:
-            raise ValueError(
-                f"hash_indices_table must have shape [vocabulary, {self.top_k}], got {list(table.shape)}"
-            )
 
     def _accept(self, x: Input[Tensor], out_dtype: Any) -> tuple[Input[Tensor], tuple[int, ...], str]:
         """Checks the layer and x. Gives x after autocast, its leading shape, and the result's dtype."""
@@ -426,27 +385,6 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         check_out_dtype(framework, x, out_dtype)
         return x, tuple(x.shape[:-1]), dtype
 
-    def _choose(
-        self, x: Any, leading: tuple[int, ...], logits: Tensor, input_ids: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Logical ids and their weights."""
-        engine = self._engine
-        device = None if self._modes.tracing() else engine.device
-        check_tensor(self._framework, logits, "router_logits", FLOAT_DTYPES, device)
-        check_shape(logits, "router_logits", [*leading, self.num_experts])
-        if self.custom_routing_function is None:
-            if self.hash_indices_table is not None:
-                self._check_token_table()
-            router = Router(self._routing(), *self._router_tables())
-            return self._route(engine, router, logits, input_ids)
-        weights, ids = self.custom_routing_function(
-            hidden_states=x, gating_output=logits, topk=self.top_k, renormalize=self.renormalize
-        )
-        check_tensor(self._framework, weights, "custom_routing_function's first result", FLOAT_DTYPES)
-        if self.routed_scaling_factor != 1:
-            weights = self._framework.ops.cast(weights, "float32") * self.routed_scaling_factor
-        return ids, weights
-
     def _on_every_rank(self, operand: Any) -> Any:
         """Its gradient is the sum of all ranks' terms."""
         return self._ep.shared(self._tp.shared(operand))
@@ -461,7 +399,13 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         )
 
     def _experts(
-        self, x: Input[Tensor], ids: Tensor, weights: Tensor, addend: Tensor | None, dtype: str, routed: bool
+        self,
+        x: Input[Tensor],
+        ids: Tensor | Logits,
+        weights: Tensor | None,
+        addend: Tensor | None,
+        dtype: str,
+        routed: bool,
     ) -> Tensor:
         """This rank's part of the result, for logical ids. `routed` says that `_choose` gave them."""
         w13, w2 = self._sharded["w13_"].weight, self._sharded["w2_"].weight
@@ -483,26 +427,17 @@ class MoEMixin(ExpertLoadingMixin, Generic[TensorT]):
         )
         return self._mix(mixture, x, ids, weights, addend, dtype)
 
-    def _route(
-        self, engine: Engine, router: Router, logits: Tensor, input_ids: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """A framework may put this step and the next in a graph."""
-        step = recorded_choose if self._framework.needs_gradient(logits, None) else choose
-        return step(engine, router, logits, input_ids)
-
     def _mix(self, mixture: Mixture, *operands: Any) -> Tensor:
         if not self._mix_is_recorded(mixture, *operands):
             return mix(mixture, *operands)
+        x, ids, weights, *rest = operands
+        if isinstance(ids, Logits):  # The backward pass needs them.
+            ids, weights = chosen(self._engine, ids, leading_shape(x))
         matrices = [sharded.weight._for_backward() for sharded in self._sharded.values()]
-        return recorded_mix(mixture, matrices, *operands)
+        return recorded_mix(mixture, matrices, x, ids, weights, *rest)
 
     def _mix_is_recorded(
         self, mixture: Mixture, x: Any, ids: Tensor, weights: Tensor, addend: Any, dtype: str
     ) -> bool:
-        wants = self._framework.needs_gradient
-        return (
-            wants(weights, mixture.w13.bias)
-            or wants(weights, mixture.w2.bias)
-            or wants(x, None)
-            or wants(addend, None)
-        )
+        wants, biases = self._framework.needs_gradient, (mixture.w13.bias, mixture.w2.bias)
+        return any(wants(operand, None) for operand in (x, weights, addend, *biases))

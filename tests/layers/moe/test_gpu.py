@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from shared_kernels.cuda import grouping
 from shared_kernels.gpu.launcher import Kernel
 from shared_kernels.mapping import Routing
 from tests.kits import random, same_bytes
@@ -60,8 +61,31 @@ def test_cuda_launches_nothing_else(cuda_kit, rng, monkeypatch, name, quantizes)
     for op in "scope", "cast":
         monkeypatch.setattr(kit.framework.ops, op, None)
     layer(x, logits)
-    product = ["quantize"] * quantizes + ["gemm"]
-    assert [name.partition("_")[0] for name in names] == ["route", "group", *product, *product, "combine"]
+    assert [name.partition("_")[0] for name in names] == [
+        "group",
+        "gemm",
+        *["quantize"] * quantizes,
+        "gemm",
+        "combine",
+    ]
+
+
+@pytest.mark.parametrize("name", ["wfp8afp8", "block_wise_fp8", "mxfp8", "e2m3-a6", "w4a8", "nvfp4-a4"])
+def test_sharing_a_launch_changes_no_bit(cuda_kit, rng, monkeypatch, name):
+    """One launch routes, groups and quantizes. With more tokens it does the last two."""
+    kit, mixture = cuda_kit, Mixture(cuda_kit, rng, name, hidden=1184)
+    layer, batches = mixture.layer(), [mixture.inputs(tokens) for tokens in (1, 19, 300)]
+    batches[1][0][3, 5] = np.nan
+
+    def results():
+        # The last x has strides that the quantizer reads an item at a time.
+        xs = [kit.tensor(x) for x, _ in batches[:-1]] + [kit.tensor(batches[-1][0].T).T]
+        return [kit.array(layer(x, kit.tensor(logits))) for x, (_, logits) in zip(xs, batches, strict=True)]
+
+    mixture.check(layer, 19)
+    shared = results()
+    monkeypatch.setattr(grouping, "_MOST_JOINT_EXPERTS", 0)
+    assert all(map(same_bytes, shared, results()))
 
 
 @pytest.mark.parametrize("name", [None, "wint4-g128", "block_wise_fp8"])

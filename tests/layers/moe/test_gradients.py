@@ -114,6 +114,19 @@ def test_a_token_table_with_padding_and_repeats(host_kit, rng):
     check(mixture, layer, input_ids=kit.tensor(np.arange(TOKENS) % 2))
 
 
+@pytest.mark.parametrize("name", ["w13_bias", "w2_bias"])
+def test_a_bias_that_alone_needs_a_gradient(host_kit, rng, name):
+    kit, mixture = host_kit, small(host_kit, rng)
+    (x, logits), grad, found = map(kit.tensor, mixture.inputs(6)), random(rng, (6, HIDDEN)), []
+    for routed in True, False:
+        layer = mixture.layer()
+        getattr(layer, name).requires_grad = True
+        weights, ids = layer.select_experts(x, logits)
+        backward(kit, layer(x, logits) if routed else layer(x, topk_ids=ids, topk_weights=weights), grad)
+        found.append(kit.array(getattr(layer, name).grad))
+    assert found[0].any() and np.array_equal(*found)
+
+
 def test_given_choices_and_biases(host_kit, rng):
     kit, mixture = host_kit, small(host_kit, rng)
     layer, (x, _), grad = mixture.layer(), mixture.inputs(6), random(rng, (6, HIDDEN))

@@ -45,6 +45,13 @@ template <class Float> struct alignas(16) RunOf {
       if (column + i < k) matrix(row, column + i) = bits(i);
   }
 
+  RunOf masked(u32 mask) const {
+    RunOf run = *this;
+#pragma unroll
+    for (u32& word : run.words) word &= mask;
+    return run;
+  }
+
   typename Float::Bits bits(int i) const { return words[i / PER_WORD] >> i % PER_WORD * 16; }
   void set(int i, u32 bits) { words[i / PER_WORD] |= bits << i % PER_WORD * 16; }  // on zeros
   float operator[](int i) const { return Float::decode(bits(i)); }

@@ -3,6 +3,8 @@
 #include "common/overlap.cuh"
 
 constexpr int THREADS = QL_THREADS, TOP_K = QL_TOP_K;
+// Rows are read before their ids have come, which spares few tokens a trip to memory. Those of no expert are then dropped.
+constexpr bool EAGER = QL_EAGER;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     combine(Float::Bits* y, const int* ids, const float* weights, Float::Bits* addend, Float::Bits* out, int tokens, int n) {
@@ -32,9 +34,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
 #pragma unroll
       for (int i = 0; i < AHEAD; i++)
-        if (held[i]) runs[i] = FloatRun({y, n, 1}, first_slot + i, column, n, aligned);
+        if (EAGER ? first + i < TOP_K : held[i]) runs[i] = FloatRun({y, n, 1}, first_slot + i, column, n, aligned);
 #pragma unroll
-      for (int i = 0; i < AHEAD; i++) add(runs[i], held[i] ? factors[i] : 0);
+      for (int i = 0; i < AHEAD; i++) add(EAGER ? runs[i].masked(held[i] ? ~0u : 0) : runs[i], held[i] ? factors[i] : 0);
     }
     if (addend) add(FloatRun({addend, n, 1}, token, column, n, aligned), 1);
 
