@@ -9,12 +9,7 @@ from qlayers._fusion.blocks import Fusion, ProvenMLP, is_fused
 from qlayers._fusion.survey import Survey
 from qlayers._fusion.trials import Groups, prove_mlp, sharing_inputs, takes_slices
 from qlayers._layers.linear import LinearMixin
-from qlayers._weight.engine import EngineWeight
 from qlayers._weight.joined import join_key, join_obstacle
-
-
-def _is_invariant(layer: Module) -> bool:
-    return isinstance(layer._weight, EngineWeight) and layer._weight._engine.matrix.invariant
 
 
 class JoinSurvey(Survey):
@@ -32,7 +27,9 @@ class JoinSurvey(Survey):
         if any("forward" in vars(one) for one in (module, *linears)):
             self._leave(module, "its forward has been replaced, as offloading does")
         # Training takes the block's own forward, whose bits a batch-invariant rollout must have.
-        elif not any(map(_is_invariant, linears)) and (mlp := prove_mlp(module, linears)):
+        elif not any(layer._weight._is_invariant for layer in linears) and (
+            mlp := prove_mlp(module, linears)
+        ):
             self._proven[module] = [[mlp.gate, mlp.up]], mlp
         else:
             self._waiting[module] = linears

@@ -27,7 +27,7 @@ from qlayers._layers.foreign import (
     replacement_obstacle,
 )
 from qlayers._layers.siblings import Siblings
-from qlayers._ops.epilogues import add_residual, apply_gate
+from qlayers._ops.epilogues import add_residual
 from qlayers._weight.holder import WeightHolder
 from qlayers._weight.quantize import quantize
 from qlayers._weight.weight import QuantizedWeight, bias_in, blank_weight, check_weight
@@ -153,7 +153,7 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
         if isinstance(x, tuple):
             dtype = own if out_dtype is None else framework.dtype_name(out_dtype)
             y = weight._quantized_linear(x, bias if dtype == own else bias_in(framework, bias, dtype), dtype)
-            y = y if gate is None else apply_gate(framework, y, gate)
+            y = y if gate is None else weight._apply_gate(y, gate)
             return y if residual is None else add_residual(framework, y, residual)
         if out_dtype is not None or not isinstance(x, framework.tensor_type) or framework.dtype(x) != own:
             check_tensor(framework, x, "x", [own])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, Unpack
 
 from qlayers._config.config import ConfigLike
-from qlayers._framework.protocol import Module, Tensor, TensorT, check_shape, check_tensor
+from qlayers._framework.protocol import Models, Module, Tensor, TensorT, check_shape, check_tensor
 from qlayers._layers.foreign import float_matrix
 from qlayers._layers.linear import Input, LinearMixin, check_float_linear
 from qlayers._layers.options import MLPOptions, PlacementOptions
@@ -13,6 +13,13 @@ from qlayers._ops.epilogues import apply_gate
 from shared_kernels.epilogue import Gate
 
 _NAMES = "gate", "up", "down"
+
+
+def _is_invariant(models: Models, layer: Module) -> bool:
+    """It may be inside an adapter."""
+    if isinstance(layer, LinearMixin):
+        return layer._weight._is_invariant
+    return any(_is_invariant(models, child) for _, child in models.children(layer))
 
 
 class _MLP(Generic[TensorT]):
@@ -70,6 +77,12 @@ class _MLP(Generic[TensorT]):
 
     def _gate(self) -> Gate:
         return Gate.of(self.activation, self.swiglu_limit)
+
+    def _apply_gate(self, halves: Tensor) -> Tensor:
+        kind = self._first_type
+        return apply_gate(
+            kind._framework, halves, self._gate(), _is_invariant(kind._models, self.gate_up_proj)
+        )
 
     def process_weights_after_loading(self) -> None:
         """Makes all that was loaded into both layers take effect, or raises naming what has not come."""
@@ -177,7 +190,7 @@ class GatedMLPMixin(_MLP[TensorT]):
         if type(first) is self._first_type and is_bare(first._models, first):
             hidden = first._gated_forward(x, self._gate())
         else:  # An adapter or a hook must see both halves.
-            hidden = apply_gate(self._first_type._framework, first(x), self._gate())
+            hidden = self._apply_gate(first(x))
         return self.down_proj(hidden, **added)
 
     if TYPE_CHECKING:
@@ -251,7 +264,7 @@ class MoTGatedMLPMixin(_MLP[TensorT]):
         """
         added = self._residual_option(x, residual)
         halves = self.gate_up_proj(x, text_indices, vae_indices)
-        hidden = apply_gate(self._first_type._framework, halves, self._gate())
+        hidden = self._apply_gate(halves)
         return self.down_proj(hidden, text_indices, vae_indices, **added)
 
     if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 from math import inf, prod
 
 from qlayers._engines.engine import Norm
-from qlayers._engines.selection import wants_invariance
 from qlayers._framework.protocol import Framework, Tensor
 from shared_kernels.epilogue import Gate
 
@@ -14,10 +13,10 @@ def apply_norm(framework: Framework, x: Tensor, norm: Norm) -> Tensor:
     return (_computable(framework, scaled) * _computable(framework, norm.gain)).to(x.dtype)
 
 
-def apply_gate(framework: Framework, halves: Tensor, gate: Gate) -> Tensor:
+def apply_gate(framework: Framework, halves: Tensor, gate: Gate, invariant: bool = False) -> Tensor:
     """From `[..., 2 * N]`, gates first, to `[..., N]`."""
     *leading, width = halves.shape
-    if framework.on_cpu(halves) and wants_invariance() and prod(leading) > 1:
+    if invariant and framework.on_cpu(halves) and prod(leading) > 1:
         # There the last bit of an activation depends on the element's place in its tensor.
         rows = [_gated(framework, row, gate) for row in halves.reshape([-1, width])]
         return framework.library.stack(rows).reshape([*leading, width // 2])

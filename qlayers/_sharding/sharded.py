@@ -226,7 +226,7 @@ def _unpickle(version: int, *saved: Any) -> ShardedWeight:
         return _experts_of_format_1(*saved)
     weight, (config, dtype, scale_dtype), (parts, k, columns), progress, written = saved
     spec, shard = (
-        weight._spec._replace(config=get_config(config), dtype=dtype),
+        weight._spec._replace(config=get_config(config), dtype=dtype, invariant=False),
         Shard(tuple(map(Part._make, parts)), k, columns),
     )
     sharded = ShardedWeight(spec, shard, weight._device, scale_dtype, weight._act_order, weight)

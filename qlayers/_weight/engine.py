@@ -43,7 +43,8 @@ class EngineWeight(QuantizedWeight[Tensor], _kind="engine"):
     def __init__(self, spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool = False) -> None:
         super().__init__(spec, device, scale_dtype, act_order)
         self._engine = spec.engine(device, scale_dtype, act_order)
-        self.method = self._engine.method
+        # It keeps its promise through moves and joins, whatever becomes of the variable.
+        self._spec, self.method = spec._replace(invariant=self._engine.matrix.invariant), self._engine.method
         self._residual_tokens = self._engine.fused_tokens(spec.dtype).residual
 
     @property
@@ -170,7 +171,7 @@ class EngineWeight(QuantizedWeight[Tensor], _kind="engine"):
         if not self._framework.needs_gradient(x, bias):
             return engine.linear(self._resident, self._stored_columns(x, bias), bias, self._input_scale)
         y = super()._gated_linear(x, bias, gate)
-        if not engine.matrix.invariant:
+        if not self._is_invariant:
             return y
         # Training must see the bits that a rollout had from the epilogue.
         values = self._gated_linear(x.detach(), None if bias is None else bias.detach(), gate)

@@ -109,7 +109,9 @@ class JoinedRows(EngineWeight):
 def rows_of(joined: EngineWeight, spec: WeightSpec, rows: slice) -> JoinedRows:
     """It multiplies and dequantizes. `join` gives it the rest."""
     part = object.__new__(JoinedRows)
-    QuantizedWeight.__init__(part, spec, joined._device, joined._scale_dtype)
+    QuantizedWeight.__init__(
+        part, spec._replace(invariant=joined._is_invariant), joined._device, joined._scale_dtype
+    )
     part._joined, part._rows, part._engine, part.method = joined, rows, joined._engine, joined.method
     return part
 
@@ -134,6 +136,7 @@ def join_key(weight: QuantizedWeight[Tensor]) -> Hashable:
         spec.format(weight._scale_dtype),
         spec.k,
         spec.forced,
+        spec.invariant,
         weight._device,
         weight.method.name,
     )

@@ -13,17 +13,24 @@ class Products(ABC):
 
     _framework: Framework
 
+    @property
+    @abstractmethod
+    def _is_invariant(self) -> bool: ...
+
     @abstractmethod
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
 
+    def _apply_gate(self, halves: Tensor, gate: Gate) -> Tensor:
+        return apply_gate(self._framework, halves, gate, self._is_invariant)
+
     def _gated_linear(self, x: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
-        return apply_gate(self._framework, self._linear(x, bias), gate)
+        return self._apply_gate(self._linear(x, bias), gate)
 
     def _normed_linear(self, x: Tensor, bias: Tensor | None, norm: Norm, gate: Gate | None) -> Tensor:
         if (y := self._fused_linear(x, bias, norm, gate, None)) is not None:
             return y
         if gate is not None and (y := self._fused_linear(x, bias, norm, None, None)) is not None:
-            return apply_gate(self._framework, y, gate)
+            return self._apply_gate(y, gate)
         x = apply_norm(self._framework, x, norm)
         return self._linear(x, bias) if gate is None else self._gated_linear(x, bias, gate)
 

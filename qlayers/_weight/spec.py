@@ -51,6 +51,7 @@ class WeightSpec(NamedTuple):
     experts: int = 0  # how many such matrices a MoE layer stacks
     gated: bool = False  # whether its rows are a gate's and then an up's
     has_bias: bool = False  # whether the stack holds the experts' biases
+    invariant: bool = False  # whether it was made batch-invariant, which a pickle does not keep
 
     @classmethod
     def from_plain(cls, framework: Framework, config: Any, *fields: Any) -> "WeightSpec":
@@ -59,9 +60,9 @@ class WeightSpec(NamedTuple):
         return spec._replace(scale_layout=layout and ScaleLayout(tuple(layout[0]), *layout[1:]))  # type: ignore[arg-type]
 
     def to_plain(self) -> list[Any]:
-        """The fields after `framework`, in built-in types alone."""
+        """The fields between `framework` and `invariant`, in built-in types alone."""
         layout = self.scale_layout and tuple(self.scale_layout)
-        return [*self._replace(config=self.config and self.config.to_dict(), scale_layout=layout)[1:]]  # type: ignore[arg-type]
+        return [*self._replace(config=self.config and self.config.to_dict(), scale_layout=layout)[1:-1]]  # type: ignore[arg-type]
 
     def traced_text(self, engine: Engine, scale_dtype: str, tensors: list[str]) -> str:
         """A weight's form, which `qlayers._weight.traced` explains and reads."""
@@ -70,7 +71,7 @@ class WeightSpec(NamedTuple):
         if config and config["input_scale"] is not None:
             config["input_scale"] = 1.0  # Its value is among the tensors.
         text = json.dumps([scale_dtype, tensors, config, *fields], separators=(",", ":"))
-        return text + INVARIANT_MARK * engine.matrix.invariant
+        return text + INVARIANT_MARK * self.invariant
 
     @property
     def offset(self) -> int:
@@ -109,7 +110,7 @@ class WeightSpec(NamedTuple):
             group, width = stored_shape(self.k, format.block[1], self.offset, self.span)
             format = replace(format, block=(format.block[0], group))
         activations = activation_format(self.config) if self.config else None
-        matrix = Matrix(format, self.n, width, activations, self.gated)
+        matrix = Matrix(format, self.n, width, activations, self.gated, self.invariant)
         return make_engine(self.framework, device, matrix, self.config, self.forced, self.layer)
 
     def tensor_names(self) -> QuantTensors[str]:

@@ -65,6 +65,7 @@ class ExpertStack(EngineWeight, _kind="stack"):
         self._overwrite({name: copy(t) for name, t in state.items() if name not in EXTRAS}, expert)
 
     def _converted(self, spec: WeightSpec, device: Device) -> QuantizedWeight[Tensor]:
+        spec = spec._replace(invariant=self._is_invariant)
         if spec.config and device == self._device:
             self._spec = spec
             if spec.has_bias:

@@ -39,7 +39,8 @@ def read_traced(framework: Framework, form: str) -> TracedForm:
         joined, (start, stop) = read_traced(framework, whole), map(int, form.split(":")[:2])
         return joined._replace(spec=joined.spec._replace(n=stop - start), rows=slice(start, stop))
     scale_dtype, tensors, *fields = json.loads(form.removesuffix(INVARIANT_MARK))
-    return TracedForm(WeightSpec.from_plain(framework, *fields), scale_dtype, tensors)
+    spec = WeightSpec.from_plain(framework, *fields)._replace(invariant=form.endswith(INVARIANT_MARK))
+    return TracedForm(spec, scale_dtype, tensors)
 
 
 def borrowed_weight(framework: Framework, form: str, tensors: Sequence[Tensor]) -> EngineWeight:
@@ -68,6 +69,4 @@ def _skeleton(
     """It holds no tensor. An engine keeps its kernels bound to one weight, so each address has its own."""
     spec, scale_dtype, names, _ = read_traced(framework, form)
     weight = (ExpertStack if spec.experts else EngineWeight)(spec, device, scale_dtype, G_IDX in names)
-    if form.endswith(INVARIANT_MARK):  # The variable may have been unset since its layer was made.
-        weight._engine.matrix = weight._engine.matrix._replace(invariant=True)
     return weight, names

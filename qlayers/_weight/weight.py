@@ -149,9 +149,8 @@ class QuantizedWeight(Products, Generic[TensorT]):
         if spec.config:
             self._move(device)
             return self
-        return build_weight(
-            spec, {"weight": self._framework.copy(self._read()["weight"], device, spec.dtype)}
-        )
+        floats = self._framework.copy(self._read()["weight"], device, spec.dtype)
+        return build_weight(spec._replace(invariant=self._is_invariant), {"weight": floats})
 
     def _check_names(self, state: State, prefix: str) -> None:
         if state.keys() != self._specs().keys():
@@ -193,6 +192,10 @@ class QuantizedWeight(Products, Generic[TensorT]):
     def _norm_tokens(self, dtype: str) -> int:
         """Up to how many tokens a norm is worth leaving to the product."""
         return 0
+
+    @property
+    def _is_invariant(self) -> bool:
+        return self._spec.invariant
 
     @property
     def _whole(self) -> "QuantizedWeight[TensorT]":

@@ -8,7 +8,7 @@ import numpy as np
 from qlayers._framework.host import to_array
 from qlayers._framework.protocol import Framework, Module, Tensor, check_shape, check_tensor
 from qlayers._weight.quantize import quantize
-from qlayers._weight.weight import QuantizedWeight
+from qlayers._weight.weight import QuantizedWeight, build_weight
 from shared_kernels.formats import FLOAT_DTYPES
 
 FROZEN = (
@@ -58,7 +58,7 @@ def write_floats(
     if fresh._specs() == weight._specs():
         weight._load(fresh.state_dict())
     else:  # Act-order, or scales of another dtype, belonged to the old values.
-        weight._become(fresh)
+        weight._become(build_weight(fresh._spec._replace(invariant=weight._is_invariant), fresh.state_dict()))
     for layer in list(layers):
         layer._register_weight()
     if _undoes_last_write(weight, change) and not _holds_exactly(weight, floats):

@@ -59,11 +59,21 @@ def test_an_mlp_trains_on_the_bits_of_its_rollouts(kit, rng, is_fused):
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
-def test_a_gate_that_is_no_epilogue(kit, rng, activation):
+def test_a_gate_that_is_no_epilogue(kit, rng, monkeypatch, activation):
     linears = [kit.float_linear(random(rng, shape, scale=0.2)) for shape in ((50, 72), (50, 72), (72, 50))]
     mlp = kit.ql.MoTGatedMLP.from_float(linears, linears, "wint8", activation=activation)
+    monkeypatch.delenv(VARIABLE)
     y = kit.array(mlp(kit.tensor(x := random(rng, (60, 72)))))
     assert all(same_bytes(kit.array(mlp(kit.tensor(x[[row]]))), y[[row]]) for row in range(60))
+
+
+def test_layers_keep_their_promise_when_they_are_fused_or_cast(kit, rng, monkeypatch):
+    block, (mot, _) = block_of(kit, rng, gate), pairs.loaded(kit, rng, None, "float32", n=256, k=256)
+    monkeypatch.delenv(VARIABLE)
+    for layer in kit.ql.fuse(block).up, kit.cast(mot, "bfloat16"):
+        assert "batch-invariant" in layer.method.reason
+    y = kit.array(block.up(kit.tensor(x := random(rng, (7, K)))))
+    assert same_bytes(kit.array(block.up(kit.tensor(x[:1]))), y[:1])
 
 
 def test_the_default_is_not(torch_cpu, rng, monkeypatch):

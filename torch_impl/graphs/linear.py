@@ -10,7 +10,7 @@ from qlayers._engines.engine import Norm
 from qlayers._layers.mot_matmul import Expert, routed_linear
 from qlayers._weight.engine import EngineWeight
 from qlayers._weight.products import Products
-from qlayers._weight.spec import WeightSpec
+from qlayers._weight.spec import INVARIANT_MARK, WeightSpec
 from qlayers._weight.traced import borrowed_weight, read_traced, whole_form
 from shared_kernels.epilogue import Gate
 from torch_impl.graphs.ops import FRAMEWORK, define, rows_like, surely_at_most
@@ -161,6 +161,10 @@ class TracedWeight(Products):
 
     def __init__(self, weight: Any) -> None:
         self._held = weight
+
+    @property
+    def _is_invariant(self) -> bool:
+        return (self._held._form or "").endswith(INVARIANT_MARK)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = self._held
