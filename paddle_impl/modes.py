@@ -31,6 +31,14 @@ class PaddleModes:
         """Loading a parameter does not count."""
         return None if tensor.persistable else tensor.inplace_version
 
+    def mark(self, tensor: Tensor) -> object:
+        return tensor.inplace_version
+
+    watch = mark
+
+    def unwatch(self, tensor: Tensor) -> None:
+        pass
+
     def versioned(self, compute: Callable[[], Tensor]) -> Tensor:
         return compute()
 

@@ -14,12 +14,14 @@ from torch.nn.modules import module
 from qlayers._api.functional import Functional
 from qlayers._weight.weight import QuantizedWeight
 from torch_impl.graphs.linear import TracedWeight
+from torch_impl.graphs.marks import mark, unwatch, watch
 from torch_impl.graphs.ops import FRAMEWORK, surely_at_most
 from torch_impl.inference import forked_random, inference
 
 
 class TorchModes:
     surely_at_most = staticmethod(surely_at_most)
+    mark, watch, unwatch = staticmethod(mark), staticmethod(watch), staticmethod(unwatch)
     inference = staticmethod(inference)
     forked_random = staticmethod(forked_random)
 

@@ -24,6 +24,14 @@ class Modes(Protocol):
     def version(self, tensor: Tensor) -> int | None:
         """A count of the changes in place to it and its views, or None if none can be relied on."""
 
+    def mark(self, tensor: Tensor) -> object:
+        """Like `version`, but graphs and watched tensors have one too. Only its equality counts."""
+
+    def watch(self, tensor: Tensor) -> object:
+        """Its mark, which a change in place makes differ in every mode, until `unwatch`."""
+
+    def unwatch(self, tensor: Tensor) -> None: ...
+
     def versioned(self, compute: Callable[[], Tensor]) -> Tensor:
         """Its result, with a version even in a mode whose new tensors have none."""
 

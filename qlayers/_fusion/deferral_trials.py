@@ -12,7 +12,7 @@ from qlayers._framework.host import to_tensor
 from qlayers._framework.protocol import Framework, Module
 from qlayers._fusion.deferrals import Deferrals, ProvenNorm
 from qlayers._fusion.trials import LEADING, gives_again, values_of
-from qlayers._layers.deferred import Deferred, Scope
+from qlayers._layers.deferred import Deferred, Line, Scope
 from qlayers._layers.linear import LinearMixin
 from shared_kernels.formats import FLOAT_DTYPES
 
@@ -65,7 +65,8 @@ class _TrialScope(Scope):
     """It lets any number of tokens wait, and notes what becomes of them."""
 
     def __init__(self, layer_type: type[LinearMixin]) -> None:
-        super().__init__(layer_type._framework, layer_type._modes)
+        super().__init__(layer_type._framework, layer_type._modes, set())
+        self.misled: set[Line] = set()
         self.takers: dict[Module, set[Module | None]] = defaultdict(set)
         self.made: list[weakref.ref[Deferred]] = []
         self._inputs: dict[int, bytes] = {}
@@ -73,6 +74,9 @@ class _TrialScope(Scope):
 
     def _are_few(self, x: Any, most_tokens: int) -> bool:
         return True
+
+    def _note_misled(self, lines: list[Line]) -> None:
+        self.misled.update(lines)
 
     def held(self, operand: Any) -> Any:
         """A copy would hide a change, which another mode would then refuse."""
@@ -93,6 +97,7 @@ class _TrialScope(Scope):
 
 def takers_of(
     layer_type: type[LinearMixin],
+    harmless: set[Line],
     call: Callable[[], Any],
     result: Any,
     norms: Mapping[Module, ProvenNorm],
@@ -101,7 +106,8 @@ def takers_of(
     """For each of these modules, the layers whose products take its step in.
 
     Empty unless the call gives its result again, and has no other use for what waits: it may not compute
-    with it, return it, keep it, or change its input in the meantime.
+    with it, return it, keep it, or change its input in the meantime. Lines that ask for its type then
+    join the `harmless`.
     """
     scope = _TrialScope(layer_type)
     deferrals = Deferrals(layer_type, scope, norms, linears)
@@ -112,4 +118,7 @@ def takers_of(
     has_other_use = any(None in takers for takers in scope.takers.values()) or any(
         made() is not None for made in scope.made
     )
-    return dict(scope.takers) if is_same and not has_other_use else {}
+    if has_other_use or not is_same:
+        return {}
+    harmless |= scope.misled
+    return dict(scope.takers)

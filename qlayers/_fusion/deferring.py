@@ -9,7 +9,7 @@ from qlayers._fusion.blocks import Fusion, is_fused
 from qlayers._fusion.deferral_trials import prove_norm, takers_of
 from qlayers._fusion.deferrals import Deferrals, ProvenNorm
 from qlayers._fusion.survey import Survey
-from qlayers._layers.deferred import Scope
+from qlayers._layers.deferred import Line, Scope
 from qlayers._layers.linear import LinearMixin
 from qlayers._layers.mot import MoTMixin
 from qlayers._layers.siblings import is_bare
@@ -22,6 +22,7 @@ class DeferralSurvey(Survey):
         super().__init__(layer_type, model)
         self._proven: dict[Module, tuple[dict[Module, ProvenNorm], list[Module]]] = {}
         self._claimed: set[Module] = set()  # A module waits for one block alone.
+        self._harmless: set[Line] = set()
 
     def _children(self, module: Module) -> list[Module]:
         return list(dict.fromkeys(child for _, child in self._models.children(module)))
@@ -60,7 +61,7 @@ class DeferralSurvey(Survey):
     def _try(self, block: Module, linears: list[Module], call: Callable[[], Any]) -> Any:
         """Each is tried on top of those before it, so the last trial that passes is of the whole."""
         result, widths = call(), self._norms(block, linears)
-        trial = partial(takers_of, self._layer_type, call, result)
+        trial = partial(takers_of, self._layer_type, self._harmless, call, result)
         norms: dict[Module, ProvenNorm] = {}
         has_kernel = any(map(_norm_tokens, linears))
         for norm in filter(self._is_free, widths if has_kernel else ()):
@@ -98,7 +99,7 @@ class DeferralSurvey(Survey):
         for block, (norms, added) in self._proven.items():
             if not is_fused(block):
                 Fusion(self._models, block, [], None).install(block)
-            scope = Scope(layer_type._framework, layer_type._modes)
+            scope = Scope(layer_type._framework, layer_type._modes, self._harmless)
             block._fusion.deferrals = Deferrals(layer_type, scope, norms, added)
         for block in self._proven:  # now that every module has its class
             block._fusion.watch(block, self._holders(block), self._block_linears(block))

@@ -4,36 +4,76 @@ A block goes on running its own forward. What its norm or its linear returns is 
 is done with that other than the one awaited step first computes it alone.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
 from math import prod
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from qlayers._engines.engine import Norm
 from qlayers._framework.modes import Modes
 from qlayers._framework.protocol import Framework, Module, Tensor
 from qlayers._ops.epilogues import apply_norm
+from qlayers._weight.weight import Revision
 
 _KEPT_BY_A_NORM = "shape", "size", "ndim", "dim", "dtype", "device", "place"
 _CHANGED = (
     "an input or a parameter of a {} was changed in place before the result was used, and fuse computes that "
     "result only at its use. Fuse again with an example that takes this path, or change a copy"
 )
+_ASKED = (
+    "{} line {} asked for the type of a result that fuse computes only at its use, and was not told that it "
+    "is a tensor. Fuse again with an example that takes this path"
+)
+_PACKAGES = "qlayers.", "torch_impl.", "paddle_impl."
+
+Line = tuple[CodeType, int]
+
+
+class Question(NamedTuple):
+    """Code has asked what type a `Deferred` has, as `isinstance` does."""
+
+    line: Line
+    frame: FrameType
+    instruction: int
 
 
 class Scope:
     """One block's call, in which results may wait. It refers to no module, so it is in no cycle."""
 
-    def __init__(self, framework: Framework, modes: Modes) -> None:
+    def __init__(self, framework: Framework, modes: Modes, harmless: set[Line]) -> None:
+        """A trial gave the same result though the `harmless` lines asked for a type."""
         self.framework, self.modes, self._call = framework, modes, threading.local()
+        self._harmless = harmless
 
     def run(self, call: Callable[[], Any]) -> Any:
         try:
-            self._call.is_open = self.modes.may_defer()
-            return computed(call(), self)
+            self._call.is_open, self._call.questions = self.modes.may_defer(), ()
+            result = computed(call(), self)
+            if self._call.questions:
+                self._note_misled([question.line for question in self._call.questions])
+            return result
         finally:
-            self._call.is_open = False
+            self._call.is_open, self._call.questions = False, ()
+
+    def _note_misled(self, lines: list[Line]) -> None:
+        code, number = lines[0]
+        raise RuntimeError(_ASKED.format(code.co_filename, number))
+
+    def note_question(self, frame: FrameType) -> None:
+        """Our own code knows what waits, and a compiler asks about all that it meets."""
+        if frame.f_globals.get("__name__", "").startswith(_PACKAGES):
+            return
+        is_new = (line := (frame.f_code, frame.f_lineno)) not in self._harmless
+        if is_new and getattr(self._call, "is_open", False) and not self.modes.compiled_callers():
+            self._call.questions += (Question(line, frame, frame.f_lasti),)
+
+    def note_operator(self) -> None:
+        """One that asked about its operand and then handed over to it, at one instruction, was not misled."""
+        if questions := getattr(self._call, "questions", ()):
+            self._call.questions = tuple(one for one in questions if one.frame.f_lasti != one.instruction)
 
     def takes(self, x: Tensor, other: Tensor | None, most_tokens: int) -> bool:
         """Whether a step on these operands may wait, given how many tokens its kernel takes."""
@@ -69,10 +109,14 @@ class PendingProduct(NamedTuple):
     x: Tensor
     bias: Tensor | None
     module: Module
+    revision: Revision
 
     def weight(self) -> Any:
         """It is asked for late, as a graph may have begun or ended since."""
-        return self.module._modes.traceable(self.module._current_weight())
+        weight = self.module._current_weight()
+        if self.module._weight._revision is not self.revision:
+            raise RuntimeError(_CHANGED.format(type(self.module).__name__))
+        return self.module._modes.traceable(weight)
 
     def fits(self, residual: Any) -> bool:
         if not isinstance(residual, self.module._framework.tensor_type):
@@ -95,6 +139,13 @@ class Deferred:
         self._result: Tensor | None = None
         scope.note_made(self)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """It cannot pass for a tensor, or raise here: the frameworks' C code asks too, and would crash."""
+        if scope := vars(self).get("_scope"):  # Dynamo asks one that has no state.
+            scope.note_question(sys._getframe(1))
+        return type(self)
+
     def _use(self, taker: Module | None) -> None:
         self._scope.note_use(self, taker)
         if self._versions:
@@ -106,6 +157,7 @@ class Deferred:
 
     def _computed(self) -> Tensor:
         step = self._step
+        self._scope.note_operator()
         if self._result is None:
             self._use(None)
             if isinstance(step, PendingNorm):
@@ -131,6 +183,7 @@ class Deferred:
         step, other = self._step, computed(other)
         # Once it is computed, it may have been changed in place.
         if isinstance(step, PendingProduct) and self._result is None and step.fits(other):
+            self._scope.note_operator()
             self._use(step.module)
             return self._scope.modes.versioned(
                 partial(step.weight()._residual_linear, step.x, step.bias, other)

@@ -167,7 +167,7 @@ class LinearMixin(WeightHolder, Generic[TensorT]):
             return weight._residual_linear(x, bias, residual)
         if self._scope is not None and self._scope.takes(x, bias, self._weight._residual_tokens):
             x, bias = self._scope.held(x), None if bias is None else self._scope.held(bias)
-            return self._deferred_type(self._scope, PendingProduct(x, bias, self))
+            return self._deferred_type(self._scope, PendingProduct(x, bias, self, self._weight._revision))
         return weight._linear(x, bias)
 
     def _joined_product(

@@ -7,17 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from qlayers._config.config import get_config
 from qlayers._engines.engine import ExpertWeights, Norm, QuantizedRows, check_operands
 from qlayers._framework.host import to_array, to_tensor
 from qlayers._framework.protocol import (
     Device,
     Tensor,
+    fill,
 )
 from qlayers._ops.activations import quantized_input, quantized_rows
 from qlayers._ops.epilogues import with_gradient_of
 from qlayers._packing.columns import ColumnMap, check_groups
 from qlayers._weight.spec import G_IDX, State, WeightSpec
-from qlayers._weight.weight import FLOATS_ONLY, QuantizedWeight, as_dtype, blank_weight, scale_dtype_of
+from qlayers._weight.weight import (
+    FLOATS_ONLY,
+    QuantizedWeight,
+    Revision,
+    as_dtype,
+    blank_weight,
+    scale_dtype_of,
+)
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import QuantTensors, ceil_div
 
@@ -38,7 +47,6 @@ class EngineWeight(QuantizedWeight[Tensor], _kind="engine"):
     _map: ColumnMap | None = None
     _sources: Tensor = None  # the map's arrays, on the device
     _places: Tensor = None
-    _writes = 0
 
     def __init__(self, spec: WeightSpec, device: Device, scale_dtype: str, act_order: bool = False) -> None:
         super().__init__(spec, device, scale_dtype, act_order)
@@ -56,7 +64,7 @@ class EngineWeight(QuantizedWeight[Tensor], _kind="engine"):
 
     def _bind(self, resident: QuantTensors[Tensor], state: State) -> None:
         spec, freeze = self._spec, self._framework.parameter
-        self._resident = resident.map(freeze)
+        self._resident, self._revision = resident.map(freeze), Revision()
         self._extras = {name: freeze(state[name]) for name in EXTRAS if name in state}
         self._input_scale = self._extras.get("input_scale")
         own = spec.by_name(self._resident) if spec.config else {"weight": self._resident.codes}
@@ -122,12 +130,17 @@ class EngineWeight(QuantizedWeight[Tensor], _kind="engine"):
             return
         state = {name: as_dtype(framework, tensor, specs[name].dtype) for name, tensor in state.items()}
         self._engine.overwrite(self._matrix(expert), self._stored(state))
-        self._writes += 1
+        self._revision = Revision()
         framework.mark_changed(self._resident.codes)
         if G_IDX in state:
             framework.assign(self._extras[G_IDX], state[G_IDX])
         if "input_scale" in state:
             self._set_input_scale(state["input_scale"].item(), expert)
+
+    def _set_input_scale(self, scale: float, expert: int = 0) -> None:
+        self.config = get_config(self.config, input_scale=scale)  # type: ignore[arg-type]
+        self._spec, self._revision = self._spec._replace(config=self.config), Revision()
+        fill(self._framework, self._tensors["input_scale"], scale)
 
     def _empty_like(self, spec: WeightSpec, device: Device, scale_dtype: str) -> QuantizedWeight[Tensor]:
         """A blank weight with this one's input scales and biases."""
@@ -149,10 +162,10 @@ class EngineWeight(QuantizedWeight[Tensor], _kind="engine"):
 
     def _for_backward(self) -> Callable[..., Tensor]:
         """`_dequantize`, for as long as the weight is what the forward pass saw."""
-        seen = self._engine, self._writes
+        seen = self._revision
 
         def dequantize(dtype: str, expert: int = 0) -> Tensor:
-            if (self._engine, self._writes) != seen:
+            if self._revision is not seen:
                 raise RuntimeError(RELOADED)
             return self._dequantize(dtype, expert)
 

@@ -9,7 +9,7 @@ from qlayers._engines.engine import check_operands
 from qlayers._framework.protocol import Tensor, filled
 from qlayers._weight.engine import EngineWeight
 from qlayers._weight.spec import ScaleLayout, State, WeightSpec
-from qlayers._weight.weight import QuantizedWeight, build_weight, scale_dtype_of
+from qlayers._weight.weight import QuantizedWeight, Revision, build_weight, scale_dtype_of
 from shared_kernels.formats import WHOLE, ceil_div
 
 
@@ -28,8 +28,8 @@ class JoinedRows(EngineWeight):
         return self._joined
 
     @property
-    def _writes(self) -> int:  # type: ignore[override]
-        return self._joined._writes
+    def _revision(self) -> Revision:  # type: ignore[override]
+        return self._joined._revision
 
     def _read(self, expert: int = 0) -> dict[str, Tensor]:
         framework, state = self._framework, self._joined._read()

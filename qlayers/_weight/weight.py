@@ -18,7 +18,6 @@ from qlayers._framework.protocol import (
     TensorT,
     check_shape,
     check_tensor,
-    fill,
     filled,
 )
 from qlayers._packing.fields import check_scales
@@ -31,6 +30,10 @@ from shared_kernels.formats import FLOAT_DTYPES, TensorSpec
 PICKLE_VERSION = 2
 FLOATS_ONLY = "an unquantized layer takes float activations, not (codes, scales)"
 _KINDS: dict[str, Any] = {}  # the subclasses, which import this module
+
+
+class Revision:
+    """Stands for a weight's values until they change. A graph would be compiled anew for each count."""
 
 
 class QuantizedWeight(Products, Generic[TensorT]):
@@ -56,6 +59,7 @@ class QuantizedWeight(Products, Generic[TensorT]):
     method: Method
     _tensors: dict[str, Tensor]  # what stays in memory, as frozen parameters
     _operands: list[Tensor]  # all that a product reads
+    _revision = Revision()  # An engine's weight has its own.
     _form: str | None = None  # how a graph reads the operands, if an engine holds the weight
     _residual_tokens = 0  # up to which a graph leaves a residual to the product
 
@@ -174,12 +178,6 @@ class QuantizedWeight(Products, Generic[TensorT]):
     def _load(self, state: State) -> None:
         """Takes, in place, the values of a state dict that has passed `_check`."""
         self._overwrite({name: self._framework.copy(tensor, self._device) for name, tensor in state.items()})
-
-    def _set_input_scale(self, scale: float, expert: int = 0) -> None:
-        assert self.config
-        self.config = get_config(self.config, input_scale=scale)
-        self._spec = self._spec._replace(config=self.config)
-        fill(self._framework, self._tensors["input_scale"], scale)
 
     @contextmanager
     def _editing(self, expert: int = 0) -> Iterator[Tensor]:

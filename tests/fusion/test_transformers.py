@@ -1,6 +1,7 @@
 """`fuse` on transformers' models, with peft and the compilers."""
 
 import copy
+from importlib import import_module
 
 import pytest
 
@@ -46,9 +47,11 @@ def test_a_compiled_block_has_four_products(torch_cpu, models, device):
     ops = []
     torch.compiler.reset()  # After other lengths, Dynamo would leave the number of tokens unbounded.
 
-    def backend(graph, inputs):
+    def noting(graph, inputs):
         ops.extend(name for node in graph.graph.nodes if (name := str(node.target)).startswith("qlayers"))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return graph
+
+    backend = import_module("torch._dynamo.backends.common").aot_autograd(fw_compiler=noting)
 
     with torch.no_grad():
         compiled, tokens = torch.compile(fused, fullgraph=True, backend=backend), TOKENS.to(device)

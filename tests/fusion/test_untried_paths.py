@@ -1,20 +1,25 @@
 """On a path that its trial never took, a fused block gives the same result or refuses."""
 
 import copy
+import re
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 
+from qlayers._engines.kernel.engine import KernelEngine
 from tests.fusion.decoder_blocks import (
     ATTENTION,
     MLP,
     K,
     block_of,
     llama,
+    module_of,
     pair_of,
     steps_of,
 )
+from tests.fusion.test_fuse import assert_near
 from tests.kits import random
 
 
@@ -117,6 +122,15 @@ def test_inductor_drops_the_copies(fusing_torch_kit, rng):
     )
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_graph_keeps_nothing_of_the_watch_on_a_shared_input(fusing_torch_kit, rng, strict):
+    kit, (fused, _) = fusing_torch_kit, taking(fusing_torch_kit, rng, llama)
+    x = kit.tensor(random(rng, (9, K), kit.dtype))
+    with kit.lib.no_grad():
+        program = kit.lib.export.export(fused.attention, (x,), strict=strict).run_decompositions()
+    assert re.findall(r"ops\.qlayers\.(\w+)", program.graph_module.code) == ["linear"] * 2
+
+
 def test_a_result_made_without_gradients_passes_none(fusing_torch_kit, rng):
     def frozen_norm(block, x):
         with block.lib.no_grad():
@@ -187,17 +201,148 @@ def test_fusing_again_under_another_library_s_subclass(fusing_torch_kit, rng):
     steps_of(kit, rng, blocks)
 
 
-def test_joined_linears_see_a_change_between_their_calls(fusing_kit, rng):
+def setting_items(module, x):
+    x[..., :9] = 7.0
+
+
+def reloading(module, x):
+    module.k.load(module.o.state_dict())
+
+
+def replacing_a_bias(module, x):
+    module.k.bias = module.k._framework.parameter(x[0, 0].clone())
+
+
+BETWEEN = {
+    "items": setting_items,
+    "method": lambda module, x: x.add_(x),
+    "view": lambda module, x: x[0].add_(x[0]),
+    "weight": reloading,
+    "bias": replacing_a_bias,
+}
+IN_TORCH = {
+    "out": lambda module, x: module.lib.mul(x, 2, out=x),
+    "keyword": lambda module, x: module.lib.nn.functional.relu(x, inplace=True),
+}
+
+
+def changing_between_joined_linears(kit, rng, change):
     def changing(module, x):
         q = module.q(x)
-        x[..., :9] = 7.0
+        change(module, x)
         return module.o(q * module.k(x).tanh())
 
-    blocks = taking(fusing_kit, rng, llama)
+    blocks = taking(kit, rng, llama)
     for block in blocks:
         block.attention.function = changing
-    for tokens in 2, 9:
-        steps_of(fusing_kit, rng, blocks, tokens)
+        vars(block.attention.k)["load"] = partial(kit.load, block.attention.k)
+    return blocks
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+@pytest.mark.parametrize("name", BETWEEN)
+def test_joined_linears_see_a_change_between_their_calls(fusing_kit, rng, name, tokens):
+    steps_of(fusing_kit, rng, changing_between_joined_linears(fusing_kit, rng, BETWEEN[name]), tokens)
+
+
+@pytest.mark.parametrize("name", ["items", "method", "view", *IN_TORCH])
+@pytest.mark.parametrize("mode", ["inference", "compile", "both", "break", "helper"])
+def test_joined_linears_see_it_with_no_counter(fusing_torch_kit, rng, mode, name):
+    kit, torch, change = fusing_torch_kit, fusing_torch_kit.lib, (BETWEEN | IN_TORCH)[name]
+    torch._dynamo.reset()
+    if mode in ("break", "helper"):
+        change = (
+            torch.compile(change, backend="aot_eager") if mode == "helper" else torch.compiler.disable(change)
+        )
+    fused, plain = changing_between_joined_linears(kit, rng, change)
+    if mode not in ("inference", "helper"):
+        fused = torch.compile(fused, fullgraph=mode != "break", backend="aot_eager")
+    with torch.inference_mode(mode not in ("compile", "break")):
+        steps_of(kit, rng, (fused, plain), 9)
+
+
+@pytest.mark.parametrize("mode", ["inference", "compile", "helper"])
+def test_joined_linears_share_an_input_that_is_only_read(fusing_torch_kit, rng, monkeypatch, mode):
+    kit, torch, widths, linear = fusing_torch_kit, fusing_torch_kit.lib, [], KernelEngine.linear
+    torch._dynamo.reset()
+    compiled = partial(torch.compile, fullgraph=mode == "compile", backend="aot_eager")
+
+    def reading(module, x):
+        return x * x.shape[-1]
+
+    fused, _ = changing_between_joined_linears(kit, rng, compiled(reading) if mode == "helper" else reading)
+    monkeypatch.setattr(
+        KernelEngine, "linear", lambda own, *rest: widths.append(own.matrix.outputs) or linear(own, *rest)
+    )
+    with torch.inference_mode():
+        x = kit.tensor(random(rng, (9, K), kit.dtype))
+        (compiled(fused.attention) if mode == "compile" else fused.attention)(x)
+    assert widths == [2 * K, K] and type(x) is torch.Tensor and not vars(x)
+
+
+def test_joined_linears_see_a_change_to_codes_and_scales(cpu_kit, rng):
+    def doubling(block, x):
+        q = block.q(given := cpu_kit.ql.functional.fp8_per_token_quant(x))
+        given[1].add_(given[1])
+        return q + block.k(given)
+
+    layers = {name: cpu_kit.layer(random(rng, (K, K)), "wfp8afp8") for name in "qk"}
+    blocks, said = pair_of(cpu_kit, module_of(cpu_kit, lambda b, x: b.q(x) + b.k(x), **layers))
+    x = cpu_kit.tensor(random(rng, (3, K)))
+    for block in blocks:
+        block.function = doubling
+    assert not said
+    assert_near(cpu_kit, *(block(x) for block in blocks))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_reload_before_the_use_is_refused(fusing_kit, rng, is_compiled):
+    kit, states = fusing_kit, []
+
+    def load(layer):
+        for state in states:
+            kit.load(layer, state)
+
+    def reloading(block, x):
+        y = block.attention.o(x)
+        load(block.attention.o)
+        return x + y
+
+    fused, plain = taking(kit, rng, reloading)
+    if is_compiled and kit.name == "torch":
+        kit.lib._dynamo.reset()
+        load, fused = kit.lib.compiler.disable(load), kit.lib.compile(fused, backend="aot_eager")
+    assert steps_of(kit, rng, (fused, plain)) == [("residual", K)]
+    states.append(plain.attention.q.state_dict())
+    with pytest.raises(RuntimeError, match="changed in place before the result was used"):
+        steps_of(kit, rng, (fused, plain))
+
+
+def asking_for_a_tensor(block, x):
+    y = block.attention(block.first(x))
+    return x + y if isinstance(y, block.lib.Tensor) else x
+
+
+def asking_the_framework(block, x):
+    normed = block.first(x)
+    return x + block.attention(normed if block.lib.is_tensor(normed) else x)
+
+
+@pytest.mark.parametrize("function", [asking_for_a_tensor, asking_the_framework])
+def test_a_question_about_the_type_is_refused(fusing_kit, rng, function):
+    with pytest.raises(RuntimeError, match=r"\.py line \d+ asked for the type"):
+        steps_of(fusing_kit, rng, taking(fusing_kit, rng, function))
+    steps_of(fusing_kit, rng, pair_of(fusing_kit, block_of(fusing_kit, rng, function))[0])
+
+
+def test_a_question_that_the_trial_heard_is_not(fusing_kit, rng):
+    def unpacking(block, x):
+        y = block.attention(block.first(x))
+        return x + (y[0] if isinstance(y, tuple) else y)
+
+    blocks, _ = pair_of(fusing_kit, block_of(fusing_kit, rng, unpacking))
+    for _ in range(20):  # Python rewrites code that is hot.
+        assert steps_of(fusing_kit, rng, blocks) == ATTENTION
 
 
 def setting_its_data(block, x):
