@@ -28,6 +28,11 @@ _SHARDED = (
 )
 
 
+def _drops(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
+    """Otherwise dropout returns x itself."""
+    return training
+
+
 class TorchDeferred(Deferred):
     """torch hands it every op that it is an operand of, a tensor's `+` included."""
 
@@ -35,6 +40,8 @@ class TorchDeferred(Deferred):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__) and len(args) == 2 and not kwargs:
             return args[0].__add__(args[1]) if isinstance(args[0], cls) else args[1].__radd__(args[0])
+        if func is nn.functional.dropout and not _drops(*args, **kwargs or {}):
+            return args[0]
         return func(*computed(args), **computed(kwargs or {}))
 
 

@@ -116,6 +116,19 @@ def test_a_path_that_no_trial_took(fusing_torch_kit, rng, name):
     steps_of(fusing_torch_kit, rng, blocks)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_dropout_is_passed_only_while_it_is_off(fusing_torch_kit, rng, is_compiled):
+    kit, options = fusing_torch_kit, {"fullgraph": True, "backend": "aot_eager"}
+    kit.lib._dynamo.reset()
+    block = block_of(kit, rng, lambda b, x: x + b.dropout(b.attention(b.first(x))))
+    block.dropout = kit.nn.Dropout(1.0).eval()
+    (fused, plain), _ = pair_of(kit, block)
+    blocks = kit.lib.compile(fused, **options) if is_compiled else fused, plain
+    assert steps_of(kit, rng, blocks) == ATTENTION
+    fused.function = plain.function = lambda b, x: x + b.lib.nn.functional.dropout(b.attention(x), 1.0)
+    assert steps_of(kit, rng, blocks) == []
+
+
 CHANGES = {
     "gain": (lambda kit, b: kit.framework.assign(b.first.gain, b.second.gain), ATTENTION + MLP),
     "parameter": (
