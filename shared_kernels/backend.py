@@ -52,13 +52,21 @@ class QuantizedGemm(Protocol):
         """
 
 
+class Scratch(NamedTuple):
+    """Bare memory for one call, so streams, threads and captured graphs never share any.
+
+    It can be given back as soon as the call's kernels are launched.
+    """
+
+    take: Callable[[int, int], int]  # from a size and the current stream to an address
+    give_back: Callable[[int], object]
+
+
 @runtime_checkable
 class NeedsScratch(Protocol):
-    """A Gemm or a QuantizedGemm that takes the address of so many bytes as its keyword `scratch`."""
+    """A Gemm or a QuantizedGemm that must be told where to find some before it is called."""
 
-    def scratch_bytes(self, tokens: int) -> int: ...
-
-    def __call__(self, *arguments: int, scratch: int) -> None: ...
+    def borrow_from(self, scratch: Scratch) -> None: ...
 
 
 @runtime_checkable
@@ -199,7 +207,14 @@ class Backend(Protocol):
         """Gathers a tensor with any strides into the matrix of its last axis, whose rows are dense."""
 
     def gemm(self, matrix: Matrix, weight: QuantTensors[View], dtype: str, out_dtype: str) -> Gemm:
-        """Binds a weight to float activations. A prepacked weight is all in `codes`."""
+        """Binds a weight to float activations. A prepacked weight is all in `codes`.
+
+        If the matrix has `activations`, this serves up to `quantizing_tokens`, and quantizes them itself.
+        It then takes the address of a static scale, or 0, after the stream.
+        """
+
+    def quantizing_tokens(self, matrix: Matrix, dtype: str) -> int:
+        return 0
 
     def quantized_gemm(
         self, matrix: Matrix, weight: QuantTensors[View], x_format: Format, out_dtype: str

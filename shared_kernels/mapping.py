@@ -59,12 +59,14 @@ class MappedGemm(Protocol):
         biases: tuple[int, int],
         y: int,
         stream: int,
+        reused: bool = False,
     ) -> None:
         """`y[slot] = gate(factors[slot] * x[slot // fanout] @ W^T + bias)`, by the slot's expert.
 
         Float x is all in `codes`; its rows and scales lie as a Gemm or a QuantizedGemm wants them.
         `factors` is float32. `biases` are those of the first two experts, and the others' follow
         at the same distance. y is dense, and rows that no tile names are left alone.
+        The tiles are `reused` if another mapped product has been launched on them.
         """
 
 

@@ -80,7 +80,7 @@ def spacing(values, dtype):
 
 def sums_in_fp8(method, config):
     """Whether a layer may take the FP8 tensor cores."""
-    if "fp8_" not in str(config.activations):
+    if not config or "fp8_" not in str(config.activations):
         return False
     if method == "triton":
         return config.element == "e4m3" and config.group_size == -1

@@ -11,9 +11,9 @@ from torch import Tensor
 from qlayers._config.platforms import hip_platform
 from qlayers._framework.fused import FusedKernel
 from qlayers._framework.ops import Ops
-from qlayers._framework.protocol import Device, Scratch
+from qlayers._framework.protocol import Device
 from shared_kernels import dlpack
-from shared_kernels.backend import Matrix
+from shared_kernels.backend import Matrix, Scratch
 from torch_impl.autograd import needs_gradient, with_backward, with_gradient
 from torch_impl.fused import fused_kernel
 from torch_impl.ops import TorchOps

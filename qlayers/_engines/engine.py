@@ -264,6 +264,7 @@ class RowMap(NamedTuple):
     weights: Tensor | None = None  # dense float32 [tokens, top_k], if the map was made from `Logits`
     # If there is one, no tensor is written until the first product calls it. See `Dispatch.group`.
     fill: Callable[[Quantizing | None], bool] | None = None
+    reused: bool = False  # whether a product has been launched on it
 
 
 class ExpertRequest(NamedTuple):

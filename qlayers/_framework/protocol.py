@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from qlayers._framework.fused import FusedKernel
 from qlayers._framework.ops import Ops
-from shared_kernels.backend import Matrix
+from shared_kernels.backend import Matrix, Scratch
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import FLOAT_DTYPES
 
@@ -22,13 +22,6 @@ class Device(NamedTuple):
 
     def __str__(self) -> str:
         return "cpu" if self.platform == "cpu" else f"{self.platform}:{self.number}"
-
-
-class Scratch(NamedTuple):
-    """Bare memory for one call. It can be given back as soon as the call's kernels are launched."""
-
-    take: Callable[[int, int], int]  # from a size and the current stream to an address
-    give_back: Callable[[int], object]
 
 
 class Framework(Hashable, Protocol):

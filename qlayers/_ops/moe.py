@@ -92,7 +92,7 @@ def moe_experts(
     if second.kind != first.kind and (width := second.tile_width(load)) != rows.width:
         rows = dispatcher.group(rows.ids, None, load, width)
     else:
-        rows = rows._replace(fill=None)
+        rows = rows._replace(fill=None, reused=True)
     results = framework.empty((tokens, top_k, hidden), dtype, device)
     second(middle, rows, results)
     addend = None if addend is None else dense(framework, addend)

@@ -34,6 +34,7 @@ class CpuMappedGemm:
         biases: tuple[int, int],
         y: int,
         stream: int,
+        reused: bool = False,
     ) -> None:
         (format, n), inputs = self._matrix[:2], x.codes.numpy()
         slot_count = len(inputs) * fanout

@@ -12,6 +12,7 @@ from shared_kernels.cuda.gemm.floor import first_on_floor
 from shared_kernels.cuda.gemm.fused import fused_tokens
 from shared_kernels.cuda.gemm.kernel import Problem
 from shared_kernels.cuda.gemm.mapped import CudaMappedGemm, tile_width
+from shared_kernels.cuda.gemm.mma_stream import quantizing_tokens
 from shared_kernels.cuda.prepack import CudaPrepack, layout_of
 from shared_kernels.dlpack import View
 from shared_kernels.epilogue import Gate
@@ -53,14 +54,12 @@ class CudaBackend(Conversions):
     def x_values(self, matrix: Matrix, x_format: Format, out_dtype: str) -> str | Format:
         return x_values(matrix, x_format, out_dtype)
 
+    def quantizing_tokens(self, matrix: Matrix, dtype: str) -> int:
+        problem = problem_of(self.device.chip, matrix, dtype, dtype)
+        return quantizing_tokens(self.device.chip, problem) if problem and problem.quantizes else 0
+
     def fused_tokens(self, matrix: Matrix, dtype: str) -> FusedTokens:
-        chip, x = self.device.chip, matrix.activations
-        problem = problem_of(chip, matrix, x or dtype, dtype)
-        if x and not problem:
-            problem = problem_of(chip, matrix, x_values(matrix, x, dtype), dtype)
-        assert problem
-        tokens = fused_tokens(chip, problem)
-        return tokens._replace(norm=0) if x else tokens
+        return fused_tokens(self.device.chip, matrix, dtype, self.quantizing_tokens(matrix, dtype))
 
     def floor(self, matrix: Matrix, weight: QuantTensors[View], dtype: str) -> Floor | None:
         tokens = first_on_floor(self.device.chip, matrix, dtype)
@@ -92,8 +91,10 @@ def problem_of(chip: driver.Chip, matrix: Matrix, x: str | Format, out_dtype: st
     problem = partial(Problem, layout, matrix.n, matrix.k, out_dtype=out_dtype, invariant=matrix.invariant)
     if matrix.gate:
         problem = partial(problem, gate=matrix.gate.curve, gate_limit=matrix.gate.limit)
+    if isinstance(x, str) and layout.eight_bit:
+        assert matrix.activations and x == out_dtype
+        return problem(matrix.activations.element.name, x_format=matrix.activations, quantizes=True)
     if isinstance(x, str):
-        assert not layout.eight_bit, "this prepack serves quantized activations only"
         return problem(x)
     return problem(x.element.name, x_format=x) if layout.eight_bit or x.element.bits > 8 else None
 

@@ -79,8 +79,9 @@ class Conversions:
     ) -> Quantizer:
         (n, k), strides = source.shape, _STRIDES.pack(*source.strides)
         team = team_for(self.device.chip, format, given, n, k)
+        kind = values and (values.view.dtype, values.scaled)
         find_range, encode = _quantizer(
-            self.device, format, source.dtype, given, team, values and (values.view.dtype, values.scaled)
+            self.device, format, source.dtype, given, team, kind, n * k >= _MANY_VALUES
         )
         blocks = team.blocks(format, n, k)
         most_blocks = min(2 * self.device.chip.multiprocessors, SCRATCH_FLOATS // 2)
@@ -170,10 +171,10 @@ def team_for(chip: Chip, format: Format, given: Given, n: int, k: int) -> Team:
 
 @cache
 def _quantizer(
-    device: Device, format: Format, dtype: str, given: Given, team: Team, values: _Values
+    device: Device, format: Format, dtype: str, given: Given, team: Team, values: _Values, bulk: bool
 ) -> tuple[Kernel, Kernel]:
     binary = quantize_program(format, dtype, given, team, values).binary_for(device)
-    kernel = partial(Kernel, device, binary, overlap=True)
+    kernel = partial(Kernel, device, binary, overlap=True, bulk=bulk)
     return (
         kernel("find_range", [_PACKED_MATRIX, "i", "i", "P"], _RANGE_THREADS),
         kernel(
@@ -185,12 +186,18 @@ def _quantizer(
 @cache
 def _dequantizer(device: Device, format: Format, dtype: str) -> Kernel:
     binary = dequantize_program(format, dtype).binary_for(device)
-    return Kernel(device, binary, "dequantize", [PLAIN, MATRIX], _THREADS, overlap=True)
+    return Kernel(device, binary, "dequantize", [PLAIN, MATRIX], _THREADS, overlap=True, bulk=True)
 
 
 @cache
 def _copier(device: Device, item_bytes: int) -> Kernel:
     signature = [f"P{2 * _COPY_AXES}q", "P", "q", "q", "q"]
     return Kernel(
-        device, copy_program(item_bytes).binary_for(device), "copy", signature, _THREADS, overlap=True
+        device,
+        copy_program(item_bytes).binary_for(device),
+        "copy",
+        signature,
+        _THREADS,
+        overlap=True,
+        bulk=True,
     )

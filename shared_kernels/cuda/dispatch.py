@@ -55,4 +55,4 @@ def _assigner(device: Device) -> Kernel:
 @cache
 def _combiner(device: Device, dtype: str, top_k: int, few: bool) -> Kernel:
     binary = combine_program(dtype, top_k, few).binary_for(device)
-    return Kernel(device, binary, "combine", "PPPPPii", _combining_threads(few), overlap=True)
+    return Kernel(device, binary, "combine", "PPPPPii", _combining_threads(few), overlap=True, bulk=not few)

@@ -126,7 +126,7 @@ def separate(device: Device, layout: Layout, stream: int) -> None:
 @cache
 def _decoder(device: Device, layout: Layout, dtype: str) -> Kernel:
     binary = layout.decoding_program(dtype).binary_for(device)
-    return Kernel(device, binary, "decode_rows", ["Pii", "i", "i", MATRIX], _THREADS, overlap=True)
+    return Kernel(device, binary, "decode_rows", ["Pii", "i", "i", MATRIX], _THREADS, overlap=True, bulk=True)
 
 
 @cache

@@ -12,7 +12,7 @@ from shared_kernels.formats import round_up
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_PER_BLOCK = 16, 75, 76, 97  # CUdevice_attribute
 _KILOHERTZ, _MEMORY_KILOHERTZ, _BUS_BITS = 13, 36, 37
-_DYNAMIC_SHARED_LIMIT = 8  # CUfunction_attribute
+_DYNAMIC_SHARED_LIMIT, _SHARED_CARVEOUT = 8, 9  # CUfunction_attribute
 
 ARCH_VARIABLE = "QLAYERS_CUDA_ARCH"
 _LEAST_SHARED_BYTES = 101376  # of any card from sm_80 on
@@ -105,12 +105,14 @@ class Device:
         finally:
             fetch("cuCtxPopCurrent_v2", c_void_p)
 
-    def load(self, binary: bytes, name: str, shared_bytes: int) -> c_void_p:
+    def load(self, binary: bytes, name: str, shared_bytes: int, spares_l1: bool) -> c_void_p:
         with self.current():
             module = c_void_p(fetch("cuModuleLoadData", c_void_p, binary))
             function = c_void_p(fetch("cuModuleGetFunction", c_void_p, module, name.encode()))
             if shared_bytes:
                 call("cuFuncSetAttribute", function, _DYNAMIC_SHARED_LIMIT, shared_bytes)
+            if spares_l1:
+                call("cuFuncSetAttribute", function, _SHARED_CARVEOUT, 100)
         return function
 
 

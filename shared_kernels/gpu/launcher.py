@@ -31,6 +31,8 @@ class Kernel:
     """`signature` has one `struct` format for each parameter; a C struct is several letters.
 
     With `overlap`, the kernel may start before the previous one ends, and must wait for it itself.
+    Only an idle SM can trade L1 for shared memory, which the next kernel may need. So such a kernel makes do
+    with the least L1, unless it moves `bulk` data, which that slows by a tenth.
     """
 
     def __init__(
@@ -43,11 +45,14 @@ class Kernel:
         shared_bytes: int = 0,
         cluster: int = 1,
         overlap: bool = False,
+        bulk: bool = False,
     ) -> None:
-        self._device, self._name = device, name
-        self._function = c_void_p.from_param(device.load(binary, name, shared_bytes).value)
+        self._device, self._name, overlap = device, name, overlap and device.chip.capability >= 90
+        self._function = c_void_p.from_param(
+            device.load(binary, name, shared_bytes, overlap and not bulk).value
+        )
         attributes = [_Attribute.pack(_CLUSTER_SHAPE, cluster, 1, 1)] if cluster > 1 else []
-        if overlap and device.chip.capability >= 90:
+        if overlap:
             attributes.append(_Attribute.pack(_DEPENDENT_LAUNCH, 1, 0, 0))
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
         self._before = _FIXED_BEFORE.pack(1, threads, 1, 1, shared_bytes)

@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from shared_kernels.backend import Scratch
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.epilogue import Curve, Gate
 from shared_kernels.formats import (
@@ -59,8 +60,8 @@ _TENSOR_CORE_TILES = (
     Tile(64, 64, 4, 3),
     Tile(128, 128, 8, 3, 132),
 )
-# Fresh sums double a large tile's registers, so it has an SM to itself, and needs a deeper prefetch.
-_FP8_TILES = (*_TENSOR_CORE_TILES[:-1], _TENSOR_CORE_TILES[-1]._replace(stages=4))
+# Fresh sums double a tile's registers, so a lower one leaves an SM room for two.
+_FP8_TILES = (*_TENSOR_CORE_TILES[:-1], Tile(128, 64, 4, 4, 264))
 _FLOAT32_TILES = (Tile(16, 32, 4, 1), Tile(32, 32, 4, 1))
 
 
@@ -217,9 +218,8 @@ class TritonGemm:
         self._launch, self._problem, self._n, self._k = device.launch, problem, n, k
         self._weight, self._item_bytes = quantized(weight, n, k), problem.x.element.bits // 8
 
-    def scratch_bytes(self, tokens: int) -> int:
-        splits = _tiling(self._problem, tokens, self._n, self._k)[2]
-        return 0 if splits == 1 else tokens * splits * self._n * ITEM_BYTES["float32"]
+    def borrow_from(self, scratch: Scratch) -> None:
+        self._scratch = scratch
 
     def __call__(
         self,
@@ -231,17 +231,20 @@ class TritonGemm:
         stream: int,
         scales: int = 0,
         stride: int = 0,
-        *,
-        scratch: int = 0,
     ) -> None:
         problem, n = self._problem, self._n
         program, count, splits = _tiling(problem, tokens, n, self._k)
-        splits = splits if scratch else 1
         rows = x, x_stride * self._item_bytes, scales, 1, stride, 0, 0, 0, 0, 0, tokens, self._k
-        self._launch(program, count * splits, stream, *rows, *self._weight, bias, y, scratch, splits)
-        if splits > 1:
+        if splits == 1:
+            self._launch(program, count, stream, *rows, *self._weight, bias, y, 0, 1)
+            return
+        parts = self._scratch.take(tokens * splits * n * ITEM_BYTES["float32"], stream)
+        try:
+            self._launch(program, count * splits, stream, *rows, *self._weight, bias, y, parts, splits)
             program = programs.combine("float32", problem.out_dtype, splits, problem.n_aligned)
-            self._launch(program, tokens * ceil_div(n, programs.ITEMS), stream, scratch, 0, 0, 0, y, n)
+            self._launch(program, tokens * ceil_div(n, programs.ITEMS), stream, parts, 0, 0, 0, y, n)
+        finally:
+            self._scratch.give_back(parts)
 
 
 class TritonMappedGemm:
@@ -268,6 +271,7 @@ class TritonMappedGemm:
         biases: tuple[int, int],
         y: int,
         stream: int,
+        reused: bool = False,
     ) -> None:
         program = mapped_program(self._problem, tiles.width, self._curve)
         grid = tiles.capacity * ceil_div(self._n, program.constants["PLAN"].outputs)

@@ -65,7 +65,8 @@ def _checked_calls(model, plain, x, angles):
 def compiled_steps(model, plain):
     prompt = torch.arange(_PROMPT, device=DEVICE)[None]
     step = _next_step(model, torch.compile(model, fullgraph=True, dynamic=False), prompt)
-    check(step(), _next_step(plain, plain, prompt)(), "wint8", len(plain.model.layers))
+    # The blocks round independently, so their errors add in quadrature.
+    check(step(), _next_step(plain, plain, prompt)(), "wint8", len(plain.model.layers) ** 0.5)
     step()
     return [step] * 2
 

@@ -5,6 +5,7 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m tes
 
 import os
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -14,6 +15,7 @@ from qlayers._engines.engine import Norm
 from qlayers.cli.options import parse_scheme
 from shared_kernels.cuda import backend
 from shared_kernels.cuda.gemm import dense, floor, mapped
+from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
 from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
 from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
@@ -36,6 +38,12 @@ DENSE = [
     ("wint4+fp8", WgmmaGroups(32, 2, 1, 2, split=2)),
     ("nvfp4+nvfp4", Wgmma16Bit(32, 2, 1, 2)),
     ("wint4+int8", MmaTiles(32, 2, 2, 2, 2, 2)),
+    ("wint4", Wgmma16Bit(16, 1, 1, 4, split=2, k_groups=2)),
+    ("wfp8afp8", Wgmma8Bit(64, 1, 1, 4, k_groups=2)),
+    ("wint4", Wgmma16Bit(128, 2, 1, 2, split=2)),  # whose sums overwrite the ring
+    ("wint4", Wgmma16Bit(96, 2, 1, 2, stream_k=True)),
+    ("block_wise_fp8", replace(TOKENS_A, multicast=2, stream_k=True)),
+    ("wint8", Wgmma16Bit(32, 2, 1, 2, halves=True)),
 ]
 # The many tokens of these take the floor.
 AS_SM_80 = [("wint4", MmaTiles(16, 3, 1, 4, 2, 2)), ("block_wise_fp8", MmaTiles(64, 2, 2, 2, 1, 2))]
@@ -71,8 +79,8 @@ def linears(scheme):
     layer = ql.Linear.from_float(linear(), scheme)
     yield layer.dequantized_weight()
     yield layer(floats(TOKENS, K + 1)[:, 1:])
-    # 3 tokens are quantized by one block. A repeated call takes the shortcut, and its bare scratch.
-    yield from (layer(floats(tokens, K)) for tokens in (41, 41, 3, 3))
+    # 3 tokens are quantized by one block, and 2 by the product. A repeated call takes the shortcut.
+    yield from (layer(floats(tokens, K)) for tokens in (41, 41, 3, 3, 2, 2))
     yield ql.Linear.from_float(linear(152), scheme)(floats(TOKENS, K))  # whose rows leave in wider stores
 
 
@@ -101,6 +109,11 @@ def plain_weights(_):
     yield ql.functional.fp8_gemm(*a, *ql.functional.fp8_per_block_quant(floats(144, K + 8)))
 
 
+def forced(tiling, chip, problem, tokens):
+    """Only one kernel quantizes x itself."""
+    return choose_tiling(chip, problem, tokens) if problem.quantizes else tiling
+
+
 def main():
     groups = [
         (DENSE, linears, ""),
@@ -115,7 +128,7 @@ def main():
             dense._launches.cache_clear()
             with (
                 patch.dict(os.environ, QLAYERS_CUDA_ARCH=architecture),
-                patch.object(dense, "choose_tiling", return_value=tiling),
+                patch.object(dense, "choose_tiling", partial(forced, tiling)),
                 patch.object(mapped, "choose_tiling", return_value=tiling),
                 patch.object(backend, "tile_width", return_value=tiling.tokens),
                 patch.object(floor, "floor_tokens", return_value=TOKENS),

@@ -14,6 +14,8 @@ from shared_kernels.cuda.compiler import Program
 from shared_kernels.cuda.gemm.choice import KERNELS, choose_tiling
 from shared_kernels.cuda.gemm.floor import first_on_floor
 from shared_kernels.cuda.gemm.mapped import tile_width
+from shared_kernels.cuda.gemm.pipeline import Pipeline
+from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit
 from shared_kernels.cuda.prepack import layout_of
 from shared_kernels.dlpack import ITEM_BYTES
 from shared_kernels.epilogue import Gate
@@ -218,6 +220,13 @@ def test_the_prepack_adds_under_3_percent(config):
         assert plain <= layout.size(n, k) <= 1.03 * plain
 
 
+def order_of_sums(tiling):
+    if not isinstance(tiling, Pipeline):
+        return type(tiling), getattr(tiling, "warps", 1), getattr(tiling, "k_warps", 1)
+    kernel = Wgmma8Bit if tiling.tokens_a else type(tiling)
+    return kernel, tiling.split * (1 + tiling.halves), tiling.k_groups, tiling.stream_k
+
+
 @every_chip
 def test_invariant_tilings_of_a_problem_split_k_alike(chip):
     for (name, config), dtype, (n, k) in itertools.product(CONFIGS.items(), DTYPES[::2], LLAMA[1:4:2]):
@@ -225,6 +234,6 @@ def test_invariant_tilings_of_a_problem_split_k_alike(chip):
         mapped = dense._replace(mapped=True)
         widths = {tile_width(chip, mapped, ExpertLoad(slots, 8)) for slots in (1, 100, 8192)}
         tilings = [choose_tiling(chip, dense, tokens) for tokens in (1, 16, 200, 4096)]
+        tilings.append(choose_tiling(chip, dense._replace(n=7 * n), 16))  # as when layers are joined
         tilings += [choose_tiling(chip, mapped, 8 * width, width) for width in widths]
-        ways = {(type(t), *(getattr(t, part, 1) for part in ("split", "warps", "k_warps"))) for t in tilings}
-        assert len(ways) == 1, name
+        assert len(set(map(order_of_sums, tilings))) == 1, name

@@ -9,6 +9,7 @@ from shared_kernels.cuda.backend import CudaBackend
 from shared_kernels.dlpack import view
 from tests import reference
 from tests.checks import DTYPES, assert_layer, assert_product, on_floor, spacing
+from tests.kernels.scratch import poisoned_scratch
 from tests.kernels.test_cuda_gemm import FOUR_BIT_PAIRS, PAIRS
 from tests.kits import random
 
@@ -62,18 +63,22 @@ def test_a_layer_on_either_side_of_the_floor(cuda_kit, rng, monkeypatch, name):
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
-def test_every_e4m3_scale_is_widened_without_the_instruction(cuda_kit, rng, monkeypatch, tokens):
-    monkeypatch.setenv("QLAYERS_CUDA_ARCH", "80")
-    format, x = weight_format(PAIRS["nvfp4"], "bfloat16"), random(rng, (tokens, 16), "bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("architecture", ["80", ""])
+def test_every_e4m3_scale_joins_its_codes_exactly(cuda_kit, rng, monkeypatch, tokens, dtype, architecture):
+    monkeypatch.setenv("QLAYERS_CUDA_ARCH", architecture)
+    format, x = weight_format(PAIRS["nvfp4"], dtype), random(rng, (tokens, 16), dtype)
     planes = reference.random_planes(format, 256, 16, rng)
+    planes.outer[:] = 1
     planes.scales.view(np.uint8)[:, 0] = rng.permutation(256)
     matrix, weight = Matrix(format, 256, 16), reference.dequantize(format, planes, 16)
     backend, packed = prepacked(cuda_kit, matrix, planes)
     tensor, y = (
         cuda_kit.tensor(x),
-        cuda_kit.framework.empty((tokens, 256), "bfloat16", cuda_kit.framework.device(packed)),
+        cuda_kit.framework.empty((tokens, 256), dtype, cuda_kit.framework.device(packed)),
     )
-    gemm = backend.gemm(matrix, planes._replace(codes=view(packed)), "bfloat16", "bfloat16")
+    gemm = backend.gemm(matrix, planes._replace(codes=view(packed)), dtype, dtype)
+    gemm.borrow_from(poisoned_scratch(cuda_kit.tensor))
     gemm(tensor.data_ptr(), tokens, 16, 0, y.data_ptr(), 0)
     y, finite = cuda_kit.array(y), np.isfinite(weight).all(1)
     assert finite.sum() == 254 and np.isnan(y[:, ~finite]).all()

@@ -12,13 +12,15 @@ from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.dense import plan
 from shared_kernels.cuda.gemm.fused import fused_tiling, fused_tokens
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
-from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaGroups
+from shared_kernels.cuda.gemm.pipeline import Pipeline
+from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups
 from shared_kernels.dlpack import view
 from shared_kernels.epilogue import Gate
 from shared_kernels.formats import round_up
 from tests import reference
 from tests.checks import CONFIGS, assert_product, cpu_quantize
 from tests.fusion.standins import normed, unambiguous
+from tests.kernels.scratch import poisoned_scratch
 from tests.kernels.test_cuda_compile import CHIPS, LLAMA, assert_compiles, problem_for
 from tests.kits import random, same_bytes
 
@@ -30,6 +32,9 @@ RESIDUALS = [
     ("wint4-g128", "float16", Wgmma16Bit(16, 2, 1, 4, split=8, resident=2)),
     ("wint4-g128", "bfloat16", Wgmma16Bit(48, 3, 1, 2, split=4)),
     ("mxfp4", "bfloat16", Wgmma16Bit(64, 2, 2, 3)),
+    ("wint4-g128", "bfloat16", Wgmma16Bit(32, 1, 1, 6, split=2, k_groups=3)),
+    ("wint4-g128", "float16", Wgmma16Bit(96, 2, 1, 3, stream_k=True)),
+    ("wint8-g-1", "bfloat16", Wgmma16Bit(48, 2, 1, 3, halves=True)),
     ("wint8-g-1", "float16", Wgmma16Bit(128, 2, 1, 3, multicast=2)),
     ("block_wise_fp8", "bfloat16", Wgmma8Bit(16, 1, 1, 9, split=2, resident=2)),
     ("w8a8", "float32", Wgmma8Bit(32, 2, 1, 3)),
@@ -58,20 +63,27 @@ class Product:
         self._packed = kit.framework.empty((self.backend.prepack.size(self.matrix),), "uint8", self._device)
         self.backend.prepack.pack(self.matrix, tensors.map(view), view(self._packed), 0)
 
-    def __call__(self, tiling, x, scales=None, residual=None, gain=None, eps=0.0):
-        kit, problem = self.kit, self.problem._replace(norm=gain is not None, residual=residual is not None)
+    def __call__(self, tiling, x, scales=None, residual=None, gain=None, eps=0.0, quantizes=False):
+        steps = {"norm": gain is not None, "residual": residual is not None, "quantizes": quantizes}
+        kit, problem = self.kit, self.problem._replace(**steps)
         if isinstance(tiling, Pipeline) and self.backend.device.chip.capability != 90:
             pytest.skip("wgmma needs sm_90")
-        gaps = np.full((len(x), 16), 255, np.uint8).view(x.dtype)  # NaN, between the rows of x
+        gaps = np.full((len(x), 16 + -x[0].nbytes % 16), 255, np.uint8).view(
+            x.dtype
+        )  # NaN, between the rows of x
         held = [
             None if one is None else kit.tensor(one) for one in (np.hstack([x, gaps]), scales, residual, gain)
         ]
         x_at, scales_at, residual_at, gain_at = (0 if one is None else one.data_ptr() for one in held)
         y = kit.framework.empty((len(x) + 2, self.matrix.outputs), problem.out_dtype, self._device)
         operands = self._packed.data_ptr(), x_at, held[0].shape[1], self._bias.data_ptr(), y[1].data_ptr(), 0
-        fused = {"fused": (residual_at, gain_at, eps)} if problem.fused else {}
-        plan(self.backend.device, problem, len(x), tiling)(
-            *operands, scales_at, round_up(len(x), 16), **fused
+        launch = plan(self.backend.device, problem, len(x), tiling)
+        launch(
+            poisoned_scratch(kit.tensor),
+            *operands,
+            scales_at,
+            round_up(len(x), 16),
+            (residual_at, gain_at, eps),
         )
         y = kit.array(y)
         assert np.isnan(y[[0, -1]]).all(), "wrote outside y"
@@ -128,7 +140,8 @@ def test_a_norm_and_a_gate(cuda_kit, rng, dtype, gate):
 def test_they_compile(chip):
     plain = problem_for(chip, CONFIGS["wint4-g128"], "bfloat16", 4096, 4096)
     gated = plain._replace(layout=plain.layout._replace(gated=True), gate=Gate().curve, norm=True)
-    for problem, tokens in (gated, 1), (plain._replace(residual=True), fused_tokens(chip, plain).residual):
+    most = fused_tokens(chip, Matrix(plain.layout.format, 4096, 4096), "bfloat16", 0)
+    for problem, tokens in (gated, most.norm), (plain._replace(residual=True), most.residual):
         tiling = fused_tiling(chip, problem, choose_tiling(chip, plain, tokens))
         assert_compiles(tiling.program(problem), chip)
 
@@ -143,8 +156,8 @@ def test_llama_s_products_take_them_without_another_order_of_sums(name):
             assert fused_tiling(chip, problem._replace(residual=True), plain) == plain
             if k == 4096:
                 tiling = fused_tiling(chip, problem._replace(norm=True), plain)
-                assert tiling.normed_steps * tiling.warps >= problem.steps
-                assert replace(tiling, normed_steps=0, depth=plain.depth) == plain
+                assert tiling.kept_steps * tiling.warps >= problem.steps
+                assert replace(tiling, kept_steps=0, depth=plain.depth) == plain
 
 
 def test_what_no_kernel_takes():

@@ -14,12 +14,14 @@ from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.dense import plan
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
 from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
-from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
+from shared_kernels.cuda.gemm.pipeline import Pipeline
+from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
 from shared_kernels.dlpack import view
 from shared_kernels.formats import round_up
 from shared_kernels.gpu.driver import Chip
 from tests import reference
 from tests.checks import CONFIGS, DTYPES, assert_product, cpu_quantize
+from tests.kernels.scratch import poisoned_scratch
 from tests.kits import random, same_bytes
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +32,10 @@ FOR_ANY_X = [
     Wgmma16Bit(48, 3, 1, 2, split=3),
     Wgmma16Bit(128, 2, 1, 3, split=2),
     Wgmma16Bit(192, 2, 1, 2),
+    Wgmma16Bit(16, 1, 1, 6, split=2, resident=2, k_groups=3),
+    Wgmma16Bit(64, 1, 1, 4, k_groups=2),
+    Wgmma16Bit(32, 4, 1, 3),
+    Wgmma16Bit(96, 2, 1, 3, stream_k=True),
 ]
 FOR_FLOAT_X = [
     MmaStream(2, 1, 16, 2),
@@ -41,6 +47,8 @@ FOR_FLOAT_X = [
     Wgmma16Bit(128, 2, 2, 3),
     Wgmma16Bit(192, 3, 1, 2),
     Wgmma16Bit(256, 2, 1, 2),
+    Wgmma16Bit(256, 2, 1, 2, stream_k=True),
+    Wgmma16Bit(128, 2, 1, 3, multicast=2, halves=True),
 ]
 TOKENS_A = WgmmaTokensA(128, 2, 2, 3)
 TILED = [
@@ -127,6 +135,12 @@ CASES = [
         for tiles, multicast in [(1, 2), (2, 1), (2, 2)]
     ),
     ("block-pow2", "float16", replace(TOKENS_A, tiles=1, stages=2)),
+    ("block_wise_fp8", "bfloat16", replace(TOKENS_A, tiles=1, multicast=2, stream_k=True)),
+    ("wfp8afp8", "bfloat16", replace(TOKENS_A, stream_k=True)),
+    ("w4afp8", "bfloat16", WgmmaGroups(96, 2, 1, 3, stream_k=True)),
+    ("w4afp8-groups", "float16", WgmmaGroups(96, 2, 1, 3, stream_k=True)),
+    ("block_wise_fp8", "float16", MmaStream(4, 2, 4, 2)),
+    ("w8a8", "bfloat16", MmaStream(1, 1, 16, 3)),
     ("tensor_wise_fp8", "float16", replace(TOKENS_A, multicast=2)),
     ("wfp8afp8", "float32", replace(TOKENS_A, tiles=1)),
     ("wint4-g128", "bfloat16", Wgmma16Bit(176, 2, 1, 3, multicast=2)),
@@ -180,9 +194,12 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     backend.prepack.unpack(matrix, view(packed), unpacked.map(view), 0)
     assert all(map(same_bytes, unpacked.map(kit.array).present(), matrices.present()))
 
-    y = framework.empty((tokens + 2, n), dtype, device)
-    launch = plan(backend.device, problem, tokens, tiling)
-    launch(packed.data_ptr(), x_tensor.data_ptr(), k, bias_tensor.data_ptr(), y[1].data_ptr(), 0, *scales)
+    launch, scratch = plan(backend.device, problem, tokens, tiling), poisoned_scratch(kit.tensor)
+    # The first call leaves other sums in any scratch.
+    for operand in x_tensor.view(kit.lib.uint8).flip(0), x_tensor:
+        y = framework.empty((tokens + 2, n), dtype, device)
+        operands = packed.data_ptr(), operand.data_ptr(), k, bias_tensor.data_ptr(), y[1].data_ptr()
+        launch(scratch, *operands, 0, *scales, (0, 0, 0.0))
     y = kit.array(y)
     assert np.isnan(y[[0, -1]]).all(), "wrote outside y"
     is_free = format.element.is_integer and not (format.zero_point or x_format) and dtype == "bfloat16"
@@ -214,6 +231,12 @@ def check_edges(kit, rng, config, dtype, tiling):
         (4400, 144, 9 * tiling.tokens - 1),
     ]:
         check(kit, rng, config, dtype, n, k, tokens, lambda _: tiling)
+
+
+@pytest.mark.parametrize("way", [{}, {"stream_k": True}, {"halves": True}], ids=str)
+def test_more_rounds_than_a_warp_has_lanes(cuda_kit, rng, way):
+    tiling = Wgmma16Bit(16, 1, 1, 3, **way)
+    check(cuda_kit, rng, CONFIGS["wint4-g128"], "bfloat16", 67 * 64, 272, 70 * 16, lambda _: tiling)
 
 
 @pytest.mark.parametrize("tiles", [1, 2])

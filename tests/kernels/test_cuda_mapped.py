@@ -9,7 +9,8 @@ from shared_kernels.cuda import backend
 from shared_kernels.cuda.gemm import mapped
 from shared_kernels.cuda.gemm.mma_stream import MmaStream
 from shared_kernels.cuda.gemm.mma_tiles import MmaTiles
-from shared_kernels.cuda.gemm.wgmma import Pipeline, Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
+from shared_kernels.cuda.gemm.pipeline import Pipeline
+from shared_kernels.cuda.gemm.wgmma import Wgmma8Bit, Wgmma16Bit, WgmmaGroups, WgmmaTokensA
 from tests.kits import random
 from tests.ops.harness import Block, Pair, split
 
@@ -29,6 +30,9 @@ CASES = [
     ("bfloat16", Wgmma16Bit(128, 3, 1, 3, multicast=2)),
     ("wint4-g128", Wgmma16Bit(16, 1, 1, 3, split=2, resident=3)),
     ("wint4-g128", Wgmma16Bit(128, 2, 2, 2)),
+    ("wint4-g128", Wgmma16Bit(128, 2, 1, 3, halves=True)),
+    ("wint4-g128", Wgmma16Bit(32, 4, 1, 4)),
+    ("wfp8afp8", Wgmma8Bit(16, 1, 1, 4, split=2, k_groups=2)),
     ("wint8-g-1-zeros", Wgmma16Bit(96, 2, 1, 2, split=2)),
     ("wfp8afp8", Wgmma8Bit(176, 2, 1, 3)),
     ("wfp8afp8", TOKENS_A),

@@ -30,6 +30,7 @@ from shared_kernels.formats import (
 from shared_kernels.triton.compiler import Target
 from tests import reference
 from tests.checks import assert_product
+from tests.kernels.scratch import poisoned_scratch
 from tests.kernels.test_cpu_decode import FORMATS, NVFP4, WINT4, assert_same_floats, every_format, name
 from tests.kernels.test_cpu_quantize import assert_same_bytes, poisoned, quantize, weights
 from tests.reference import dtype, random_planes
@@ -312,9 +313,9 @@ def aligned_rows(array):
 
 
 def run(gemm, rows, bias, y, *scales):
-    scratch = view(np.full(gemm.scratch_bytes(len(y)) // 4, np.nan, np.float32)).pointer
+    gemm.borrow_from(poisoned_scratch(lambda array: ARRAYS.append(array) or array))
     addresses = 0 if bias is None else view(bias).pointer, view(y).pointer
-    gemm(rows.pointer, len(y), rows.strides[0], *addresses, 0, *scales, scratch=scratch)
+    gemm(rows.pointer, len(y), rows.strides[0], *addresses, 0, *scales)
     return y
 
 

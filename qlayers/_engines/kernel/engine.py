@@ -10,8 +10,8 @@ from qlayers._engines.fallback.dispatcher import FrameworkDispatcher
 from qlayers._engines.floor import decoded_linear
 from qlayers._engines.kernel.dispatcher import KernelDispatcher
 from qlayers._engines.kernel.experts import Bindings, KernelExpertMatmul
-from qlayers._engines.kernel.operands import Operands, bind_or_decode
-from qlayers._engines.kernel.shortcut import Shortcut, shortcut_for, with_scratch
+from qlayers._engines.kernel.operands import Operands, bind_or_decode, static_scale
+from qlayers._engines.kernel.shortcut import Shortcut, scratch_of, shortcut_for
 from qlayers._framework.protocol import Device, Framework, Tensor
 from shared_kernels.backend import (
     Floor,
@@ -149,14 +149,12 @@ class KernelEngine(Engine):
         input_scale: Tensor | None,
         fused: FusedGemm | None,
     ) -> Tensor:
-        framework, n, activations = self.framework, self.matrix.outputs, self.matrix.activations
+        framework, n = self.framework, self.matrix.outputs
         self._check_operands(x, bias)
         view, stage = framework.view(x), self._stage()
-        bound, shape, tokens = (
-            self._bind(resident, activations, view.dtype),
-            view.shape[:-1],
-            prod(view.shape[:-1]),
-        )
+        shape, tokens = view.shape[:-1], prod(view.shape[:-1])
+        activations = self._quantized_apart(max(tokens, 1), view.dtype)
+        bound = self._bind(resident, activations, view.dtype)
         if 0 in view.shape:
             return framework.empty((*shape, n), view.dtype, self.device)
         used = bound._replace(gemm=fused) if fused else bound
@@ -172,16 +170,22 @@ class KernelEngine(Engine):
         elif bound.floor and tokens >= bound.floor.tokens:
             y = self._multiply_decoded(bound.floor, x, bias)
         else:
-            y = self._launch(stage, used, QuantTensors(view), bias, shape, view.dtype)
+            scale = None if input_scale is None else static_scale(framework.view(input_scale))
+            y = self._launch(stage, used, QuantTensors(view, scale), bias, shape, view.dtype)
 
         on_floor = bound.floor and tokens >= bound.floor.tokens
         if not on_floor and (bias is None or framework.view(bias).strides == (1,)):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts = {}
-            self._shortcuts[key] = shortcut_for(
-                framework, self.device, self._backend, self.matrix, *bound[:2], view, input_scale is not None
-            )
+            operands = bound.gemm, activations, bound.decoded, view, input_scale is not None
+            self._shortcuts[key] = shortcut_for(framework, self.device, self._backend, self.matrix, *operands)
         return y
+
+    def _quantized_apart(self, tokens: int, dtype: str) -> Format | None:
+        """The format of x, unless it has none or the GEMM quantizes it."""
+        return (
+            self.matrix.activations if tokens > self._backend.quantizing_tokens(self.matrix, dtype) else None
+        )
 
     def quantized_linear(
         self,
@@ -243,8 +247,11 @@ class KernelEngine(Engine):
     ) -> FusedGemm | None:
         framework, matrix, leading = self.framework, self.matrix, tuple(x.shape[:-1])
         dtype, tokens = framework.dtype(x), prod(leading)
-        gemm, _, floor = self._bind(resident, matrix.activations, dtype)
-        if not (tokens and isinstance(gemm, Fuses)) or (floor and tokens >= floor.tokens):
+        if not tokens:
+            return None
+        activations = self._quantized_apart(tokens, dtype)
+        gemm, _, floor = self._bind(resident, activations, dtype)
+        if not isinstance(gemm, Fuses) or (floor and tokens >= floor.tokens):
             return None
 
         def fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
@@ -253,7 +260,7 @@ class KernelEngine(Engine):
             view = framework.view(tensor)
             return (view.shape, view.dtype) == (shape, dtype)
 
-        if gain is not None and (matrix.activations or not fits(gain, (matrix.k,))):
+        if gain is not None and (activations or not fits(gain, (matrix.k,))):
             return None
         if residual is not None and not fits(residual, (*leading, matrix.outputs)):
             return None
@@ -287,7 +294,7 @@ class KernelEngine(Engine):
 
         gemm, decoded = bind_or_decode(bind, backend, self.matrix, x_format, dtype)
         if isinstance(gemm, NeedsScratch):
-            gemm = with_scratch(self.framework, self.device, gemm)
+            gemm.borrow_from(scratch_of(self.framework, self.device))
         floor = None if self.matrix.invariant else backend.floor(self.matrix, weight, dtype)
         return self._bound.setdefault((x_format, dtype), _Bound(gemm, decoded, floor))
 

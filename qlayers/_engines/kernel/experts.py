@@ -83,7 +83,14 @@ class KernelExpertMatmul(ExpertMatmul):
             second += self._engine.matrix.n * ITEM_BYTES[self._request.dtype]
         factors_at = 0 if factors is None else pointer(factors)
         self._binding.gemm(
-            tensors, tiles_of(rows), fanout, factors_at, (first, second), pointer(y), stage.stream
+            tensors,
+            tiles_of(rows),
+            fanout,
+            factors_at,
+            (first, second),
+            pointer(y),
+            stage.stream,
+            rows.reused,
         )
 
     def _bind(self) -> Binding:

@@ -94,7 +94,7 @@ class Operands:
             assert tensors.outer
             tensors = tensors._replace(outer=tensors.outer._replace(pointer=pointer(scale)))
         elif given == "scales" and format.block[0] == WHOLE:
-            tensors = tensors._replace(scales=View(pointer(scale), x.device, "float32", (1, 1), (1, 16)))
+            tensors = tensors._replace(scales=static_scale(self._framework.view(scale)))
         elif given == "scales":  # A kernel may read past the last row, so they move to where it can.
             assert tensors.scales
             self._backend.copy(self._framework.view(scale), tensors.scales.T, self.stream)
@@ -141,6 +141,11 @@ def bind_or_decode(
     gemm = bind(decoded := backend.x_values(matrix, x_format, dtype))
     assert gemm
     return gemm, decoded
+
+
+def static_scale(scale: View) -> View:
+    """As a QuantizedGemm takes a scale for the whole of x."""
+    return scale._replace(shape=(1, 1), strides=(1, 16))
 
 
 def given_by(format: Format, static: bool) -> Given:

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from functools import partial
 
 from qlayers._engines.kernel.operands import as_operand, dtype_of, given_by, input_layout, readable_rows
-from qlayers._framework.protocol import Device, Framework, Scratch, Tensor
+from qlayers._framework.protocol import Device, Framework, Tensor
 from shared_kernels.backend import (
     SCRATCH_FLOATS,
     Backend,
     FusedGemm,
     Gemm,
     Matrix,
-    NeedsScratch,
     QuantizedGemm,
+    Scratch,
     Values,
 )
 from shared_kernels.dlpack import ITEM_BYTES, View
@@ -35,11 +35,12 @@ def shortcut_for(
     backend: Backend,
     matrix: Matrix,
     gemm: Gemm | QuantizedGemm,
+    format: Format | None,
     decoded: str | Format | None,
     x: View,
     static: bool,
 ) -> Shortcut | None:
-    """None if x would have to be copied first."""
+    """x is first quantized to any `format`. None if it would have to be copied."""
     tokens, stride = readable_rows(x.shape, x.strides, x.dtype, backend.x_alignment)
     if not stride:
         return None
@@ -51,11 +52,13 @@ def shortcut_for(
     )
     current_stream = int if device.platform == "cpu" else partial(framework.stream, device)
     plain: Callable[..., None] = gemm
-    format = matrix.activations
 
-    def multiply(x: int, bias: int, _: int, fused: FusedGemm | None) -> Tensor:
+    def multiply(x: int, bias: int, scale: int, fused: FusedGemm | None) -> Tensor:
         y = empty(y_shape, dtype, device)
-        (fused or plain)(x, tokens, stride, bias, address(y), current_stream())
+        if scale:
+            (fused or plain)(x, tokens, stride, bias, address(y), current_stream(), scale)
+        else:
+            (fused or plain)(x, tokens, stride, bias, address(y), current_stream())
         return y
 
     if format is None:
@@ -74,7 +77,7 @@ def shortcut_for(
     operand_at, operand_stride = operand.codes.pointer, operand.codes.strides[0]
     scales_at, outer_at = (view.pointer if view else 0 for view in (tensors.scales, tensors.outer))
     scales_stride = operand.scales.strides[1] if operand.scales else 0
-    take, give_back = framework.scratch(device) or _scratch_of_tensors(framework, device)
+    take, give_back = scratch_of(framework, device)
     source = x._replace(shape=(tokens, matrix.k), strides=(stride, 1))
     quantize = backend.quantizer(format, source, tensors, given_by(format, static), values)
 
@@ -104,23 +107,9 @@ def shortcut_for(
     return quantize_and_multiply
 
 
-def with_scratch(framework: Framework, device: Device, gemm: NeedsScratch) -> Callable[..., None]:
-    """Each call has its own, so streams, threads and captured graphs never share any."""
-    take, give_back = framework.scratch(device) or _scratch_of_tensors(framework, device)
-
-    def launch(x: int, tokens: int, x_stride: int, bias: int, y: int, stream: int, *scales: int) -> None:
-        size = gemm.scratch_bytes(tokens)
-        scratch = size and take(size, stream)
-        try:
-            gemm(x, tokens, x_stride, bias, y, stream, *scales, scratch=scratch)
-        finally:
-            if size:
-                give_back(scratch)
-
-    return launch
-
-
-def _scratch_of_tensors(framework: Framework, device: Device) -> Scratch:
+def scratch_of(framework: Framework, device: Device) -> Scratch:
+    if bare := framework.scratch(device):
+        return bare
     held: dict[int, Tensor] = {}
 
     def take(size: int, _: int) -> int:

@@ -1,32 +1,37 @@
 """Launches a dense product, planned once for each number of tokens."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Protocol
 
-from shared_kernels.backend import FusedGemm
+from shared_kernels.backend import FusedGemm, Scratch
 from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.fused import fused_tiling
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling, Variant
+from shared_kernels.cuda.gemm.mma_stream import quantizing_tokens
 from shared_kernels.cuda.prepack import TILE_ROWS, separate
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import round_up
 from shared_kernels.gpu.driver import Axis, Device, matrix_map, tensor_map
 
+_NOTHING_FUSED = 0, 0, 0.0
+
 
 class Launch(Protocol):
     def __call__(
         self,
+        scratch: Scratch,
         weights: int,
         x: int,
         x_stride: int,
         bias: int,
         y: int,
         stream: int,
-        *scales: int,
-        fused: tuple[float, ...] = ...,
+        scales: int,
+        stride: int,
+        fused: tuple[int, int, float],
     ) -> None:
-        """`scales` are x's and their stride. `fused` has the residual, the gain and eps."""
+        """`scales` and `stride` are as a QuantizedGemm's. `fused` has the residual, the gain and eps."""
 
 
 class CudaGemm:
@@ -37,6 +42,9 @@ class CudaGemm:
         self._weights, self._launches = weights, _launches(device, problem)
         self._separate: Callable[[int], None] | None = partial(separate, device, problem.layout)
         self.variants = partial(_variants, device, problem)
+
+    def borrow_from(self, scratch: Scratch) -> None:
+        self._scratch = scratch
 
     def __call__(
         self,
@@ -51,13 +59,14 @@ class CudaGemm:
     ) -> None:
         if self._separate:
             self._separate_once(stream)
-        self._launches[tokens](self._weights, x, x_stride, bias, y, stream, scales, stride)
+        launch = self._launches[tokens]
+        launch(self._scratch, self._weights, x, x_stride, bias, y, stream, scales, stride, _NOTHING_FUSED)
 
     def fused(self, tokens: int, norm: bool, residual: bool) -> FusedGemm | None:
         problem = self._problem._replace(norm=norm, residual=residual)
         if not (tiling := _tiling(self._device, problem, tokens)):
             return None
-        launch, weights = plan(self._device, problem, tokens, tiling), self._weights
+        launch = partial(plan(self._device, problem, tokens, tiling), self._scratch, self._weights)
 
         def multiply(
             operands: tuple[int, int, float],
@@ -67,10 +76,11 @@ class CudaGemm:
             bias: int,
             y: int,
             stream: int,
-            *scales: int,
+            scales: int = 0,
+            stride: int = 0,
         ) -> None:
             self._separate_once(stream)
-            launch(weights, x, x_stride, bias, y, stream, *(scales or (0, 0)), fused=operands)
+            launch(x, x_stride, bias, y, stream, scales, stride, operands)
 
         return multiply
 
@@ -105,8 +115,17 @@ def multiply_plain(
         weights = tensor_map(
             device, codes.pointer, 1, k, Axis(pairs, 2 * stride, pairs), Axis(2, stride, 2), tiles
         )
-        maps = [matrix_map(device, x, 1, tokens, k, x_stride, tiling.box_rows) + weights]
+        maps = [_maps_of_x(device, x, 1, tokens, k, x_stride, tiling.box_rows) + weights]
     tiling.variant(device, problem)()(*tiling.grid(device.chip, problem, tokens), stream, *arguments, *maps)
+
+
+@lru_cache(maxsize=4096)
+def _maps_of_x(
+    device: Device, x: int, item_bytes: int, tokens: int, k: int, stride: int, box_rows: int
+) -> bytes:
+    """For whole tiles, and for the last."""
+    boxes = box_rows, (tokens - 1) % box_rows + 1
+    return b"".join(matrix_map(device, x, item_bytes, tokens, k, stride, rows) for rows in boxes)
 
 
 class _Launches(dict[int, Launch]):
@@ -136,43 +155,39 @@ def _tiling(device: Device, problem: Problem, tokens: int) -> Tiling | None:
 
 @cache
 def _variants(device: Device, problem: Problem, most_tokens: int) -> set[Variant]:
-    counts = {_rounded(tokens) for tokens in range(1, max(most_tokens, 16) + 1)}
+    last = quantizing_tokens(device.chip, problem) if problem.quantizes else max(most_tokens, 16)
+    counts = {_rounded(tokens) for tokens in range(1, last + 1)}
     problems = problem, problem._replace(norm=True), problem._replace(residual=True)
     tilings = ((_tiling(device, one, tokens), one) for one in problems for tokens in counts)
     return {tiling.variant(device, one) for tiling, one in tilings if tiling}
 
 
 def plan(device: Device, problem: Problem, tokens: int, tiling: Tiling) -> Launch:
-    n, k, kernel = problem.n, problem.k, tiling.variant(device, problem)()
+    n, k, limit, kernel = problem.n, problem.k, problem.gate_limit, tiling.variant(device, problem)()
     across, down = tiling.grid(device.chip, problem, tokens)
-    item_bytes, box_rows = ITEM_BYTES[problem.dtype], tiling.box_rows
-    unused, limit = ((0, 0, 0.0), (problem.gate_limit,)) if problem.fused else ((), ())
+    item_bytes, box_rows, borrowed = ITEM_BYTES[problem.dtype], tiling.box_rows, tiling.scratch_bytes(across)
 
     def launch(
+        scratch: Scratch,
         weights: int,
         x: int,
         x_stride: int,
         bias: int,
         y: int,
         stream: int,
-        *scales: int,
-        fused: tuple[float, ...] = unused,
+        scales: int,
+        stride: int,
+        fused: tuple[int, int, float],
     ) -> None:
-        kernel(across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, *fused, *limit)
+        maps = (_maps_of_x(device, x, item_bytes, tokens, k, x_stride, box_rows),) if box_rows else ()
+        at = borrowed and scratch.take(borrowed, stream)
+        try:
+            kernel(
+                across, down, stream, weights, n, k, x, bias, y, x_stride, scales, stride, tokens,
+                *fused, at, limit, *maps,
+            )  # fmt: skip
+        finally:
+            if borrowed:
+                scratch.give_back(at)
 
-    def launch_with_tensor_map(
-        weights: int,
-        x: int,
-        x_stride: int,
-        bias: int,
-        y: int,
-        stream: int,
-        *scales: int,
-        fused: tuple[float, ...] = unused,
-    ) -> None:
-        x_map = matrix_map(device, x, item_bytes, tokens, k, x_stride, box_rows)
-        kernel(
-            across, down, stream, weights, n, k, x, bias, y, x_stride, *scales, tokens, *fused, *limit, x_map
-        )
-
-    return launch_with_tensor_map if box_rows else launch
+    return launch

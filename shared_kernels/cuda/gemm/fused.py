@@ -1,9 +1,10 @@
 """Which tilings take in an RMS norm or a residual. They keep the order of the plain product's sums."""
 
-from shared_kernels.backend import FusedTokens
+from shared_kernels.backend import FusedTokens, Matrix
 from shared_kernels.cuda.gemm.kernel import Problem, Tiling
-from shared_kernels.cuda.gemm.mma_stream import FEW_TOKENS, MmaStream
-from shared_kernels.cuda.gemm.wgmma import Pipeline
+from shared_kernels.cuda.gemm.mma_stream import FEW_TOKENS, MmaStream, has_prologue
+from shared_kernels.cuda.gemm.pipeline import Pipeline
+from shared_kernels.cuda.prepack import layout_of
 from shared_kernels.formats import ceil_div
 from shared_kernels.gpu.driver import Chip
 
@@ -19,9 +20,10 @@ def fused_tiling(chip: Chip, problem: Problem, plain: Tiling) -> Tiling | None:
     return plain
 
 
-def fused_tokens(chip: Chip, problem: Problem) -> FusedTokens:
-    streamed = 0 if problem.layout.swizzled or problem.invariant else FEW_TOKENS
-    norm = streamed if MmaStream.normalizes(problem) else 0
+def fused_tokens(chip: Chip, matrix: Matrix, dtype: str, quantizing: int) -> FusedTokens:
+    """Up to `quantizing` tokens, the product quantizes x itself."""
+    streamed = 0 if matrix.invariant else quantizing if layout_of(matrix, chip).swizzled else FEW_TOKENS
+    norm = 0 if not has_prologue(dtype, matrix.k) else quantizing if matrix.activations else streamed
     return FusedTokens(norm, _NARROW_TOKENS if chip.capability == 90 else streamed)
 
 
@@ -29,7 +31,7 @@ def _holds_residual(problem: Problem, tiling: Tiling) -> bool:
     """A thread must load all of its share before it stores any, or it would wait for memory at each store."""
     if not isinstance(tiling, Pipeline) or tiling.tokens_a:
         return isinstance(tiling, MmaStream)
-    pairs = 2 * tiling.tiles * ceil_div(tiling.tokens // 8, tiling.split)
+    pairs = 2 * tiling.tiles * ceil_div(tiling.tokens // 8, tiling.k_parts)
     if problem.n % 2 or problem.out_dtype == "float32":  # A pair takes two registers.
         return pairs <= 8
-    return pairs <= (24 if tiling.consumers == 3 else 32)  # More would spill.
+    return pairs <= {3: 24, 4: 16}.get(tiling.warpgroups, 32)  # More would spill.

@@ -15,8 +15,8 @@ from shared_kernels.formats import WHOLE, Format, ceil_div
 from shared_kernels.gpu.driver import Chip, Device
 from shared_kernels.gpu.launcher import Kernel
 
-# As in problem.cuh. One of the others follows the first. The gate's limit comes after what is fused.
-_PROBLEM, _MAPPING, _PLAIN, _FUSED, _NOTHING = "PiiPPPqPii", "PPPPqif", "Pq32x", "PPf24xf", "48x"
+# As in problem.cuh. One of the others follows the first. The gate's limit is a dense product's last.
+_PROBLEM, _MAPPING, _PLAIN, _DENSE = "PiiPPPqPii", "PPPPqifi4x", "Pq40x", "PPfP12xf8x"
 _TENSOR_MAP_BYTES = 128
 _PTX_TYPES = {"bfloat16": "bf16", "float32": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
@@ -37,10 +37,16 @@ class Problem(NamedTuple):
     gate_limit: float = inf  # of a dense product
     norm: bool = False  # x goes through an RMS norm first.
     residual: bool = False
+    quantizes: bool = False  # x comes as floats of y's dtype, and the kernel finds its codes and scales.
 
     @property
-    def fused(self) -> bool:
-        return bool(self.gate or self.norm or self.residual)
+    def has_scratch(self) -> bool:
+        return not (self.mapped or self.plain)
+
+    @property
+    def floats(self) -> str:
+        """The dtype that x comes in, unless it comes as codes."""
+        return self.out_dtype if self.quantizes else self.dtype
 
     @property
     def steps(self) -> int:
@@ -88,6 +94,10 @@ class Tiling(ABC):
 
     @abstractmethod
     def shared_bytes(self, problem: Problem) -> int: ...
+
+    def scratch_bytes(self, blocks: int) -> int:
+        """Of global memory, for a dense product."""
+        return 0
 
     @property
     @abstractmethod
@@ -148,9 +158,8 @@ class Variant(NamedTuple):
 @cache
 def _load(device: Device, problem: Problem, tiling: Tiling) -> Kernel:
     binary, symbol = tiling.program(problem).binary_for(device), PurePath(tiling.source).stem
-    dense = _PLAIN if problem.plain else _FUSED if problem.fused else _NOTHING
-    signature = [_PROBLEM + (_MAPPING if problem.mapped else dense)]
+    signature = [_PROBLEM + (_MAPPING if problem.mapped else _PLAIN if problem.plain else _DENSE)]
     if tiling.box_rows:
-        signature.append(f"{_TENSOR_MAP_BYTES * (1 + problem.plain)}s")
+        signature.append(f"{_TENSOR_MAP_BYTES * (1 if problem.mapped else 2 + problem.plain)}s")
     sizes = tiling.threads, tiling.shared_bytes(problem), tiling.cluster
     return Kernel(device, binary, symbol, signature, *sizes, overlap=True)

@@ -8,7 +8,8 @@ from math import ceil, erf, sqrt
 from shared_kernels.cuda.gemm import mma_tiles
 from shared_kernels.cuda.gemm.choice import choose_tiling
 from shared_kernels.cuda.gemm.kernel import Problem, Variant
-from shared_kernels.cuda.gemm.wgmma import WIDTHS, takes_wgmma, widest
+from shared_kernels.cuda.gemm.pipeline import WIDTHS
+from shared_kernels.cuda.gemm.wgmma import takes_wgmma, widest
 from shared_kernels.dlpack import ITEM_BYTES, View
 from shared_kernels.formats import QuantTensors, ceil_div
 from shared_kernels.gpu.driver import Chip, Device, matrix_map
@@ -34,6 +35,7 @@ class CudaMappedGemm:
         biases: tuple[int, int],
         y: int,
         stream: int,
+        reused: bool = False,
     ) -> None:
         problem, codes = self._problem, x.codes
         self._uses.add((fanout, bool(factors)))
@@ -45,7 +47,9 @@ class CudaMappedGemm:
         experts = tiles.slots, tiles.experts, factors, biases[1], self._expert_bytes
         matrix = codes.pointer, ITEM_BYTES[problem.dtype], codes.shape[0], problem.k, codes.strides[0]
         x_map = [matrix_map(self._device, *matrix, box_rows)] if box_rows else []
-        kernel(*blocks, stream, *operands, *scales, 0, *experts, tiles.width, self._gate_limit, *x_map)
+        kernel(
+            *blocks, stream, *operands, *scales, 0, *experts, tiles.width, self._gate_limit, reused, *x_map
+        )
 
     def variants(self, most_tokens: int) -> set[Variant]:
         """For any number of tokens and any routing, in the ways that it has been called."""
@@ -82,7 +86,8 @@ def tile_width(chip: Chip, problem: Problem, load: ExpertLoad) -> int:
         # An expert's tiles run together, so only the first reads its weights from memory.
         return tiling.microseconds(chip, problem, tiles * width, min(tiles, load.experts))
 
-    return min(_widths(chip, problem), key=cost)
+    narrowest = {_expected_tiles(load, width): width for width in reversed(_widths(chip, problem))}
+    return min(narrowest.values(), key=cost)
 
 
 def _widths(chip: Chip, problem: Problem) -> Sequence[int]:

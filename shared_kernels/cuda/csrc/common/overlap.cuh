@@ -2,6 +2,8 @@
 // or any before it that was launched the same way, is visible only after the wait. Until then a kernel may touch
 // nothing but a prepack. That is safe because `separate` (convert/prepack.cu) always comes between a prepack's
 // writer and its readers. It is launched the ordinary way, so it starts once all earlier work is complete and visible.
+//
+// A mapped product lets the next kernel start only after its own wait. So a later product finds their mapping settled.
 #pragma once
 
 inline void let_next_kernel_start() {

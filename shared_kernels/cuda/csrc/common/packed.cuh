@@ -12,6 +12,7 @@
 // rows g and g + 8. Its outputs are then neighbours, and leave in one store. With GATED the halves
 // of the matrix are interleaved, so that those two are a gate and its up.
 #pragma once
+#include "common/copies.cuh"
 #include "common/format.cuh"
 
 constexpr bool EIGHT_BIT = QL_EIGHT_BIT;  // The codes are for the 8-bit tensor cores, and not the 16-bit ones.
@@ -73,23 +74,24 @@ inline u32 e2m1_pair(u32 word, int pair) {
 struct alignas(2 / SCALE_ROWS * sizeof(Scale::Bits)) ScalePair {
   Scale::Bits bits[2 / SCALE_ROWS];
   float operator[](int row) const {
-#if QL_ARCH >= 89
-    if constexpr (SAME<Scale, E4M3>) {
-      u32 halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(reinterpret_cast<const u16&>(*this)));
-      return Float16::decode(halves >> 16 * row);
-    }
-#endif
+    if constexpr (SAME<Scale, E4M3>) return Float16::decode(widened<Float16>() >> 16 * row);
     return Scale::decode(bits[row / SCALE_ROWS]) * (SHIFTED_SCALES ? 0x1p-127f : 1);
   }
 
-  // Two E4M3 scales as a pair of bf16.
-  u32 widened() const {
-    if (QL_ARCH >= 89) return BFloat16::pair((*this)[0], (*this)[1]);
-    const u32 high = __byte_perm(reinterpret_cast<const u16&>(*this), 0, 0x1404), magnitudes = high >> 4 & both_halves(0x07F0);
-    // Only NaN carries out of its magnitude, and 15 times that bit fills the exponent.
-    const u32 carries = magnitudes + both_halves(0x0010) & both_halves(0x0800);
-    return BFloat16::mul(high & both_halves(0x8000) | magnitudes + 15 * carries, pair_of_two_to<BFloat16>(BFloat16::BIAS - E4M3::BIAS));
+  // Two E4M3 scales as a pair of Half.
+  template <class Half> u32 widened() const {
+    const u16 both = reinterpret_cast<const u16&>(*this);
+#if QL_ARCH >= 89
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(both));
+    return SAME<Half, Float16> ? halves : Half::pair(Float16::decode(halves), Float16::decode(halves >> 16));
+#else
+    constexpr int LOWEST = Half::MANTISSA - E4M3::MANTISSA, SPARE = 8 - LOWEST;  // bits of the exponent
+    const u32 high = __byte_perm(both, 0, 0x1404), magnitudes = high >> SPARE & both_halves(0x7F << LOWEST);
+    // Only NaN carries out of its magnitude, and a multiple of that bit fills the exponent.
+    const u32 carries = magnitudes + both_halves(1 << LOWEST) & both_halves(0x80 << LOWEST);
+    return Half::mul(high & both_halves(0x8000) | magnitudes + ((1 << SPARE) - 1) * carries, pair_of_two_to<Half>(Half::BIAS - E4M3::BIAS));
+#endif
   }
 };
 
@@ -100,6 +102,12 @@ struct LaneCodes {
   void load(const u8* tile, int lane, int first = 0, int count = VECTORS) {
 #pragma unroll
     for (int v = first; v < first + count; v++) reinterpret_cast<uint4*>(words)[v] = reinterpret_cast<const uint4*>(tile)[v * 32 + lane];
+  }
+  // SWIZZLED codes, as the tensor cores take them.
+  void load_fragments(const u8* tile, int lane) {
+#pragma unroll
+    for (int f = 0; f < SWIZZLED * VECTORS; f++)
+      load_fragment(reinterpret_cast<u32(&)[4]>(words[4 * f]), tile + lane % 16 * 128 + (2 * f + lane / 16 ^ lane % 8) * 16);
   }
 };
 

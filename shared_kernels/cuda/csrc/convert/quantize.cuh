@@ -3,7 +3,11 @@
 #include "common/cluster.cuh"
 #include "common/floats.cuh"
 #include "common/overlap.cuh"
-#include "convert/scaling.cuh"
+#include "common/plain.cuh"
+#include "common/scaling.cuh"
+
+using Rules = Scaling<Element, Scale, ZERO_POINT, Rounding::QL_ROUNDING>;
+using Range = Rules::Range;
 
 constexpr int THREADS = QL_THREADS;
 constexpr int TEAM = QL_TEAM;     // The threads that share a block of values, which may be a cluster.
@@ -92,15 +96,15 @@ void quantize_block(u32 share, const Plain& plain, const Floats& source, const R
   }
   if (top >= plain.n) return;
 
-  const float outer = !OUTER_SCALE ? 1 : NEEDS_WHOLE_RANGE ? outer_scale_for(whole) : plain.outer_at(top);
-  const Scale::Bits scale = FINDS_SCALES ? scale_for(SPANS_TEAMS ? whole : range, outer) : plain.scale_at(top, left);
-  const float zero = !ZERO_POINT ? 0 : FINDS_SCALES ? zero_point_for(range, scale) : plain.zero_at(top, left);
+  const float outer = !OUTER_SCALE ? 1 : NEEDS_WHOLE_RANGE ? Rules::outer_scale_for(whole) : plain.outer_at(top);
+  const Scale::Bits scale = FINDS_SCALES ? Rules::scale_for(SPANS_TEAMS ? whole : range, outer) : plain.scale_at(top, left);
+  const float zero = !ZERO_POINT ? 0 : FINDS_SCALES ? Rules::zero_point_for(range, scale) : plain.zero_at(top, left);
   if (FINDS_SCALES && member == 0) {
     if (!VALUES_HOLD_SCALES && (!SPANS_TEAMS || block == 0)) plain.scale_at(top, left) = scale;
     if (ZERO_POINT) plain.zero_at(top, left) = zero;
     if (OUTER_SCALE && NEEDS_WHOLE_RANGE && block == 0) *plain.outer = outer;
   }
-  const Encoder encode(scale, zero, outer, FINDS_SCALES);
+  const Rules::Encoder encode(scale, zero, outer, FINDS_SCALES);
   auto store = [&](auto ordinary) {
     return [&, ordinary](int slot, int row, int column) {
       const FloatRun run = slot >= 0 ? kept[slot] : FloatRun(source, row, column, plain.k, ALIGNED);

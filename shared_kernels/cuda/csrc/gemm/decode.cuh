@@ -201,11 +201,12 @@ struct WeightDecoder {
 };
 
 // A small float times a one-byte scale is exact in 16 bits, so one multiply both scales and rebiases.
-// fp16 has the range for that only with shifted scales.
+// fp16 has the range for all of NVFP4's products, but only for the larger ones of a row's shifted scales.
 struct BlockFloatDecoder {
-  static constexpr bool SERVES =
-      !Element::IS_INTEGER && sizeof(Scale::Bits) == 1 && packed::GROUPED && (SAME<Half, BFloat16> || packed::SHIFTED_SCALES);
-  static constexpr int GAIN = packed::SHIFTED_SCALES ? Half::BIAS : 118;  // all that the largest scale has room for
+  static constexpr bool NVFP4 = SAME<Element, E2M1> && SAME<Scale, E4M3>;
+  static constexpr bool SERVES = !Element::IS_INTEGER && packed::GROUPED && (NVFP4 || packed::SHIFTED_SCALES);
+  static constexpr bool EXACT = SERVES && SAME<Activation, Half> && (NVFP4 || SAME<Half, BFloat16>);
+  static constexpr int GAIN = Half::BIAS - (NVFP4 ? E4M3::TOP_EXPONENT : 0);  // all that the largest scale has room for
   static constexpr float UNIT = two_to(Half::BIAS - Element::BIAS - GAIN);
   u32 multipliers;  // one half for each row
 
@@ -219,7 +220,7 @@ struct BlockFloatDecoder {
                                                                     "r"(both_halves(0x8000 | 254 - 2 * Float16::BIAS)));
       multipliers = exponents << Half::MANTISSA;
     } else {
-      multipliers = BFloat16::mul(scales.widened(), pair_of_two_to<BFloat16>(GAIN));
+      multipliers = Half::mul(scales.widened<Half>(), pair_of_two_to<Half>(GAIN));
     }
   }
 
@@ -229,7 +230,7 @@ struct BlockFloatDecoder {
 };
 
 // For kernels that round no weight. Where scaling the codes first is not exact, a group's sum is scaled afterwards.
-constexpr bool SCALED_FIRST = BlockFloatDecoder::SERVES && SAME<Activation, BFloat16>, SCALED_AFTER = packed::GROUPED && !SCALED_FIRST;
+constexpr bool SCALED_FIRST = BlockFloatDecoder::EXACT, SCALED_AFTER = packed::GROUPED && !SCALED_FIRST;
 template <class Codes> using Exact = Either<SCALED_FIRST, BlockFloatDecoder, Codes>;
 using ExactDecoder = Exact<CodeDecoder>;
 

@@ -1,34 +1,38 @@
 // y = x @ W^T on mma.sync, for sm_80 and up. It is built for few tokens, where the only job is to keep
 // memory streaming. A block walks down the rows; its warps split K, each with its own ring of copies.
-// It always takes the 16-bit tensor cores, for which nibbles decode fastest.
+// It takes the 16-bit tensor cores, for which nibbles decode fastest, unless both sides are bytes.
 #include "gemm/mma.cuh"
-#include "gemm/norm.cuh"
 #include "gemm/outputs.cuh"
+#include "gemm/prologue.cuh"
 using namespace packed;
 
 constexpr int TILES = QL_TILES;                    // A block takes this many tiles of 16 rows at a time.
 constexpr int WARPS = QL_WARPS, DEPTH = QL_DEPTH;  // Each warp has DEPTH steps in flight.
-constexpr int NORMED_STEPS = QL_NORMED_STEPS;      // Under an RMS norm, the steps of x that a warp keeps. Otherwise 0.
+constexpr int KEPT_STEPS = QL_KEPT_STEPS;          // With a prologue, the steps of x that a warp keeps. Otherwise 0.
 
 constexpr int ROWS = TILES * TILE_ROWS;
 constexpr int OCTETS = ceil_div(TOKENS, 8);  // one mma takes eight tokens
 constexpr int TERMS = SAME<Activation, Float32> ? 3 : 1;
 constexpr int WEIGHT_TERMS = WIDE && !SAME<Element, Wide<BFloat16>> ? TERMS : 1;
+using Decoder = Either<SWIZZLED, ByteDecoder, HalfDecoder>;
 constexpr bool UNSCALED_SUMS = SCALED_FIRST && !X_BLOCK_COLUMNS;
 constexpr int CHUNK = 16 / sizeof(Activation::Bits);  // activations in one copy
-constexpr bool NORM = NORMED_STEPS > 0;
-static_assert(SLAB_TILES % TILES == 0 && !SWIZZLED);
-static_assert(!NORM || (SAME<Activation, Half> && !X_SCALED && !MAPPED));
+constexpr bool KEPT = NORM || QUANTIZES;
+// A prologue must leave half of the registers to the next kernel, where that spills nothing. With no such room, that one's blocks
+// would crowd into the first SMs to be free.
+constexpr int RESIDENT = QL_ARCH >= 90 && KEPT && Element::BITS == 4 && TILES <= 2 && TOKENS <= 2 && TOKENS * KEPT_STEPS <= 8 ? 2 : 1;
+static_assert(SLAB_TILES % TILES == 0 && !PLAIN);
+static_assert(!KEPT || (X_SCALED == QUANTIZES && !MAPPED));
 
 // The padding spreads the rows of x over the banks.
 using StepOfX = Activation::Bits[TOKENS][STEP + (EIGHT_BIT ? 16 : 8)];
 
-// One step of one warp. Under a norm, x lies elsewhere.
-struct alignas(16) Stage {
+// One step of one warp. With a prologue, x lies elsewhere. Copies that straddle lines of shared memory would be a tenth slower.
+struct alignas(128) Stage {
   u8 codes[TILES * TILE_BYTES];
   ScalePair scales[GROUPED ? GROUPS : 1][ROWS / 2];
   u16 zeros[GROUPED ? GROUPS : 1][ROWS / 2];
-  Either<NORM, u8, StepOfX> own_x;
+  Either<KEPT, u8, StepOfX> own_x;
 
   StepOfX& x() { return reinterpret_cast<StepOfX&>(own_x); }
 };
@@ -36,8 +40,8 @@ struct Shared {
   Stage stages[WARPS][DEPTH];
   float2 sums[WARPS][TOKENS][ROWS / 2 + 1];
 };
-using Normed = NormedX<WARPS, NORM ? NORMED_STEPS : 1, StepOfX>;  // It follows Shared.
-static_assert(sizeof(Shared) + NORM * sizeof(Normed) <= SHARED_BYTES);
+using Kept = KeptX<WARPS, KEPT ? KEPT_STEPS : 1, StepOfX>;  // It follows Shared.
+static_assert(sizeof(Shared) + KEPT * sizeof(Kept) <= SHARED_BYTES);
 
 // Hides how a pointer was made, so that the compiler keeps it rather than making it again.
 template <class T> const T* opaque(const T* pointer) {
@@ -101,8 +105,8 @@ struct Activations {
 
 // Codes enter the tensor cores unscaled, and each group's sum is scaled in FP32, unless
 // scaling them first is exact and free.
-inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, const StepOfX& step_x, HalfDecoder (&decode)[TILES],
-                     const float (&x_scales)[OCTETS][2], int lane) {
+template <class Widening> void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, const StepOfX& step_x,
+                                        Widening (&decode)[TILES], const float (&x_scales)[OCTETS][2], int lane) {
   LaneCodes codes[TILES];
 #pragma unroll
   for (int t = 0; t < TILES; t++) codes[t].load(stage.codes + t * TILE_BYTES, lane);
@@ -156,6 +160,26 @@ inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, const
   }
 }
 
+// Bytes on both sides go in as they are.
+inline void multiply(float (&total)[TILES][OCTETS][4], const Stage& stage, const StepOfX& step_x, ByteDecoder (&)[TILES],
+                     const float (&x_scales)[OCTETS][2], int lane) {
+  static_assert(!SWIZZLED || OCTETS == 1);
+  u32 x[2][4];
+#pragma unroll
+  for (int half = 0; half < 2; half++) load_fragment(x[half], &step_x[lane % 8 % TOKENS][half * STEP / 2 + lane / 8 * 16]);
+#pragma unroll
+  for (int t = 0; t < TILES; t++) {
+    LaneCodes codes;
+    codes.load_fragments(stage.codes + t * TILE_BYTES, lane);
+    Either<SAME<Activation, Int8>, int, float> sum[4] = {};
+#pragma unroll
+    for (int f = 0; f < SWIZZLED * 4; f++) mma(sum, reinterpret_cast<const u32(&)[4]>(codes.words[4 * f]), x[f / 2] + f % 2 * 2);
+    const ScalePair scales = stage.scales[0][t * 8 + lane / 4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) total[t][0][i] += float(sum[i]) * ((GROUPED ? scales[i / 2] : 1) * x_scales[0][i % 2]);
+  }
+}
+
 // Runs ahead of one warp, through the same rows and steps.
 struct Fetcher {
   static constexpr int ACROSS = STEP / CHUNK;  // lanes that copy one token's step
@@ -192,7 +216,7 @@ struct Fetcher {
 
   // Rows past the last token keep what they held: their results are never stored.
   void x(Stage& stage) const {
-    if (NORM) return;
+    if (KEPT) return;
     const int tokens = MAPPED ? TOKENS : min(problem.tokens - batch.first, TOKENS);
     const int valid = max(min(problem.weights.k - my_column - step * STEP, CHUNK), 0) * sizeof(Activation::Bits);
 #pragma unroll
@@ -204,29 +228,27 @@ struct Fetcher {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(const __grid_constant__ Problem problem) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) gemm_mma_stream(const __grid_constant__ Problem problem) {
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Stage* stages = shared.stages[warp];
-  Normed& normed = reinterpret_cast<Normed&>((&shared)[1]);
+  Kept& kept = reinterpret_cast<Kept&>((&shared)[1]);
 
+  if (MAPPED) wait_for_previous_kernel();
   let_next_kernel_start();
-  if (MAPPED) {
-    wait_for_previous_kernel();
-    if (blockIdx.x >= problem.batches()) return;
-  }
+  if (MAPPED && blockIdx.x >= problem.batches()) return;
   const Batch batch(problem, blockIdx.x);
   Fetcher fetch(batch, warp, lane), early = fetch;
 #pragma unroll 1
   for (int slot = 0; slot < DEPTH && !early.done(); slot++, early.advance()) early.weights(stages[slot]);
-  if (NORM) Normed::prefetch(problem);
+  Kept::prefetch(problem);
   wait_for_previous_kernel();
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) {
     if (!fetch.done()) fetch.x(stages[slot]), fetch.advance();
     commit_copies();
   }
-  if constexpr (NORM) normed.fill(batch, warp, lane);
+  if constexpr (KEPT) kept.fill(batch, warp, lane);
 
   int slot = 0;
   for (int first_row = blockIdx.y * ROWS; first_row < problem.weights.n; first_row += gridDim.y * ROWS) {
@@ -235,10 +257,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
     Results<2> residual = {};
     if (first_token < TOKENS) output = Outputs(batch, first_row + 2 * pair);
     if (RESIDUAL && first_token < TOKENS) residual = output.residual(problem, batch.slot(first_token));
-    float token_scale = batch.token_scale(first_token % TOKENS);
-    HalfDecoder decode[TILES];
+    auto scale_of = [&](int token) { return QUANTIZES && !X_BLOCK_COLUMNS ? kept.scales[warp][0][token] : batch.token_scale(token); };
+    float token_scale = scale_of(first_token % TOKENS);
+    Decoder decode[TILES];
 #pragma unroll
-    for (int t = 0; t < TILES; t++) decode[t] = HalfDecoder(batch.row_zeros(first_row + t * TILE_ROWS + lane / 4 * 2));
+    for (int t = 0; t < TILES; t++) decode[t] = Decoder(batch.row_zeros(first_row + t * TILE_ROWS + lane / 4 * 2));
 
     float total[TILES][OCTETS][4] = {};
 #pragma unroll 1
@@ -247,10 +270,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
 #pragma unroll
       for (int i = 0; i < 2 * OCTETS; i++) {
         const int token = (i / 2 * 8 + lane % 4 * 2 + i % 2) % TOKENS;
-        x_scales[i / 2][i % 2] = X_BLOCK_COLUMNS ? XScale::decode(problem.x_scale(batch.source(token), step)) : 1;
+        x_scales[i / 2][i % 2] = !X_BLOCK_COLUMNS ? 1
+                                 : QUANTIZES      ? kept.scales[warp][u32(step) / WARPS][token]
+                                                  : XScale::decode(problem.x_scale(batch.source(token), step));
       }
       wait_for_copies<DEPTH - 1>();
-      multiply(total, stages[slot], NORM ? normed.x[warp][u32(step) / WARPS] : stages[slot].x(), decode, x_scales, lane);
+      multiply(total, stages[slot], KEPT ? kept.x[warp][u32(step) / WARPS] : stages[slot].x(), decode, x_scales, lane);
       __syncwarp();
       if (!fetch.done()) {
         fetch.weights(stages[slot]);
@@ -273,8 +298,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) gemm_mma_stream(cons
       float2 sum = {};
 #pragma unroll
       for (const auto& sums : shared.sums) sum = {sum.x + sums[token][pair].x, sum.y + sums[token][pair].y};
-      if (token != first_token) token_scale = batch.token_scale(token);
-      const float unit = token_scale * Exact<HalfDecoder>::UNIT;
+      if (token != first_token) token_scale = scale_of(token);
+      const float unit = token_scale * Exact<Decoder>::UNIT;
       if (RESIDUAL && token == first_token) output.store(problem, batch.slot(token), {sum.x, sum.y}, unit, residual);
       else output.store(problem, batch.slot(token), {sum.x, sum.y}, unit);
     }

@@ -162,9 +162,7 @@ inline LaneCodes load_slice(const u8* tile, int part, int lane) {
   constexpr int COUNT = WORDS / STEP_SLICES;
   LaneCodes codes;
   if constexpr (SWIZZLED) {
-#pragma unroll
-    for (int f = 0; f < 4; f++)
-      load_fragment(reinterpret_cast<u32(&)[4]>(codes.words[4 * f]), tile + lane % 16 * 128 + (2 * f + lane / 16 ^ lane % 8) * 16);
+    codes.load_fragments(tile, lane);
   } else if constexpr (COUNT % 4 == 0) {
     codes.load(tile + part * COUNT * 128, lane, 0, COUNT / 4);
   } else {  // Six-bit slices meet in the middle of a vector.
@@ -295,8 +293,8 @@ struct Warp {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma_tiles(const __grid_constant__ Problem problem) {
   Shared& shared = shared_memory<Shared>();
   constexpr bool WEIGHTS_FIRST = QL_ARCH >= 90 && !MAPPED && !PLAIN;  // They stream while x waits for the previous kernel.
-  let_next_kernel_start();
   if (!WEIGHTS_FIRST) wait_for_previous_kernel();
+  let_next_kernel_start();
   // Tiles go by bands of rows, so that the blocks running together share weights and x through L2.
   const u32 band = ceil_div(ceil_div(problem.weights.n, ROWS), gridDim.y);
   const int first_tile = (blockIdx.y * band + blockIdx.x % band) * BLOCK_TILES, steps = problem.weights.steps();

@@ -132,7 +132,7 @@ struct Outputs {
   Results<2> residual(const Problem& problem, int slot) const {
     constexpr int WORDS = sizeof(Results<2>) / 4, BYTES = 2 * sizeof(Output::Bits) / WORDS;
     Results<2> loaded = {};
-    const Output::Bits* from = problem.fused.residual + (y - problem.y);
+    const Output::Bits* from = problem.dense.residual + (y - problem.y);
 #pragma unroll
     for (int i = 0; RESIDUAL && i < WORDS; i++)
       loaded.words[i] = load_from_row<BYTES>(from + i, slot, i && rows == 1 ? 0 : slots, problem.weights.n * sizeof(Output::Bits));

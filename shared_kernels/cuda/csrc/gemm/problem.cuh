@@ -33,6 +33,7 @@ struct Mapping {
   i64 expert_bytes;
   int width;
   float gate_limit;  // A dense product with a gate has this field alone.
+  int settled;       // An earlier mapped product has waited for it. See overlap.cuh.
 };
 
 struct PlainWeights {
@@ -40,11 +41,12 @@ struct PlainWeights {
   i64 stride;           // of the codes' rows, a multiple of 16
 };
 
-// What a dense product takes in from the steps around it.
-struct Fused {
+// What a dense product takes in from the steps around it, and room for sums that pass between blocks.
+struct Dense {
   const Output::Bits* residual;  // laid out as y
-  const Activation::Bits* gain;  // of an RMS norm of x, dense
+  const u16* gain;               // of an RMS norm of x, dense
   float eps;
+  void* scratch;
 };
 
 struct Problem {
@@ -58,7 +60,7 @@ struct Problem {
   union {
     Mapping mapping;
     PlainWeights plain;
-    Fused fused;
+    Dense dense;
   };
 
   // Rows past the end repeat the last.
@@ -67,8 +69,9 @@ struct Problem {
     return plain.scales + (packed::GROUPED ? block_row * weights.steps() + step : block_row);
   }
 
-  // A mapping comes from the previous kernel, so these wait for it.
+  // These need the mapping to have been waited for.
   int batches() const { return MAPPED ? mapping.experts[0] * (mapping.width / TOKENS) : ceil_div(tokens, TOKENS); }
+  int expert_of(int batch) const { return MAPPED ? mapping.experts[1 + u32(batch * TOKENS) / u32(mapping.width)] : 0; }
 
   // Any scale will do for a gap.
   XScale::Bits x_scale(int source, int step = 0) const {
@@ -83,10 +86,11 @@ struct Batch {
   packed::Weights weights;
   const Output::Bits* bias;
 
-  Batch(const Problem& problem, int index) : problem(problem), first(index * TOKENS), weights(problem.weights), bias(problem.bias) {
+  Batch(const Problem& problem, int index) : Batch(problem, index, problem.expert_of(index)) {}
+  Batch(const Problem& problem, int index, int expert)
+      : problem(problem), first(index * TOKENS), weights(problem.weights), bias(problem.bias) {
     if constexpr (MAPPED) {
       const Mapping& mapping = problem.mapping;
-      const int expert = mapping.experts[1 + u32(first) / u32(mapping.width)];
       weights.data += expert * mapping.expert_bytes;
       if (expert) bias = mapping.second_bias ? mapping.second_bias + (expert - 1) * (mapping.second_bias - bias) : nullptr;
     }

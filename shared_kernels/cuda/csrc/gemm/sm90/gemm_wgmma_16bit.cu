@@ -62,7 +62,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
   for (int t = 0; t < TILES; t++) pin(sums[t]);
   consumer.release(previous_stage, previous_stage >= 0);
   if (X_BLOCK_ROWS) consumer.scale_tokens(tile.batch, sums);
-  consumer.finish(tile.batch, sums, outputs, unit);
+  consumer.finish(tile, sums, outputs, unit);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

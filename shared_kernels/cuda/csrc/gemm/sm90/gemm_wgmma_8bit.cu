@@ -12,7 +12,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
   float sums[1][WIDTH / 2] = {};
   Partial partial[WIDTH / 2] = {};
   const int slab = consumer.first_tile / SLAB_TILES;
-  auto operands_at = [&](Cursor at) { return Operands(consumer.shared.ring.records[at.stage][slab], consumer.shared.ring.x[at.stage]); };
+  auto operands_at = [&](auto at) { return Operands(consumer.shared.ring.records[at.stage][slab], consumer.shared.ring.x[at.stage]); };
 
   Operands operands = operands_at(consumer.at);
   consumer.acquire_first(tile);
@@ -49,7 +49,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
     }
     if (X_BLOCK_COLUMNS || last) consumer.release(consumer.at.stage);
   }
-  consumer.finish(tile.batch, sums, outputs, tensor_scale);
+  consumer.finish(tile, sums, outputs, tensor_scale);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

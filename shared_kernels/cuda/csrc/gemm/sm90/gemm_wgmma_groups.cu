@@ -2,7 +2,7 @@
 // registers, and each group's scale is applied to a fresh sum in FP32. This is how 4-bit weights take the FP8
 // and INT8 tensor cores, and how other pairs with group scales take the 16-bit ones.
 #include "gemm/sm90/pipeline.cuh"
-static_assert(TILES == 1 && !SWIZZLED && !WIDE);
+static_assert(TILES == 1 && K_GROUPS == 1 && !SWIZZLED && !WIDE);
 
 constexpr int DEPTH = 32 / sizeof(Activation::Bits);  // The columns of a fragment.
 // A run of fragments shares a fresh sum.
@@ -104,7 +104,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
     for (int i = 0; i < WIDTH / 2; i++) sums[0][i] *= consumer.x_scales(stage)[i / 4 * 4][i % 2];
     consumer.release(stage);
   }
-  consumer.finish(tile.batch, sums, outputs, ExactDecoder::UNIT);
+  consumer.finish(tile, sums, outputs, ExactDecoder::UNIT);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

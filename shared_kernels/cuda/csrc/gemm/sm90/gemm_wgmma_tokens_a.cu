@@ -7,7 +7,7 @@
 #include "gemm/sm90/step8.cuh"
 #include "gemm/sm90/token_outputs.cuh"
 
-static_assert(TOKENS == BLOCK && CONSUMERS == 2 && SPLIT == 1 && (!GROUPED || BLOCK_ROWS == BLOCK));
+static_assert(TOKENS == BLOCK && CONSUMERS == 2 && K_PARTS == 1 && (!GROUPED || BLOCK_ROWS == BLOCK));
 
 // All that a thread needs of the current stage. Like its operands, it is built a step ahead.
 struct Step {
@@ -100,7 +100,7 @@ inline void multiply(Consumer& consumer, const Tile& tile) {
   const Epilogue epilogue(consumer, tile);
   Sums sums[TILES] = {};
 
-  int left = tile.end_step;  // at least one, as K is not split
+  int left = tile.end_step - tile.first_step;  // at least one
   Step step(consumer);
   if (!Step::SCALED) {
     step = take_first_step(consumer, step, sums, left > 1);
@@ -114,7 +114,7 @@ inline void multiply(Consumer& consumer, const Tile& tile) {
 #pragma unroll 1
     for (; left; left--) step = take_step(consumer, step, sums, left > 1);
   }
-  epilogue.store(consumer, tile.batch, sums);
+  if (completed(tile, sums)) epilogue.store(consumer, tile.batch, sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

@@ -8,10 +8,11 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 struct TensorMaps {
-  TensorMap maps[1 + PLAIN];
+  TensorMap maps[MAPPED ? 1 : 2 + PLAIN];
 
   const TensorMap& x() const { return maps[0]; }
-  const TensorMap& plain_weights() const { return maps[PLAIN]; }
+  const TensorMap& last_of_x() const { return maps[!MAPPED]; }  // Its box has only the last tile's tokens.
+  const TensorMap& plain_weights() const { return maps[2 * PLAIN]; }
 };
 
 struct Barrier {
@@ -51,6 +52,14 @@ struct Barrier {
   }
 };
 
+// What a block wrote before a release is visible to another after the acquire that sees it.
+inline void release(u64* flag, u64 value) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory"); }
+inline u64 acquire(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
@@ -72,6 +81,13 @@ inline void stream_bytes(void* to, const void* from, int bytes, Barrier& done) {
 inline void multicast_bytes(void* to, const void* from, int bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(u16(3)) : "memory");
+}
+
+// To the same place in a block of the cluster, whose barrier counts the bytes.
+inline void send_to_block(float4* to, const float* values, Barrier& done, int rank) {
+  asm volatile("{ .reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;\n"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }"
+               ::"r"(shared_address(to)), "r"(shared_address(&done)), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
 
 // What lies outside the tensor arrives as zeros. With two RECEIVERS, it is multicast.

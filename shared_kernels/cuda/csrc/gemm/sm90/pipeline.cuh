@@ -3,49 +3,19 @@
 // tokens the B operand, which may be as few as eight.
 #pragma once
 #include "gemm/outputs.cuh"
+#include "gemm/sm90/partial_sums.cuh"
 #include "gemm/sm90/producers.cuh"
-#include "gemm/sm90/wgmma.cuh"  // written by gemm/wgmma.py
+#include "gemm/sm90/wgmma.cuh"  // written by gemm/pipeline.py
 
 constexpr int RESIDENT = QL_RESIDENT;  // The blocks that should fit one SM.
 
 // Producers hand their registers to consumers that need them.
-constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8, REGISTERS = EVEN_SHARE * (CONSUMERS + 1);
+constexpr int WARPGROUPS = CONSUMERS * K_GROUPS;
+constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8, REGISTERS = EVEN_SHARE * (WARPGROUPS + 1);
 constexpr int PRODUCER_NEEDS = MAPPED ? (TOKENS > 128 ? 88 : 56) : 32;  // gathering keeps an address for every pass
-constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_NEEDS) / CONSUMERS / 8 * 8;
-constexpr int PRODUCER_REGISTERS = REGISTERS - CONSUMERS * CONSUMER_REGISTERS;
-constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
-
-// Where K is split, a thread stores every SPLIT-th octet. The last may lie past the end.
-constexpr int SHARE = ceil_div(OCTETS, SPLIT);
-inline int first_of_share() { return (split_rank() + threadIdx.x / 32) % SPLIT; }
-
-// Every block leaves its sums in its own shared memory, then adds up a share of everyone's, in
-// rank order so that the bits never vary.
-template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES][TOKENS / 2], Store store) {
-  sync_consumers<CONSUMER_THREADS>();
-#pragma unroll
-  for (int i = 0; i < TILES * OCTETS; i++) {
-    const float* sum = &sums[i / OCTETS][i % OCTETS * 4];
-    shared.partial_sums[i][threadIdx.x] = {sum[0], sum[1], sum[2], sum[3]};
-  }
-  sync_cluster();
-  const int first = first_of_share();
-  float4 totals[TILES][SHARE] = {};
-#pragma unroll
-  for (int i = 0; i < TILES * SHARE; i++) {
-    const int t = i / SHARE, octet = first + i % SHARE * SPLIT;
-    float4& total = totals[t][i % SHARE];
-    if (OCTETS % SPLIT && octet >= OCTETS) continue;
-#pragma unroll
-    for (int rank = 0; rank < SPLIT; rank++) {
-      const float4 part = load_from_block(&shared.partial_sums[t * OCTETS + octet][threadIdx.x], rank);
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < TILES * SHARE; i++)
-    if (const int octet = first + i % SHARE * SPLIT; octet < OCTETS) store(i / SHARE, i % SHARE, octet, totals[i / SHARE][i % SHARE]);
-}
+constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_NEEDS) / WARPGROUPS / 8 * 8;
+constexpr int PRODUCER_REGISTERS = REGISTERS - WARPGROUPS * CONSUMER_REGISTERS;
+constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES * (1 + HALVES) + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
 
 // The scales of a thread's two tokens in one octet.
 struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
@@ -57,8 +27,9 @@ struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
 struct Consumer {
   const Problem& problem;
   Shared& shared;
-  const int lane = threadIdx.x % 32, first_tile = __shfl_sync(~0u, threadIdx.x / 32, 0) * TILES;
-  Cursor at;
+  const int lane = threadIdx.x % 32, first_tile = row_warp() * TILES;
+  Cursor<K_GROUPS> at = {k_group()};
+  FirstHalf first_half;
 
   const u8* record(int t) const { return shared.ring.records[at.stage][(first_tile + t) / SLAB_TILES]; }
   const u8* codes(int t) const { return record(t) + (first_tile + t) % SLAB_TILES * TILE_BYTES; }
@@ -80,7 +51,7 @@ struct Consumer {
   }
   void acquire_next_if(bool exists) const { shared.full[at.next().stage].wait_if(exists, at.next().phase), fence_gathered_x(); }
   // Every thread speaks for itself, which costs nothing. To the other block of a multicast pair, one lane speaks for its warp.
-  static constexpr int RELEASES = CONSUMER_THREADS + (MULTICAST - 1) * CONSUMER_THREADS / 32;
+  static constexpr int RELEASES = ROW_THREADS + (MULTICAST - 1) * ROW_THREADS / 32;
   void release(int stage, bool held = true) const {
     if (held) shared.empty[stage].arrive();
     if (MULTICAST > 1) shared.empty[stage].arrive_in_block_if(held && lane == 0, multicast_rank() ^ 1);
@@ -112,12 +83,14 @@ struct Consumer {
   }
 
   // The sums are in units of `unit`.
-  template <int SUMS> void finish(const Batch& batch, float (&sums)[TILES][SUMS], const Outputs (&outputs)[TILES], float unit) const {
+  template <int SUMS> void finish(const Tile& tile, float (&sums)[TILES][SUMS], const Outputs (&outputs)[TILES], float unit) {
+    const Batch& batch = tile.batch;
+    if (!first_half.completes(tile, sums) || !completed(tile, sums)) return;
     auto slots_of = [&](int octet) { return int2{batch.slot(octet * 8 + lane % 4 * 2), batch.slot(octet * 8 + lane % 4 * 2 + 1)}; };
     Results<2> residuals[SHARE][TILES][2] = {};
 #pragma unroll
     for (int i = 0; i < RESIDUAL * SHARE * TILES; i++) {
-      const int t = i % TILES, index = i / TILES, octet = first_of_share() + index * SPLIT;
+      const int t = i % TILES, index = i / TILES, octet = first_of_share() + index * K_PARTS;
       const int2 slots = slots_of(octet);
       residuals[index][t][0] = outputs[t].residual(problem, slots.x), residuals[index][t][1] = outputs[t].residual(problem, slots.y);
     }
@@ -125,7 +98,7 @@ struct Consumer {
       outputs[t].store(problem, slots.x, {sum.x, sum.z}, unit, residuals[index][t][0]);
       outputs[t].store(problem, slots.y, {sum.y, sum.w}, unit, residuals[index][t][1]);
     };
-    if constexpr (SPLIT > 1) {
+    if constexpr (K_PARTS > 1) {
       sum_over_cluster(shared, sums, [&](int t, int index, int octet, float4 sum) { store(t, index, slots_of(octet), sum); });
     } else {
       int2 slots[SUMS / 4];  // all at once, as no load can pass a store
@@ -147,18 +120,26 @@ template <class Multiply> void run_pipeline(const Problem& problem, const Tensor
     shared.full[threadIdx.x].init(Producer::ARRIVALS);
     shared.empty[threadIdx.x].init(Consumer::RELEASES);
   }
+  if (SPLIT > 1 && threadIdx.x == STAGES) shared.received.init(CONSUMER_THREADS / 32);
+  // L1 may hold an earlier mapping at the same address. A wait would drop that, and so does this.
+  if (MAPPED && problem.mapping.settled && threadIdx.x == 32) acquire(reinterpret_cast<const u64*>(problem.mapping.experts));
   publish_barriers();
-  if (MULTICAST > 1) meet_cluster();
-  let_next_kernel_start();
+  if (CLUSTER > 1) meet_cluster();
+  if (MAPPED && !problem.mapping.settled) wait_for_previous_kernel();
 
-  if (__shfl_sync(~0u, threadIdx.x / 128, 0) == CONSUMERS) {
+  if (__shfl_sync(~0u, threadIdx.x / 128, 0) == WARPGROUPS) {
     if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
     Producer{problem, maps, shared}.run();
   } else {
     if constexpr (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
-    wait_for_previous_kernel();
     Consumer consumer{problem, shared};
-    for_each_tile(problem, [&](const Tile& tile) { multiply(consumer, tile); });
-    if (CLUSTER > 1) meet_cluster();  // nobody leaves while another may use its memory
+    for_each_tile(problem, [&](Tile tile) {
+      // The next kernel then finds the one before this gone, and its blocks spread over the SMs.
+      wait_for_previous_kernel(), let_next_kernel_start();
+      tile.end_step = tile.first_step + ceil_div(tile.end_step - tile.first_step - k_group(), K_GROUPS);  // Consumers only count steps.
+      multiply(consumer, tile);
+    });
+    wait_for_previous_kernel();         // Even with no tile, this kernel must not end before that one.
+    if (MULTICAST > 1) meet_cluster();  // nobody leaves while another may use its memory
   }
 }

@@ -3,10 +3,13 @@
 // spread over the warps, and whole warps walk the tiles and elect a lane for each TMA copy: under any
 // other branch the compiler wraps the copy in a loop over lanes.
 #pragma once
-#include "gemm/sm90/ring.cuh"
+#include "gemm/sm90/schedule.cuh"
 
 struct Producer {
-  static constexpr int WEIGHT_WARPS = 2, SCALE_WARP = 2, X_WARP = 3;
+  // Several sets of consumers outrun one warp, so two warps then take the steps in turns.
+  static constexpr int WAYS = K_GROUPS > 1 && !MAPPED && !PLAIN ? 2 : 1;
+  static constexpr int WEIGHT_WARPS = 2 / WAYS, SCALE_WARP = 2, X_WARP = 4 / WAYS - 1;
+  static_assert(STAGES % WAYS == 0);
   static constexpr bool PLAIN_TAILS = PLAIN && GROUPED;
   static constexpr int ARRIVALS = WEIGHT_WARPS + (MAPPED ? 128 : 1) + 32 * PLAIN_TAILS;  // that fill a stage
   static constexpr int SCALE = sizeof(XScale::Bits), ITEM = sizeof(Activation::Bits);
@@ -16,24 +19,31 @@ struct Producer {
   const Problem& problem;
   const TensorMaps& maps;
   Shared& shared;
-  const int thread = threadIdx.x - CONSUMER_THREADS, warp = __shfl_sync(~0u, thread / 32, 0);
-  Cursor at;
+  const int thread = threadIdx.x - CONSUMER_THREADS, index = __shfl_sync(~0u, thread / 32, 0), warp = index / WAYS, way = index % WAYS;
+  Cursor<WAYS> at = {way};
+  int ahead = -1;  // Under a mapping, the steps to come whose weights are on their way already.
 
   void run() {
-    if (warp == X_WARP) prefetch(maps.x());
+    if (warp == X_WARP) prefetch(maps.x()), prefetch(maps.last_of_x());
     if constexpr (MAPPED) {
-      wait_for_previous_kernel();
-      for_each_tile(problem, [&](const Tile& tile) { fetch_mapped(tile); });
+      for_each_tile(problem, [&](const Tile& tile) {
+        if (ahead < 0) fetch_ahead(tile), wait_for_previous_kernel();
+        fetch_mapped(tile);
+      });
       commit_copies();
       wait_for_copies<0>();
     } else if (warp < WEIGHT_WARPS) {  // A prepack streams while x still waits for the previous kernel.
       if (PLAIN) prefetch(maps.plain_weights()), wait_for_previous_kernel();
       for_each_tile(problem, [&](const Tile& tile) { for_each_step(tile, [&](int step) { fetch_weights(tile, step); }); });
     } else if (warp == X_WARP) {
-      wait_for_previous_kernel();
       for_each_tile(problem, [&](const Tile& tile) {
         const int first = tile.batch.first, scale_bytes = min(TOKENS, max(problem.x_scales_stride - first, 0)) * SCALE;
-        for_each_step(tile, [&](int step) { fetch_x(first, step, needs_scales(tile, step) ? scale_bytes : 0); });
+        // TMA takes longer to fill rows with zeros than to fetch them, and no result of theirs is stored.
+        const bool last = X_MULTICAST == 1 && first + TOKENS > problem.tokens;
+        const TensorMap& map = last ? maps.last_of_x() : maps.x();
+        const int rows = last ? u32(problem.tokens - 1) % TOKENS + 1 : TOKENS;
+        wait_for_previous_kernel();
+        for_each_step(tile, [&](int step) { fetch_x(map, first, rows, step, needs_scales(tile, step) ? scale_bytes : 0); });
       });
     } else if (PLAIN_TAILS) {
       wait_for_previous_kernel();
@@ -45,13 +55,13 @@ struct Producer {
 
   template <class Fill> void for_each_step(const Tile& tile, Fill fill) {
 #pragma unroll 1
-    for (int step = tile.first_step; step < tile.end_step; step++, at.advance()) {
+    for (int step = tile.first_step + way; step < tile.end_step; step += WAYS, at.advance()) {
       shared.empty[at.stage].wait(at.phase ^ 1);
       fill(step);
     }
   }
 
-  static bool needs_scales(const Tile& tile, int step) { return TOKEN_SCALES && (X_BLOCK_COLUMNS || step + 1 == tile.end_step); }
+  static bool needs_scales(const Tile& tile, int step) { return TOKEN_SCALES && (X_BLOCK_COLUMNS || step + K_GROUPS >= tile.end_step); }
   const XScale::Bits* x_scales(int step, int token) const {
     return problem.x_scales + (X_BLOCK_COLUMNS ? i64(step) * problem.x_scales_stride : 0) + token;
   }
@@ -80,6 +90,18 @@ struct Producer {
     }
   }
 
+  // While x's quantizer runs, the first weights can stream. At any other time they would hold up x.
+  void fetch_ahead(const Tile& tile) {
+    ahead = X_SCALED && problem.mapping.settled ? min(tile.end_step - tile.first_step, STAGES) : 0;
+#pragma unroll 1
+    for (; warp < WEIGHT_WARPS && at.stage < ahead; at.stage++) fetch_weights(tile, tile.first_step + at.stage);
+    at.stage = 0;
+  }
+  void fetch_expert(const Tile& tile, int step) {
+    if (ahead) ahead--;
+    else fetch_weights(tile, step);
+  }
+
   void fetch_plain_scales(const Tile& tile, int step) {
     float* tails = reinterpret_cast<float*>(shared.ring.tails[at.stage]);
 #pragma unroll
@@ -90,14 +112,14 @@ struct Producer {
     shared.full[at.stage].arrive_after_copies<false>();
   }
 
-  void fetch_x(int first, int step, int scale_bytes) {
+  void fetch_x(const TensorMap& map, int first, int rows, int step, int scale_bytes) {
     if (!elected()) return;
     const int mine = multicast_rank() % X_MULTICAST * (TOKENS / X_MULTICAST);
     Barrier& full = shared.full[at.stage];
-    full.arrive_expecting(sizeof(shared.ring.x[0]) + scale_bytes);
+    full.arrive_expecting(rows * STEP * ITEM + scale_bytes);
 #pragma unroll
     for (int box = 0; box < STEP / BOX; box++)
-      copy_box<X_MULTICAST>(shared.ring.x[at.stage][box][mine], maps.x(), step * STEP + box * BOX, first + mine, full);
+      copy_box<X_MULTICAST>(shared.ring.x[at.stage][box][mine], map, step * STEP + box * BOX, first + mine, full);
     if (scale_bytes) copy_bytes(shared.ring.x_scales[at.stage], x_scales(step, first), scale_bytes, full);
   }
 
@@ -127,8 +149,8 @@ struct Producer {
 
   // Tokens in a row, such as an image's, are left to TMA.
   void fetch_run(const Tile& tile, int first) {
-    if (warp < WEIGHT_WARPS) return for_each_step(tile, [&](int step) { fetch_weights(tile, step); });
-    if (warp == X_WARP) return for_each_step(tile, [&](int step) { fetch_x(first, step, 0); });
+    if (warp < WEIGHT_WARPS) return for_each_step(tile, [&](int step) { fetch_expert(tile, step); });
+    if (warp == X_WARP) return for_each_step(tile, [&](int step) { fetch_x(maps.x(), first, TOKENS, step, 0); });
     for_each_step(tile, [&](int step) {
 #pragma unroll
       for (int token = thread % 32; token < TOKENS; token += 32)
@@ -159,7 +181,7 @@ struct Producer {
       for (int i = 0; i < ceil_div(COUNT, 8); i++)
         if (needs_scales(tile, step) && scaled[i] >= 0) fetch_scale(16 * (8 * i + chunk) + token, scaled[i], step);
       arrive_after_copies();
-      if (warp < WEIGHT_WARPS) fetch_weights(tile, step);
+      if (warp < WEIGHT_WARPS) fetch_expert(tile, step);
     };
     Tile whole = tile, ragged = tile;
     whole.end_step = ragged.first_step = max(min(tile.end_step, problem.weights.k / STEP), tile.first_step);

@@ -70,7 +70,10 @@ struct Epilogue {
     auto results = [&](int tile, int i) {
       const float* sum = &sums[tile / BLOCK_TILES][tile % BLOCK_TILES * 8 + i * 2];
       const float4* mine = terms + tile * TILE_ROWS / 2 + consumer.lane % 4 * 2;
-      return Results<4>(consumer.problem, lines[i].slot, {sum[0], sum[4], sum[1], sum[5]}, units[i], {mine[0], mine[1]});
+      // As in gemm_wgmma_8bit.cu, a token's own scale goes on the sums, so that both give the same bits.
+      const float own = X_BLOCK_ROWS ? units[i] : 1, unit = X_BLOCK_ROWS ? 1 : units[i];
+      return Results<4>(consumer.problem, lines[i].slot, {sum[0] * own, sum[4] * own, sum[1] * own, sum[5] * own}, unit,
+                        {mine[0], mine[1]});
     };
 #pragma unroll
     for (int tile = 0; tile < ROWS / TILE_ROWS; tile += 2) {
