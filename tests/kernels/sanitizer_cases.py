@@ -44,6 +44,7 @@ DENSE = [
     ("wint4", Wgmma16Bit(96, 2, 1, 2, stream_k=True)),
     ("block_wise_fp8", replace(TOKENS_A, multicast=2, stream_k=True)),
     ("wint8", Wgmma16Bit(32, 2, 1, 2, halves=True)),
+    ("wint4+fp8", WgmmaGroups(32, 2, 1, 2, halves=True)),
 ]
 # The many tokens of these take the floor.
 AS_SM_80 = [("wint4", MmaTiles(16, 3, 1, 4, 2, 2)), ("block_wise_fp8", MmaTiles(64, 2, 2, 2, 1, 2))]

@@ -139,6 +139,7 @@ CASES = [
     ("wfp8afp8", "bfloat16", replace(TOKENS_A, stream_k=True)),
     ("w4afp8", "bfloat16", WgmmaGroups(96, 2, 1, 3, stream_k=True)),
     ("w4afp8-groups", "float16", WgmmaGroups(96, 2, 1, 3, stream_k=True)),
+    ("w4afp8", "bfloat16", WgmmaGroups(128, 2, 1, 3, halves=True)),
     ("block_wise_fp8", "float16", MmaStream(4, 2, 4, 2)),
     ("w8a8", "bfloat16", MmaStream(1, 1, 16, 3)),
     ("tensor_wise_fp8", "float16", replace(TOKENS_A, multicast=2)),
@@ -207,6 +208,7 @@ def check(kit, rng, config, dtype, n, k, tokens, tiling_for, x_config=None):
     rounded &= format.block[1] != -1
     weight = reference.dequantize(format, matrices, k)
     assert_product(y[1:-1], x, weight, bias, rounded, fp8_sums=problem.operand == "e4m3")
+    return y[1:-1]
 
 
 @pytest.mark.parametrize("name, dtype, tiling", CASES, ids=str)
@@ -231,6 +233,24 @@ def check_edges(kit, rng, config, dtype, tiling):
         (4400, 144, 9 * tiling.tokens - 1),
     ]:
         check(kit, rng, config, dtype, n, k, tokens, lambda _: tiling)
+
+
+@pytest.mark.parametrize(
+    "name, few, many",
+    [
+        ("wint4-g128", Wgmma16Bit(16, 1, 1, 3, split=2), Wgmma16Bit(128, 2, 1, 3, halves=True)),
+        ("w4afp8", WgmmaGroups(16, 1, 1, 3, split=2), WgmmaGroups(128, 2, 1, 3, halves=True)),
+        ("block_wise_fp8", Wgmma8Bit(16, 1, 1, 3), TOKENS_A),
+        ("wfp8afp8", Wgmma8Bit(16, 1, 1, 3), TOKENS_A),
+    ],
+    ids=str,
+)
+def test_tilings_that_batch_invariance_mixes_give_the_same_bits(cuda_kit, name, few, many):
+    def result(tiling):
+        rng = np.random.default_rng(0)
+        return check(cuda_kit, rng, CONFIGS[name], "bfloat16", 296, 1424, 150, lambda _: tiling)
+
+    assert same_bytes(result(few), result(many))
 
 
 @pytest.mark.parametrize("way", [{}, {"stream_k": True}, {"halves": True}], ids=str)

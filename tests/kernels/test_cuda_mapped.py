@@ -23,6 +23,7 @@ CASES = [
     ("block-pow2", MmaTiles(32, 3, 2, 2, 2, 2)),
     ("w4a8", MmaTiles(16, 2, 4, 1, 1, 4)),
     ("w4afp8", WgmmaGroups(128, 2, 1, 3)),
+    ("w4a8", WgmmaGroups(128, 2, 1, 3, halves=True)),
     ("w4a8", WgmmaGroups(16, 1, 1, 3, split=2, resident=2)),
     ("nvfp4-static", Wgmma16Bit(32, 2, 1, 3)),
     ("bfloat16", MmaStream(32, 4, 4, 2)),

@@ -28,6 +28,9 @@ class Pipeline(Tiling):
     tokens_a: ClassVar[bool] = False
     heights: ClassVar[Sequence[tuple[int, int]]] = (1, 1), (2, 1), (3, 1)  # consumers and tiles
     k_groupings: ClassVar[Sequence[int]] = 1, 2, 3
+    parks_half: ClassVar[bool] = (
+        False  # Under `halves`, the first sums wait in the inbox and not in registers.
+    )
     consumers: int
     tiles: int
     stages: int
@@ -49,7 +52,10 @@ class Pipeline(Tiling):
     @classmethod
     def _ways_to_split(cls, problem: Problem, width: int) -> list[dict[str, Any]]:
         if problem.invariant:
-            return [{"split": 2}, {"halves": True}] if cls._in_halves(problem) else [{}]
+            # Where decoding is the limit, two halves of K let few tokens fill the chip. That must not
+            # go by N, or joining layers would change their bits.
+            in_halves = problem.steps >= 8 and not problem.layout.swizzled
+            return [{"split": 2}, {"halves": True}] if in_halves else [{}]
         ways: list[dict[str, Any]] = [
             {"split": split, "k_groups": k_groups}
             for split, k_groups in product((1, 2, 3, 4, 8), cls.k_groupings if width <= 64 else (1,))
@@ -57,17 +63,13 @@ class Pipeline(Tiling):
         ]
         return [*ways, {"stream_k": True}] if problem.has_scratch and width >= 96 else ways
 
-    @classmethod
-    def _in_halves(cls, problem: Problem) -> bool:
-        """Whether an invariant product sums each half of K apart, which lets few tokens fill the chip.
-
-        It must not go by N, or joining layers would change their bits.
-        """
-        return False
-
     def _sum_registers(self, problem: Problem) -> tuple[int, int]:
         """How many a thread's sums take, and may take. Fresh sums take a second set."""
         return self.tokens, 192
+
+    @property
+    def _sets_of_sums(self) -> int:
+        return 2 if self.halves and not self.parks_half else 1
 
     def _has_registers(self, problem: Problem) -> bool:
         sums, most = self._sum_registers(problem)
@@ -76,12 +78,12 @@ class Pipeline(Tiling):
         if self.stream_k:  # So does adding a helper's sums.
             most = 0 if self.tiles > 1 else min(most, 80 if self.consumers == 3 else 176)
         most = min(most, {3: 96, 4: 32}.get(self.warpgroups, most))
-        return sums * (1 + self.halves) <= most and 1 in (self.k_groups, self.consumers)
+        return sums * self._sets_of_sums <= most and 1 in (self.k_groups, self.consumers)
 
     def _most_resident(self, problem: Problem) -> int:
         """As far as registers allow."""
         slabs = self.warpgroups * self.tiles
-        if self._sum_registers(problem)[0] * (1 + self.halves) > 32:
+        if self._sum_registers(problem)[0] * self._sets_of_sums > 32:
             return 1
         if slabs == self.k_groups == 3 and self.tokens == 16 and not problem.mapped:
             return 2
@@ -194,11 +196,14 @@ class Pipeline(Tiling):
 
     @property
     def _inbox_bytes(self) -> int:
-        return (self.k_parts > 1) * self.k_parts * self.rows * ceil_div(self.tokens // 8, self.split) * 32
+        used = self.k_parts > 1 or (self.halves and self.parks_half)
+        return used * self.k_parts * self.rows * ceil_div(self.tokens // 8, self.split) * 32
 
     @property
     def _inbox_apart(self) -> bool:
         """That spares a barrier, which is worth an eighth of the ring."""
+        if self.halves:
+            return self.parks_half
         return 0 < self._inbox_bytes <= _HOPPER_SHARED_BYTES // self.resident // 8
 
     @property

@@ -46,10 +46,6 @@ class Wgmma16Bit(Pipeline):
         if takes_wgmma(chip, problem, tokens) and not (problem.layout.swizzled or _takes_group_sums(problem)):
             yield from super().candidates(chip, problem, tokens, width)
 
-    @classmethod
-    def _in_halves(cls, problem: Problem) -> bool:
-        return problem.steps >= 8
-
     def _sum_registers(self, problem: Problem) -> tuple[int, int]:
         """Four consumers would take the registers and the cycles that gathering needs."""
         return self.tokens * self.tiles // 2, 0 if problem.mapped and self.consumers == 4 else 128
@@ -91,7 +87,7 @@ class Wgmma8Bit(Pipeline):
 
 
 class WgmmaGroups(Pipeline):
-    source, k_groupings = "gemm/sm90/gemm_wgmma_groups.cu", (1,)
+    source, k_groupings, parks_half = "gemm/sm90/gemm_wgmma_groups.cu", (1,), True
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:

@@ -50,15 +50,16 @@ template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES
     if (const int octet = first + i % SHARE * K_PARTS; octet < OCTETS) store(i / SHARE, i % SHARE, octet, totals[i / SHARE][i % SHARE]);
 }
 
-// Under HALVES, a block takes each tile twice.
+// Under HALVES, a block takes each tile twice. The first sums wait in the inbox if there is one, and else in registers.
 struct FirstHalf {
   float kept[TILES][TOKENS / 2];
 
   // Whether these are the sums of the second half, to which it then adds the first's.
-  template <int SUMS> bool completes(const Tile& tile, float (&sums)[TILES][SUMS]) {
+  template <int SUMS> bool completes(Shared& shared, const Tile& tile, float (&sums)[TILES][SUMS]) {
 #pragma unroll
     for (int i = 0; i < HALVES * TILES * SUMS; i++) {
-      float &sum = sums[i / SUMS][i % SUMS], &first = kept[i / SUMS][i % SUMS];
+      const int t = i / SUMS, at = i % SUMS;
+      float &sum = sums[t][at], &first = INBOX_APART ? (&shared.inbox()[0][t][at / 4][threadIdx.x].x)[at % 4] : kept[t][at];
       if (tile.first_step) sum = __fadd_rn(first, sum);
       else first = sum;
     }

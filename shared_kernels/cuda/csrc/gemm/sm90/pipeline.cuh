@@ -15,7 +15,8 @@ constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8, REGISTERS = EVE
 constexpr int PRODUCER_NEEDS = MAPPED ? (TOKENS > 128 ? 88 : 56) : 32;  // gathering keeps an address for every pass
 constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_NEEDS) / WARPGROUPS / 8 * 8;
 constexpr int PRODUCER_REGISTERS = REGISTERS - WARPGROUPS * CONSUMER_REGISTERS;
-constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES * (1 + HALVES) + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
+constexpr bool REBALANCE =
+    CONSUMER_REGISTERS <= 240 && (TILES * (1 + (HALVES && !INBOX_APART)) + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
 
 // The scales of a thread's two tokens in one octet.
 struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
@@ -85,7 +86,7 @@ struct Consumer {
   // The sums are in units of `unit`.
   template <int SUMS> void finish(const Tile& tile, float (&sums)[TILES][SUMS], const Outputs (&outputs)[TILES], float unit) {
     const Batch& batch = tile.batch;
-    if (!first_half.completes(tile, sums) || !completed(tile, sums)) return;
+    if (!first_half.completes(shared, tile, sums) || !completed(tile, sums)) return;
     auto slots_of = [&](int octet) { return int2{batch.slot(octet * 8 + lane % 4 * 2), batch.slot(octet * 8 + lane % 4 * 2 + 1)}; };
     Results<2> residuals[SHARE][TILES][2] = {};
 #pragma unroll
