@@ -51,9 +51,11 @@ def test_a_block_of_our_own_layers(fusing_kit, rng):
     assert steps_of(kit, rng, pair_of(kit, block)[0]) == MLP
 
 
-def test_quantized_activations_take_only_residuals(fusing_kit, rng):
-    blocks, said = pair_of(fusing_kit, block_of(fusing_kit, rng, scheme="w8a8"))
-    assert not said and steps_of(fusing_kit, rng, blocks) == [("residual", K)] * 2
+def test_quantized_activations_take_norms_only_where_the_product_quantizes(fusing_kit, rng):
+    kit, residuals = fusing_kit, [("residual", K)] * 2
+    blocks, said = pair_of(kit, block_of(kit, rng, scheme="w8a8"))
+    assert not said and steps_of(kit, rng, blocks, 3) == residuals
+    assert steps_of(kit, rng, blocks, 2) == (ATTENTION + MLP if kit.on_gpu else residuals)
 
 
 OTHER_NORMS = {

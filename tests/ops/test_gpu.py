@@ -79,7 +79,7 @@ def test_cuda_launches_nothing_else(cuda_kit, rng, monkeypatch, kind, quantizes)
     block(x, *route(block.w13.engine, logits, Routing(2)), addend=x)
     mot_linear(x, lists, pair.weights)
     product = ["quantize"] * quantizes + ["gemm"]
-    expected = ["route", "group", *product, *product, "combine", "assign", *product]
+    expected = ["route", "group", "gemm", *product, "combine", "assign", *product]  # `group` quantizes x
     assert [name.partition("_")[0] for name in names] == expected
 
 
