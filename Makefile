@@ -17,7 +17,8 @@ SHORT_SUITE := tests/kernels/test_cuda_compile.py tests/kernels/test_cpu_runtime
 	tests/layers/test_state.py tests/layers/test_errors.py tests/layers/test_saved.py \
 	tests/layers/moe/test_forward.py tests/layers/mot/test_layers.py tests/compilers/test_torch_compile.py \
 	tests/checkpoints/test_formats.py tests/checkpoints/test_saving.py tests/test_parity.py \
-	tests/layers/test_weight.py tests/layers/moe/test_gradients.py tests/parity/test_recording.py
+	tests/layers/test_weight.py tests/layers/moe/test_gradients.py tests/parity/test_recording.py \
+	tests/fusion/test_untried_paths.py
 
 .PHONY: demo test test-oldest test-serving
 

@@ -124,6 +124,7 @@ def test_inductor_drops_the_copies(fusing_torch_kit, rng):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_graph_keeps_nothing_of_the_watch_on_a_shared_input(fusing_torch_kit, rng, strict):
+    pytest.importorskip("torch", minversion="2.10")
     kit, (fused, _) = fusing_torch_kit, taking(fusing_torch_kit, rng, llama)
     x = kit.tensor(random(rng, (9, K), kit.dtype))
     with kit.lib.no_grad():
@@ -263,6 +264,8 @@ def test_joined_linears_see_it_with_no_counter(fusing_torch_kit, rng, mode, name
 
 @pytest.mark.parametrize("mode", ["inference", "compile", "helper"])
 def test_joined_linears_share_an_input_that_is_only_read(fusing_torch_kit, rng, monkeypatch, mode):
+    # Older releases compute the product again.
+    pytest.importorskip("torch", minversion={"compile": "2.10", "helper": "2.13"}.get(mode))
     kit, torch, widths, linear = fusing_torch_kit, fusing_torch_kit.lib, [], KernelEngine.linear
     torch._dynamo.reset()
     compiled = partial(torch.compile, fullgraph=mode == "compile", backend="aot_eager")

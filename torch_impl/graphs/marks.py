@@ -1,6 +1,7 @@
 """Noticing a change in place with no kernel, where the version counter is missing or cannot be read."""
 
 from itertools import count
+from math import nan
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from torch_impl.graphs.ops import define
 
+# Before, Dynamo did not count `x[i] = 0`, nor in 2.6 any write under `inference_mode`.
+_DYNAMO_COUNTS_WRITES = torch.__version__ >= "2.10"
 _serials = count()
 
 
@@ -21,7 +24,7 @@ def _traced_version(x: Tensor) -> Tensor:
 def _fake_traced_version(x: Tensor) -> Tensor:
     """Dynamo shows traced code a shape, and not a version. Each graph has fake tensors that count anew."""
     serial = vars(x).setdefault("_qlayers_serial", next(_serials))
-    return x.new_empty((serial, 0 if x.is_inference() else x._version, 0), dtype=torch.uint8)
+    return x.new_empty((serial, next(_serials) if x.is_inference() else x._version, 0), dtype=torch.uint8)
 
 
 traced_version = define("traced_version", _traced_version, _fake_traced_version)
@@ -60,7 +63,7 @@ def _start_watching(tensor: Any, own: object) -> None:
 
 def mark(tensor: Tensor) -> object:
     if is_dynamo_compiling():
-        return tuple(traced_version(tensor).shape)
+        return tuple(traced_version(tensor).shape) if _DYNAMO_COUNTS_WRITES else nan  # which equals nothing
     if type(tensor) is _Watched:
         return vars(tensor).get("_qlayers_mark")
     return None if tensor.is_inference() else tensor._version
