@@ -111,10 +111,8 @@ class TritonBackend(MappingBackend):
     def gemm(
         self, matrix: Matrix, weight: QuantTensors[View], dtype: str | Format, out_dtype: str
     ) -> TritonGemm:
-        problem, tensors = (
-            self._problem(matrix, dtype, out_dtype),
-            self.prepack.tensors_in(weight.codes, matrix),
-        )
+        problem = self._problem(matrix, dtype, out_dtype)
+        tensors = self.prepack.tensors_in(weight.codes, matrix)
         return TritonGemm(self._device, problem, tensors, matrix.n, matrix.k)
 
     def quantized_gemm(

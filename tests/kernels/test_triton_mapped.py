@@ -9,7 +9,7 @@ from qlayers._engines.kernel import engine as _kernel_engine
 from qlayers._engines.kernel import experts as kernel_product
 from shared_kernels.epilogue import Gate
 from tests.checks import assert_product
-from tests.kernels.test_triton_kernels import ARRAYS, backend, eight_bit  # noqa: F401
+from tests.kernels.triton_interpreter import ARRAYS, backend, eight_bit  # noqa: F401
 from tests.kits import random
 from tests.ops import experts, harness, test_routing
 

@@ -28,9 +28,8 @@ class Pipeline(Tiling):
     tokens_a: ClassVar[bool] = False
     heights: ClassVar[Sequence[tuple[int, int]]] = (1, 1), (2, 1), (3, 1)  # consumers and tiles
     k_groupings: ClassVar[Sequence[int]] = 1, 2, 3
-    parks_half: ClassVar[bool] = (
-        False  # Under `halves`, the first sums wait in the inbox and not in registers.
-    )
+    # Under `halves`, the first sums wait in the inbox and not in registers.
+    parks_half: ClassVar[bool] = False
     consumers: int
     tiles: int
     stages: int
