@@ -50,6 +50,9 @@ class PaddleModels:
             return "it has hooks"
         return None
 
+    def is_hooked(self, module: nn.Layer) -> bool:
+        return self.obstacle(module) is not None
+
     def is_compiled(self, module: nn.Layer) -> bool:
         return isinstance(module.forward, StaticFunction)
 

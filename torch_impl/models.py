@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 from torch.nn.utils.parametrize import is_parametrized
 
 from qlayers._framework.protocol import FileNames, ForeignLinear
@@ -41,6 +42,17 @@ class TorchModels:
         if linear._forward_hooks or linear._forward_pre_hooks or is_parametrized(linear):
             return "it has hooks or parametrizations"
         return None
+
+    def is_hooked(self, module: nn.Module) -> bool:
+        return bool(
+            self.obstacle(module)
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or all_modules._global_forward_hooks
+            or all_modules._global_forward_pre_hooks
+            or all_modules._global_backward_hooks
+            or all_modules._global_backward_pre_hooks
+        )
 
     def is_compiled(self, module: nn.Module) -> bool:
         return False

@@ -153,6 +153,9 @@ class Models(Protocol):
     def obstacle(self, linear: Module) -> str | None:
         """Why replacing this float linear would change what the model does, if it would."""
 
+    def is_hooked(self, module: Module) -> bool:
+        """Whether a call of it runs or sets up any hook, be that one for gradients or for all modules."""
+
     def is_compiled(self, module: Module) -> bool:
         """Whether a translator that `Modes.tracing` cannot show runs its forward."""
 

@@ -47,17 +47,18 @@ class Children:
     """A module's children as a trial saw them."""
 
     def __init__(self, models: Models, module: Module) -> None:
-        self._models, self._known = models, [(child, type(child)) for _, child in models.children(module)]
+        self._models = models
+        self._known = [(child, type(child), type(child).forward) for _, child in models.children(module)]
 
     def are_as_tried(self, module: Module) -> bool:
         """An adapter or a hook must see what it is there for, and training may bring dropout."""
         children = [child for _, child in self._models.children(module)]
         if module.training or len(children) != len(self._known):
             return False
-        for child, (known, kind) in zip(children, self._known, strict=True):
+        for child, (known, kind, forward) in zip(children, self._known, strict=True):
             if child is not known or type(child) is not kind or child.training:
                 return False
-            if not is_bare(self._models, child):
+            if kind.forward is not forward or not is_bare(self._models, child):
                 return False
         return True
 

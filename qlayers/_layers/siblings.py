@@ -94,4 +94,4 @@ class Siblings:
 
 def is_bare(models: Models, module: Module) -> bool:
     """Whether a call of it runs its class's `forward` and nothing else."""
-    return "forward" not in module.__dict__ and not models.obstacle(module)
+    return "forward" not in module.__dict__ and not models.is_hooked(module)

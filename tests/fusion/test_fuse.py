@@ -203,6 +203,33 @@ def test_an_mlp_that_changes_after_its_trial(cpu_kit, rng, change):
     assert_near(kit, *(one(x) for one in blocks))
 
 
+def test_an_activation_whose_class_is_patched(cpu_kit, rng):
+    kit, x = cpu_kit, cpu_kit.tensor(random(rng, (3, K)))
+    kind = type("Activation", (kit.Module,), {"forward": lambda _, x: kit.nn.functional.silu(x)})
+    block = block_of(kit, rng, gate)
+    block.act, block.function = kind(), lambda b, x: b.down(b.act(b.gate(x)) * b.up(x))
+    block.eval()
+    blocks = kit.ql.fuse(copy.deepcopy(block)), block
+    kind.forward = lambda _, x: kit.nn.functional.relu(x)
+    assert_near(kit, *(one(x) for one in blocks))
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_every_kind_of_hook_reaches_an_mlps_linears(torch_cpu, rng, is_fused, kind, is_global):
+    kit, x, seen = torch_cpu, torch_cpu.trainable(random(rng, (3, K))), []
+    if is_fused:
+        layer = (mlp := kit.ql.fuse(block_of(kit, rng, gate))).up
+    else:
+        mlp = kit.ql.GatedMLP.from_float(*(kit.float_linear(random(rng, (K, K))) for _ in range(3)), "wint4")
+        layer = mlp.gate_up_proj
+    owner, prefix = (kit.nn.modules.module, "register_module") if is_global else (layer, "register")
+    with getattr(owner, f"{prefix}_{kind}_hook")(lambda module, *_: seen.append(module)):
+        mlp(x).sum().backward()
+    assert seen.count(layer) == 1
+
+
 NOT_PLAIN_MLPS = {
     "relu": lambda b, x, f: b.down(f.relu(b.gate(x)) * b.up(x)),
     "clamp": lambda b, x, f: b.down(f.silu(b.gate(x)) * b.up(x).clip(-500, 500)),
