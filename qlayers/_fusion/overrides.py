@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache, wraps
 from inspect import signature
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from qlayers._framework.protocol import Models, Module
@@ -49,6 +50,7 @@ class Children:
     def __init__(self, models: Models, module: Module) -> None:
         self._models = models
         self._known = [(child, type(child), type(child).forward) for _, child in models.children(module)]
+        self._settings = [one for child, *_ in self._known for one in _settings(models, child)]
 
     def are_as_tried(self, module: Module) -> bool:
         """An adapter or a hook must see what it is there for, and training may bring dropout."""
@@ -60,7 +62,18 @@ class Children:
                 return False
             if kind.forward is not forward or not is_bare(self._models, child):
                 return False
-        return True
+        return all(getattr(child, name, None) == value for child, name, value in self._settings)
+
+
+def _settings(models: Models, module: Module) -> list[tuple[Module, str, object]]:
+    """The attributes of a module with no state, such as an activation, whose work a kernel may take over."""
+    if any(True for _ in (*models.children(module), *models.own_tensors(module))):
+        return []
+    own = vars(module).keys() - _framework_attributes(models.module_type)
+    values = ((module, name, vars(module)[name]) for name in sorted(own))
+    return [
+        one for one in values if isinstance(one[2], float | int | str | FunctionType | BuiltinFunctionType)
+    ]
 
 
 @cache

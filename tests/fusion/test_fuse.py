@@ -203,14 +203,19 @@ def test_an_mlp_that_changes_after_its_trial(cpu_kit, rng, change):
     assert_near(kit, *(one(x) for one in blocks))
 
 
-def test_an_activation_whose_class_is_patched(cpu_kit, rng):
-    kit, x = cpu_kit, cpu_kit.tensor(random(rng, (3, K)))
-    kind = type("Activation", (kit.Module,), {"forward": lambda _, x: kit.nn.functional.silu(x)})
+@pytest.mark.parametrize("change", ["class", "attribute"])
+def test_an_activation_that_is_changed_afterwards(cpu_kit, rng, change):
+    kit, x, functions = cpu_kit, cpu_kit.tensor(random(rng, (3, K))), cpu_kit.nn.functional
+    kind = type("Activation", (kit.Module,), {"forward": lambda act, x: getattr(functions, act.name)(x)})
     block = block_of(kit, rng, gate)
     block.act, block.function = kind(), lambda b, x: b.down(b.act(b.gate(x)) * b.up(x))
+    block.act.name = "silu"
     block.eval()
     blocks = kit.ql.fuse(copy.deepcopy(block)), block
-    kind.forward = lambda _, x: kit.nn.functional.relu(x)
+    if change == "class":
+        kind.forward = lambda _, x: functions.relu(x)
+    else:
+        blocks[0].act.name = block.act.name = "relu"
     assert_near(kit, *(one(x) for one in blocks))
 
 
