@@ -62,6 +62,8 @@ _TENSOR_CORE_TILES = (
 )
 # Fresh sums double a tile's registers, so a lower one leaves an SM room for two.
 _FP8_TILES = (*_TENSOR_CORE_TILES[:-1], Tile(128, 64, 4, 4, 264))
+# Gathered rows cost more to fetch, so twice as many outputs share them.
+_GATHERING_FP8_TILE = Tile(128, 128, 16, 4)
 _FLOAT32_TILES = (Tile(16, 32, 4, 1), Tile(32, 32, 4, 1))
 
 
@@ -194,6 +196,8 @@ def mapped_program(problem: Problem, width: int, gate: Curve | None) -> Program:
     tile = next((tile for tile in problem.tiles if width <= tile.tokens), problem.tiles[-1])
     mapping, y = Mapping("i32", "i64", "i64", "i64", "i64:16"), POINTERS[problem.out_dtype] + ":16"
     types = TILES, mapping, "fp32", y, "i32:16" if problem.n_aligned else "i32"
+    if tile == _FP8_TILES[-1]:
+        tile = _GATHERING_FP8_TILE
     # K is never split here, so narrow strips have to fill the device.
     tile = tile._replace(tokens=width, outputs=min(tile.outputs, 16 * tile.warps))
     return _program(problem, tile, "gemm.mapped_gemm", types, GATE=gate)

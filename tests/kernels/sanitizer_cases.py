@@ -45,6 +45,7 @@ DENSE = [
     ("block_wise_fp8", replace(TOKENS_A, multicast=2, stream_k=True)),
     ("wint8", Wgmma16Bit(32, 2, 1, 2, halves=True)),
     ("wint4+fp8", WgmmaGroups(32, 2, 1, 2, halves=True)),
+    ("mxfp4+fp8", Wgmma16Bit(256, 2, 1, 2, multicast=2, stream_k=True)),
 ]
 # The many tokens of these take the floor.
 AS_SM_80 = [("wint4", MmaTiles(16, 3, 1, 4, 2, 2)), ("block_wise_fp8", MmaTiles(64, 2, 2, 2, 1, 2))]
@@ -85,6 +86,11 @@ def linears(scheme):
     yield ql.Linear.from_float(linear(152), scheme)(floats(TOKENS, K))  # whose rows leave in wider stores
 
 
+def sparse_last_round(scheme):
+    blocks = torch.cuda.get_device_properties(0).multi_processor_count + 2
+    yield ql.Linear.from_float(linear(blocks * TOKENS_A.rows - 8), scheme)(floats(41, K))
+
+
 def fused_steps(scheme):
     down = torch.nn.Linear(75, 150).bfloat16().cuda()
     mlp = ql.GatedMLP.from_float(linear(75), linear(75), down, scheme)
@@ -118,6 +124,7 @@ def forced(tiling, chip, problem, tokens):
 def main():
     groups = [
         (DENSE, linears, ""),
+        ([("wfp8afp8", replace(TOKENS_A, short_tail=True))], sparse_last_round, ""),
         (AS_SM_80, linears, "80"),
         ([(None, tiling) for tiling in PLAIN], plain_weights, ""),
         (FUSED, fused_steps, ""),

@@ -49,8 +49,10 @@ FOR_FLOAT_X = [
     Wgmma16Bit(256, 2, 1, 2),
     Wgmma16Bit(256, 2, 1, 2, stream_k=True),
     Wgmma16Bit(128, 2, 1, 3, multicast=2, halves=True),
+    Wgmma16Bit(256, 2, 1, 2, multicast=2, stream_k=True),
 ]
 TOKENS_A = WgmmaTokensA(128, 2, 2, 3)
+SHORT_TAIL = replace(TOKENS_A, short_tail=True)
 TILED = [
     MmaTiles(8, 1, 1, 8, 8, 2),
     MmaTiles(16, 3, 1, 4, 4, 3),
@@ -140,6 +142,12 @@ CASES = [
     ("w4afp8", "bfloat16", WgmmaGroups(96, 2, 1, 3, stream_k=True)),
     ("w4afp8-groups", "float16", WgmmaGroups(96, 2, 1, 3, stream_k=True)),
     ("w4afp8", "bfloat16", WgmmaGroups(128, 2, 1, 3, halves=True)),
+    ("w4afp8-groups", "float16", WgmmaGroups(96, 2, 1, 3, halves=True)),
+    ("wint8-fp8", "bfloat16", Wgmma16Bit(128, 2, 1, 3, halves=True)),
+    ("mxfp4-fp8", "bfloat16", Wgmma16Bit(256, 2, 1, 2, multicast=2, stream_k=True)),
+    ("mxfp4-fp8", "float16", Wgmma16Bit(16, 1, 1, 6, split=2, resident=2, k_groups=3)),
+    ("wfp8afp8", "bfloat16", SHORT_TAIL),
+    ("block_wise_fp8", "float16", replace(SHORT_TAIL, multicast=2)),
     ("block_wise_fp8", "float16", MmaStream(4, 2, 4, 2)),
     ("w8a8", "bfloat16", MmaStream(1, 1, 16, 3)),
     ("tensor_wise_fp8", "float16", replace(TOKENS_A, multicast=2)),
@@ -242,13 +250,17 @@ def check_edges(kit, rng, config, dtype, tiling):
         ("w4afp8", WgmmaGroups(16, 1, 1, 3, split=2), WgmmaGroups(128, 2, 1, 3, halves=True)),
         ("block_wise_fp8", Wgmma8Bit(16, 1, 1, 3), TOKENS_A),
         ("wfp8afp8", Wgmma8Bit(16, 1, 1, 3), TOKENS_A),
+        ("mxfp4-fp8", Wgmma16Bit(16, 1, 1, 3, split=2), Wgmma16Bit(128, 2, 1, 3, halves=True)),
+        ("w4afp8-channels", WgmmaGroups(16, 1, 1, 3, split=2), WgmmaGroups(128, 2, 1, 3, halves=True)),
+        ("wfp8afp8", Wgmma8Bit(16, 1, 1, 3), SHORT_TAIL),
     ],
     ids=str,
 )
 def test_tilings_that_batch_invariance_mixes_give_the_same_bits(cuda_kit, name, few, many):
+    n, k = (68 * many.rows, 400) if many.short_tail else (296, 1424)
+
     def result(tiling):
-        rng = np.random.default_rng(0)
-        return check(cuda_kit, rng, CONFIGS[name], "bfloat16", 296, 1424, 150, lambda _: tiling)
+        return check(cuda_kit, np.random.default_rng(0), PAIRS[name], "bfloat16", n, k, 150, lambda _: tiling)
 
     assert same_bytes(result(few), result(many))
 

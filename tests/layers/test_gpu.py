@@ -195,6 +195,8 @@ def test_weights_past_2_to_the_31(torch_gpu, torch, rng):
 
 
 def test_only_the_prepack_stays_allocated(torch_gpu, torch):
+    ones = torch.ones(64, 64, device="cuda", dtype=torch.bfloat16)
+    torch.nn.functional.linear(ones, ones)  # torch keeps a workspace for cuBLAS from its first product on.
     before = torch.cuda.memory_allocated()
     model = torch.nn.Sequential(torch.nn.Linear(4096, 14336, False, "cuda", torch.bfloat16))
     torch_gpu.ql.quantize_model(model, "wint4")

@@ -103,7 +103,10 @@ class MmaStream(Tiling):
         takes_floats = (problem.quantizes or not problem.x_format) and has_prologue(problem.floats, problem.k)
         if not takes_floats or (self.tokens + 1) * steps * problem.layout.step > _MOST_KEPT:
             return None
-        tilings = (replace(self, depth=depth, kept_steps=steps) for depth in (self.depth, 2))
+        # Between a model's other kernels, an even share of the rows is worth more than a tall tile.
+        low, tall = (ceil_div(problem.n, chip.multiprocessors * TILE_ROWS * t) * t for t in (1, self.tiles))
+        tiles = 1 if self.tokens == 1 and 4 * low <= 3 * tall else self.tiles
+        tilings = (replace(self, tiles=tiles, depth=depth, kept_steps=steps) for depth in (self.depth, 2))
         return next((one for one in tilings if one.shared_bytes(problem) <= chip.shared_bytes), None)
 
     @property

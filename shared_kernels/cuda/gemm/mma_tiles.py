@@ -49,7 +49,9 @@ class MmaTiles(Tiling):
         for across, (tiles, row_warps, k_warps), resident in product(widths, shapes, (1, 2, 3)):
             tiling = cls(across, tiles, row_warps, k_warps, ceil_div(k_warps, step_slices), 0, resident)
             budget, registers = chip.shared_bytes_each(resident), across * tiles // 2 + 20 * tiles + 56
-            if registers <= min(65536 // (tiling.threads * resident), 264):
+            # With fresh sums of integers this one spills, and has too few warps to hide that.
+            spills = (across, tiles, tiling.threads) == (64, 3, 128) and _scales_integer_sums(problem)
+            if registers <= min(65536 // (tiling.threads * resident), 264) and not spills:
                 tiling = replace(tiling, stages=min(budget // tiling._stage_bytes(problem), 8))
                 if tiling.stages >= 2 and tiling.shared_bytes(problem) <= budget:
                     yield tiling
@@ -95,3 +97,10 @@ class MmaTiles(Tiling):
 
     def program(self, problem: Problem) -> Program:
         return super().program(problem).given(MMA=mma_instruction(problem.operand))
+
+
+def _scales_integer_sums(problem: Problem) -> bool:
+    """On the 16-bit tensor cores. Only symmetric integers for plain bf16 x are scaled ahead of them."""
+    format, sixteen_bit = problem.layout.format, ITEM_BYTES[problem.dtype] == 2
+    ahead = problem.dtype == "bfloat16" and not (format.zero_point or problem.x_format)
+    return sixteen_bit and format.element.is_integer and problem.layout.groups > 0 and not ahead

@@ -28,8 +28,6 @@ class Pipeline(Tiling):
     tokens_a: ClassVar[bool] = False
     heights: ClassVar[Sequence[tuple[int, int]]] = (1, 1), (2, 1), (3, 1)  # consumers and tiles
     k_groupings: ClassVar[Sequence[int]] = 1, 2, 3
-    # Under `halves`, the first sums wait in the inbox and not in registers.
-    parks_half: ClassVar[bool] = False
     consumers: int
     tiles: int
     stages: int
@@ -39,6 +37,7 @@ class Pipeline(Tiling):
     k_groups: int = 1
     stream_k: bool = False
     halves: bool = False
+    short_tail: bool = False
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
@@ -66,23 +65,22 @@ class Pipeline(Tiling):
         """How many a thread's sums take, and may take. Fresh sums take a second set."""
         return self.tokens, 192
 
-    @property
-    def _sets_of_sums(self) -> int:
-        return 2 if self.halves and not self.parks_half else 1
+    def _held_sums(self, problem: Problem) -> int:
+        return self._sum_registers(problem)[0] + self.halves * self.tokens * self.tiles // 2
 
     def _has_registers(self, problem: Problem) -> bool:
-        sums, most = self._sum_registers(problem)
-        if problem.mapped and self.tokens > 128:  # Gathering takes more.
-            most = 0 if self.consumers >= 3 else min(most, 176)
+        _, most = self._sum_registers(problem)
+        if problem.mapped:  # Gathering takes more.
+            most = 0 if self.consumers >= 3 and self.tokens > 128 else min(most, 176)
         if self.stream_k:  # So does adding a helper's sums.
             most = 0 if self.tiles > 1 else min(most, 80 if self.consumers == 3 else 176)
         most = min(most, {3: 96, 4: 32}.get(self.warpgroups, most))
-        return sums * self._sets_of_sums <= most and 1 in (self.k_groups, self.consumers)
+        return self._held_sums(problem) <= most and 1 in (self.k_groups, self.consumers)
 
     def _most_resident(self, problem: Problem) -> int:
         """As far as registers allow."""
         slabs = self.warpgroups * self.tiles
-        if self._sum_registers(problem)[0] * self._sets_of_sums > 32:
+        if self._held_sums(problem) > 32:
             return 1
         if slabs == self.k_groups == 3 and self.tokens == 16 and not problem.mapped:
             return 2
@@ -111,16 +109,21 @@ class Pipeline(Tiling):
         room = self.grid(chip, problem, tokens)[0] if self.stream_k else _usable(chip, self.cluster)
         filled, outputs = self.blocks(problem, tokens) / room, self.rows * self.tokens
         rounds = filled if self.stream_k else ceil(filled)
-        if filled >= 4 and self.tokens >= 64:
-            # A long run is short of power. Idle SMs leave theirs to the others, and small tiles waste it.
-            rounds = (filled + rounds) / 2 * (1 + 1070 / outputs)
+        if self.short_tail and filled > 1 and 0 < filled % 1 <= 0.5:
+            rounds -= 0.4  # Half a tile takes more than half the time.
+        if self.tokens >= 64 and (filled >= 4 or tokens * problem.n * problem.k > 25e9):
+            # A long run is short of power. Small tiles waste it, and idle SMs leave theirs to the others.
+            rounds = (rounds if filled < 4 else (filled + rounds) / 2) * (1 + 1070 / outputs)
         if 0.55 < filled <= self.resident - 1 and not problem.layout.swizzled:
             # After a kernel that left no room, blocks share the first SMs to be free while others stay empty.
             rounds *= 1.35
 
         together = min(ceil(filled), self.resident)
         refill = 2790 / ((self.stages - self.k_groups) * together)
-        cycles = max(self._step_cycles(problem, together), self.stage_bytes(problem) / 60, refill)
+        # Blocks that are far apart along K find less of each other's loads in L2.
+        out_of_step = self.stream_k and filled > 1 and problem.steps >= 128
+        fetch = self.stage_bytes(problem) / (41 if out_of_step else 60)
+        cycles = max(self._step_cycles(problem, together), fetch, refill)
         cycles += (together > 1) * 0.7 * (self.tokens - _NARROW)  # Each of them fetches x for itself.
         compute = rounds * ceil_div(problem.steps, self.split) * cycles / 1755
         weight_bytes = experts * problem.layout.size(problem.n, problem.k)
@@ -195,14 +198,11 @@ class Pipeline(Tiling):
 
     @property
     def _inbox_bytes(self) -> int:
-        used = self.k_parts > 1 or (self.halves and self.parks_half)
-        return used * self.k_parts * self.rows * ceil_div(self.tokens // 8, self.split) * 32
+        return (self.k_parts > 1) * self.k_parts * self.rows * ceil_div(self.tokens // 8, self.split) * 32
 
     @property
     def _inbox_apart(self) -> bool:
         """That spares a barrier, which is worth an eighth of the ring."""
-        if self.halves:
-            return self.parks_half
         return 0 < self._inbox_bytes <= _HOPPER_SHARED_BYTES // self.resident // 8
 
     @property

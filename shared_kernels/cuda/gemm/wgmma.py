@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from math import hypot
 from typing import Self
 
@@ -19,7 +18,7 @@ from shared_kernels.gpu.driver import Chip
 def widest(problem: Problem) -> int:
     """Of the tiles that can gather their tokens."""
     if _takes_group_sums(problem):
-        return 160 if problem.layout.eight_bit else 128
+        return 96 if problem.invariant else 160 if problem.layout.eight_bit else 128
     return 176 if problem.layout.swizzled else 128 if problem.invariant else 256
 
 
@@ -59,9 +58,11 @@ class Wgmma16Bit(Pipeline):
     def refined(self, chip: Chip, problem: Problem, tokens: int) -> Self:
         """Fetching a wide tile of x once for two blocks saves power, unless it costs a round."""
         narrowest, fewest_rounds = (128, 2) if problem.layout.step < STEP else (256, 4)
-        if self.tokens < narrowest or self.consumers == 1 or self.k_parts > 1 or self.stream_k:
+        if self.tokens < narrowest or self.consumers == 1 or self.k_parts > 1:
             return self
         pair = replace(self, multicast=2)
+        if self.stream_k:
+            return pair if pair.blocks(problem, tokens) == self.blocks(problem, tokens) else self
         alone, paired = (ceil_div(one.blocks(problem, tokens), chip.multiprocessors) for one in (self, pair))
         return pair if alone == paired >= fewest_rounds else self
 
@@ -87,7 +88,7 @@ class Wgmma8Bit(Pipeline):
 
 
 class WgmmaGroups(Pipeline):
-    source, k_groupings, parks_half = "gemm/sm90/gemm_wgmma_groups.cu", (1,), True
+    source, k_groupings = "gemm/sm90/gemm_wgmma_groups.cu", (1,)
 
     @classmethod
     def candidates(cls, chip: Chip, problem: Problem, tokens: int, width: int | None) -> Iterator[Self]:
@@ -125,10 +126,11 @@ class WgmmaTokensA(Pipeline):
         if fp8 and width in (None, 128) and (format.block[1] == WHOLE or blocks) and not barred:
             # A multicast pair shares weights, so it needs tiles of tokens that pair up, and of one expert.
             multicast = 1 if problem.mapped or ceil_div(tokens, 128) % 2 else 2
-            for tiles, stream_k in product(
-                (1, 2), (False, True) if problem.has_scratch and not problem.invariant else (False,)
-            ):
-                tiling = cls(128, 2, tiles, 0, multicast=multicast, stream_k=stream_k)
+            low, tall = (cls(128, 2, tiles, 0, multicast=multicast) for tiles in (1, 2))
+            tilings = [low, tall, replace(tall, short_tail=True)]
+            if problem.has_scratch and not problem.invariant:
+                tilings += [replace(one, stream_k=True) for one in (low, tall)]
+            for tiling in tilings:
                 yield replace(tiling, stages=tiling.stages_in(problem, chip.shared_bytes))
 
     def _step_cycles(self, problem: Problem, together: int) -> float:

@@ -237,6 +237,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) gemm_mma_stre
   if (MAPPED) wait_for_previous_kernel();
   let_next_kernel_start();
   if (MAPPED && blockIdx.x >= problem.batches()) return;
+  // A block with no rows keeps its place until the next kernel has been spread over the SMs. An empty SM would get two of its blocks.
+  if (QL_ARCH >= 90 && blockIdx.y * ROWS >= problem.weights.n) __nanosleep(1000);
   const Batch batch(problem, blockIdx.x);
   Fetcher fetch(batch, warp, lane), early = fetch;
 #pragma unroll 1

@@ -9,22 +9,13 @@ static_assert(!X_BLOCK_COLUMNS);
 using GroupDecoder = Either<BlockFloatDecoder::SERVES, BlockFloatDecoder, WeightDecoder>;
 using Decoder = Either<GROUPED, GroupDecoder, CodeDecoder>;
 
-template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
-  float sums[TILES][WIDTH / 2] = {};
-  Decoder decode[TILES];
-  Outputs outputs[TILES];
+// Leaves the last stage held, and gives its number. `previous_stage` is one that is held already, or -1.
+template <int SUMS>
+int add_steps(Consumer& consumer, int first, int end, int previous_stage, Decoder (&decode)[TILES], float (&sums)[TILES][SUMS]) {
 #pragma unroll
-  for (int t = 0; t < TILES; t++) {
-    outputs[t] = Outputs(tile.batch, consumer.row(tile, t));
-    load_row(decode[t], tile.batch.row_zeros(consumer.row(tile, t)));
-    pin(sums[t]);
-  }
-  // The tensor cores would idle while a load after the steps is under way.
-  const float unit = Decoder::UNIT * (X_BLOCK_ROWS ? 1 : tile.batch.token_scale(0));
-
-  int previous_stage = -1;
+  for (int t = 0; t < TILES; t++) pin(sums[t]);
 #pragma unroll 1
-  for (int step = tile.first_step; step < tile.end_step; step++, consumer.at.advance()) {
+  for (int step = first; step < end; step++, consumer.at.advance()) {
     consumer.acquire();
     const Swizzled x(consumer.shared.ring.x[consumer.at.stage]);
     LaneCodes codes[TILES];
@@ -60,8 +51,27 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
   wgmma_wait<0>();
 #pragma unroll
   for (int t = 0; t < TILES; t++) pin(sums[t]);
-  consumer.release(previous_stage, previous_stage >= 0);
-  if (X_BLOCK_ROWS) consumer.scale_tokens(tile.batch, sums);
+  return previous_stage;
+}
+
+template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
+  float sums[TILES][WIDTH / 2] = {};
+  Decoder decode[TILES];
+  Outputs outputs[TILES];
+#pragma unroll
+  for (int t = 0; t < TILES; t++) {
+    outputs[t] = Outputs(tile.batch, consumer.row(tile, t));
+    load_row(decode[t], tile.batch.row_zeros(consumer.row(tile, t)));
+  }
+  // The tensor cores would idle while a load after the steps is under way.
+  const float unit = Decoder::UNIT * (X_BLOCK_ROWS ? 1 : tile.batch.token_scale(0));
+
+  FirstHalf<WIDTH / 2> first_half;
+  const int middle = HALVES ? first_half.end(tile) : tile.end_step;
+  int stage = add_steps(consumer, tile.first_step, middle, -1, decode, sums);
+  if (HALVES) first_half.take(sums), stage = add_steps(consumer, middle, tile.end_step, stage, decode, sums);
+  if (stage >= 0) consumer.conclude(stage, sums, first_half);
+  consumer.release(stage, stage >= 0);
   consumer.finish(tile, sums, outputs, unit);
 }
 

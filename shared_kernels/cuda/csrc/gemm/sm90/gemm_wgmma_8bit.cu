@@ -1,6 +1,6 @@
 // y = x @ W^T on the FP8 or INT8 tensor cores of sm_90. Codes go in as they are.
 #include "gemm/sm90/step8.cuh"
-static_assert(TILES == 1 && GROUPS <= 1);
+static_assert(TILES == 1 && GROUPS <= 1 && !HALVES);
 
 // Integer sums are exact, so they run to the end.
 constexpr bool EXACT = Element::IS_INTEGER;
@@ -43,10 +43,7 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
           sums[0][4 * octet + i] += float(partial[4 * octet + i]) * (scale[i / 2] * (X_BLOCK_COLUMNS ? tokens[i % 2] : 1));
       }
     }
-    if (SCALES_LAST && last) {
-#pragma unroll
-      for (int i = 0; i < WIDTH / 2; i++) sums[0][i] *= x_scales[i / 4 * 4][i % 2];
-    }
+    if (last) consumer.conclude(consumer.at.stage, sums);
     if (X_BLOCK_COLUMNS || last) consumer.release(consumer.at.stage);
   }
   consumer.finish(tile, sums, outputs, tensor_scale);

@@ -57,54 +57,57 @@ template <int WIDTH> void multiply(Consumer& consumer, const Tile& tile) {
   load_row(decoder, tile.batch.row_zeros(consumer.row(tile, 0)));
   float sums[1][WIDTH / 2] = {};
   Fresh fresh[WIDTH / 2] = {};
+  FirstHalf<WIDTH / 2> first_half;
 
   Step step = {};
   consumer.acquire_first(tile);
   if (tile.first_step < tile.end_step) step.load(consumer);
   step.decode(decoder, 0, 0, AHEAD);
   const Turns turns(consumer);
+  int left = tile.end_step - tile.first_step;
+  auto add_steps = [&](int kept_back) {
 #pragma unroll 1
-  for (int left = tile.end_step - tile.first_step; left; left--) {
-    const int stage = consumer.at.stage;
-    const Swizzled x(consumer.shared.ring.x[stage]);
-    const auto* x_scales = consumer.x_scales(stage);
+    for (; left > kept_back; left--) {
+      const int stage = consumer.at.stage;
+      const Swizzled x(consumer.shared.ring.x[stage]);
+      const auto* x_scales = consumer.x_scales(stage);
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
-      pin(fresh);
-      turns.take();
+      for (int run = 0; run < RUNS; run++) {
+        pin(fresh);
+        turns.take();
 #pragma unroll
-      for (int f = 0; f < RUN_FRAGMENTS; f++) {
-        if (f == AHEAD) wgmma_commit(), wgmma_wait<1>(), step.decode(decoder, run, AHEAD, RUN_FRAGMENTS);
-        if (f % AHEAD == 0) wgmma_begin();
-        wgmma(fresh, step.fragments[f], x.from(x_offset(run * RUN + f * DEPTH)), f > 0);
+        for (int f = 0; f < RUN_FRAGMENTS; f++) {
+          if (f == AHEAD) wgmma_commit(), wgmma_wait<1>(), step.decode(decoder, run, AHEAD, RUN_FRAGMENTS);
+          if (f % AHEAD == 0) wgmma_begin();
+          wgmma(fresh, step.fragments[f], x.from(x_offset(run * RUN + f * DEPTH)), f > 0);
+        }
+        wgmma_commit();
+        turns.pass();
+        const float rows[] = {SCALED_AFTER ? step.scales[run][0] : 1, SCALED_AFTER ? step.scales[run][1] : 1};
+        if (run == RUNS - 1) {
+          consumer.acquire_next_if(left > 1);
+          consumer.at.advance();
+          if (left > 1) step.load(consumer);
+        }
+        wgmma_wait<0>();
+        pin(fresh);
+        if (!X_BLOCK_COLUMNS && run == RUNS - 1) consumer.release(stage, !SCALES_LAST || left > 1);
+        step.decode(decoder, (run + 1) % RUNS, 0, AHEAD);
+#pragma unroll
+        for (int i = 0; i < WIDTH / 2; i++)
+          sums[0][i] += float(fresh[i]) * (rows[i % 4 / 2] * (X_BLOCK_COLUMNS ? x_scales[i / 4 * 4][i % 2] : 1));
       }
-      wgmma_commit();
-      turns.pass();
-      const float rows[] = {SCALED_AFTER ? step.scales[run][0] : 1, SCALED_AFTER ? step.scales[run][1] : 1};
-      if (run == RUNS - 1) {
-        consumer.acquire_next_if(left > 1);
-        consumer.at.advance();
-        if (left > 1) step.load(consumer);
-      }
-      wgmma_wait<0>();
-      pin(fresh);
-      if (!X_BLOCK_COLUMNS && run == RUNS - 1) consumer.release(stage, !SCALES_LAST || left > 1);
-      step.decode(decoder, (run + 1) % RUNS, 0, AHEAD);
-#pragma unroll
-      for (int i = 0; i < WIDTH / 2; i++)
-        sums[0][i] += float(fresh[i]) * (rows[i % 4 / 2] * (X_BLOCK_COLUMNS ? x_scales[i / 4 * 4][i % 2] : 1));
+      if (X_BLOCK_COLUMNS) consumer.release(stage);
     }
-    if (X_BLOCK_COLUMNS) consumer.release(stage);
-  }
-  if (!SCALES_LAST) {
-    consumer.scale_tokens(tile.batch, sums);
-  } else if (tile.first_step < tile.end_step) {
+  };
+  if (HALVES) add_steps(tile.end_step - first_half.end(tile)), first_half.take(sums);
+  add_steps(0);
+  if (tile.first_step < tile.end_step) {
     const int stage = (consumer.at.stage ? consumer.at.stage : STAGES) - 1;
-#pragma unroll
-    for (int i = 0; i < WIDTH / 2; i++) sums[0][i] *= consumer.x_scales(stage)[i / 4 * 4][i % 2];
-    consumer.release(stage);
+    consumer.conclude(stage, sums, first_half);
+    if (SCALES_LAST) consumer.release(stage);
   }
-  consumer.finish(tile, sums, outputs, ExactDecoder::UNIT);
+  consumer.finish(tile, sums, outputs, ExactDecoder::UNIT * (X_BLOCK_ROWS ? 1 : tile.batch.token_scale(0)));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

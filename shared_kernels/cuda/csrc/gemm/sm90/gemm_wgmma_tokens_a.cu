@@ -51,9 +51,9 @@ inline Step next_step(Consumer& consumer, bool exists) {
 // The take_ functions return the step that follows, which exists if there is `more`.
 
 // With nothing to scale, the first step's fresh sums are the sums.
-inline Step take_first_step(Consumer& consumer, const Step& step, Sums (&sums)[TILES], bool more) {
+template <int BLOCKS> Step take_first_step(Consumer& consumer, const Step& step, Sums (&sums)[BLOCKS], bool more) {
 #pragma unroll
-  for (int block = 0; block < TILES; block++) step.start(sums[block], block);
+  for (int block = 0; block < BLOCKS; block++) step.start(sums[block], block);
   const Step next = next_step(consumer, more);
   wgmma_wait<0>();
 #pragma unroll
@@ -62,18 +62,18 @@ inline Step take_first_step(Consumer& consumer, const Step& step, Sums (&sums)[T
   return next;
 }
 
-inline Step take_step(Consumer& consumer, const Step& step, Sums (&sums)[TILES], bool more) {
+template <int BLOCKS> Step take_step(Consumer& consumer, const Step& step, Sums (&sums)[BLOCKS], bool more) {
   Sums fresh;
-  if (TILES == 2) {
+  if (BLOCKS == 2) {
     step.start(fresh, 0);
     wgmma_wait<0>();
     step.add(sums[0], fresh, 0);
   }
-  step.start(fresh, TILES - 1);
+  step.start(fresh, BLOCKS - 1);
   const Step next = next_step(consumer, more);
   wgmma_wait<0>();
   consumer.release(step.stage);
-  step.add(sums[TILES - 1], fresh, TILES - 1);
+  step.add(sums[BLOCKS - 1], fresh, BLOCKS - 1);
   return next;
 }
 
@@ -94,11 +94,9 @@ inline Step take_two_steps(Consumer& consumer, const Step& first, Sums& sums, bo
   return next;
 }
 
-inline void multiply(Consumer& consumer, const Tile& tile) {
-  if (MAPPED && consumer.only_gaps(tile.batch, 64 * warpgroup_of(consumer), 64 * warpgroup_of(consumer) + 64))
-    return consumer.pass_over(tile);
+template <int BLOCKS> void multiply(Consumer& consumer, const Tile& tile) {
   const Epilogue epilogue(consumer, tile);
-  Sums sums[TILES] = {};
+  Sums sums[BLOCKS] = {};
 
   int left = tile.end_step - tile.first_step;  // at least one
   Step step(consumer);
@@ -106,7 +104,7 @@ inline void multiply(Consumer& consumer, const Tile& tile) {
     step = take_first_step(consumer, step, sums, left > 1);
     left--;
   }
-  if constexpr (TILES == 1) {
+  if constexpr (TILES == 1) {  // Beside the code for two blocks, two steps at once would spill.
 #pragma unroll 1
     for (; left >= 2; left -= 2) step = take_two_steps(consumer, step, sums[0], left > 2);
     if (left) take_step(consumer, step, sums, false);
@@ -119,5 +117,10 @@ inline void multiply(Consumer& consumer, const Tile& tile) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm_wgmma_tokens_a(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps) {
-  run_pipeline(problem, maps, [](Consumer& consumer, const Tile& tile) { multiply(consumer, tile); });
+  run_pipeline(problem, maps, [](Consumer& consumer, const Tile& tile) {
+    const int first = 64 * warpgroup_of(consumer);
+    if (MAPPED && consumer.only_gaps(tile.batch, first, first + 64)) consumer.pass_over(tile);
+    else if (tile.is_short) multiply<1>(consumer, tile);
+    else multiply<TILES>(consumer, tile);
+  });
 }

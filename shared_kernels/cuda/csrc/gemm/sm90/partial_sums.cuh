@@ -50,20 +50,15 @@ template <class Store> void sum_over_cluster(Shared& shared, float (&sums)[TILES
     if (const int octet = first + i % SHARE * K_PARTS; octet < OCTETS) store(i / SHARE, i % SHARE, octet, totals[i / SHARE][i % SHARE]);
 }
 
-// Under HALVES, a block takes each tile twice. The first sums wait in the inbox if there is one, and else in registers.
-struct FirstHalf {
-  float kept[TILES][TOKENS / 2];
+// Under HALVES, the sums of a tile's first half of K, while the second is summed.
+template <int SUMS> struct FirstHalf {
+  float kept[TILES][SUMS];
 
-  // Whether these are the sums of the second half, to which it then adds the first's.
-  template <int SUMS> bool completes(Shared& shared, const Tile& tile, float (&sums)[TILES][SUMS]) {
+  static int end(const Tile& tile) { return u32(tile.end_step + 1) / 2; }
+
+  void take(float (&sums)[TILES][SUMS]) {
 #pragma unroll
-    for (int i = 0; i < HALVES * TILES * SUMS; i++) {
-      const int t = i / SUMS, at = i % SUMS;
-      float &sum = sums[t][at], &first = INBOX_APART ? (&shared.inbox()[0][t][at / 4][threadIdx.x].x)[at % 4] : kept[t][at];
-      if (tile.first_step) sum = __fadd_rn(first, sum);
-      else first = sum;
-    }
-    return !HALVES || tile.first_step;
+    for (int i = 0; i < TILES * SUMS; i++) kept[i / SUMS][i % SUMS] = sums[i / SUMS][i % SUMS], sums[i / SUMS][i % SUMS] = 0;
   }
 };
 
@@ -86,13 +81,13 @@ struct alignas(128) Handover {
 };
 
 // Whether this block has the tile's last step. If so it adds its helpers' sums to its own, and otherwise it hands those on.
-template <int SUMS> bool completed(const Tile& tile, float (&sums)[TILES][SUMS]) {
+template <int SETS, int SUMS> bool completed(const Tile& tile, float (&sums)[SETS][SUMS]) {
   if (!STREAM_K) return true;
   constexpr int WARPS = CONSUMER_THREADS / 32, VECTORS = SUMS / 4;
   Handover* handover = static_cast<Handover*>(tile.batch.problem.dense.scratch) + blockIdx.x * WARPS + threadIdx.x / 32;
   if (tile.end_step < tile.batch.weights.steps()) {
 #pragma unroll
-    for (int i = 0; i < TILES * VECTORS; i++) {
+    for (int i = 0; i < SETS * VECTORS; i++) {
       const float* sum = &sums[i / VECTORS][i % VECTORS * 4];
       handover->sums[i][threadIdx.x % 32] = {sum[0], sum[1], sum[2], sum[3]};
     }
@@ -104,7 +99,7 @@ template <int SUMS> bool completed(const Tile& tile, float (&sums)[TILES][SUMS])
     handover -= CLUSTER * WARPS;
     handover->await();
 #pragma unroll
-    for (int i = 0; i < TILES * VECTORS; i++) {
+    for (int i = 0; i < SETS * VECTORS; i++) {
       float* sum = &sums[i / VECTORS][i % VECTORS * 4];
       const float4 theirs = handover->sums[i][threadIdx.x % 32];
       sum[0] += theirs.x, sum[1] += theirs.y, sum[2] += theirs.z, sum[3] += theirs.w;

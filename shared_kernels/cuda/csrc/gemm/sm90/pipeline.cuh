@@ -15,8 +15,7 @@ constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8, REGISTERS = EVE
 constexpr int PRODUCER_NEEDS = MAPPED ? (TOKENS > 128 ? 88 : 56) : 32;  // gathering keeps an address for every pass
 constexpr int CONSUMER_REGISTERS = (REGISTERS - PRODUCER_NEEDS) / WARPGROUPS / 8 * 8;
 constexpr int PRODUCER_REGISTERS = REGISTERS - WARPGROUPS * CONSUMER_REGISTERS;
-constexpr bool REBALANCE =
-    CONSUMER_REGISTERS <= 240 && (TILES * (1 + (HALVES && !INBOX_APART)) + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
+constexpr bool REBALANCE = CONSUMER_REGISTERS <= 240 && (TILES * (1 + HALVES) + EIGHT_BIT) * TOKENS / 2 + 64 >= EVEN_SHARE;
 
 // The scales of a thread's two tokens in one octet.
 struct alignas(2 * sizeof(XScale::Bits)) TokenScales {
@@ -30,7 +29,6 @@ struct Consumer {
   Shared& shared;
   const int lane = threadIdx.x % 32, first_tile = row_warp() * TILES;
   Cursor<K_GROUPS> at = {k_group()};
-  FirstHalf first_half;
 
   const u8* record(int t) const { return shared.ring.records[at.stage][(first_tile + t) / SLAB_TILES]; }
   const u8* codes(int t) const { return record(t) + (first_tile + t) % SLAB_TILES * TILE_BYTES; }
@@ -74,19 +72,21 @@ struct Consumer {
     for (int step = tile.first_step; step < tile.end_step; step++, at.advance()) acquire(), release(at.stage);
   }
 
-  template <int SUMS> void scale_tokens(const Batch& batch, float (&sums)[TILES][SUMS]) const {
+  // Applies any scales that came with the tile's last stage, and adds a first half as the other block of a pair would.
+  template <int SUMS> void conclude(int stage, float (&sums)[TILES][SUMS], const FirstHalf<SUMS>& first_half = {}) const {
 #pragma unroll
-    for (int i = 0; X_SCALED && !X_BLOCK_COLUMNS && i < SUMS / 2; i++) {
-      const float scale = batch.token_scale(i / 2 * 8 + lane % 4 * 2 + i % 2);
-#pragma unroll
-      for (auto& tile : sums) tile[i / 2 * 4 + i % 2] *= scale, tile[i / 2 * 4 + i % 2 + 2] *= scale;
+    for (int i = 0; i < (SCALES_LAST || HALVES) * TILES * SUMS; i++) {
+      const int t = i % TILES, at = i / TILES;
+      const float scale = SCALES_LAST ? x_scales(stage)[at / 4 * 4][at % 2] : 1;
+      sums[t][at] *= scale;
+      if (HALVES) sums[t][at] = __fadd_rn(first_half.kept[t][at] * scale, sums[t][at]);
     }
   }
 
   // The sums are in units of `unit`.
   template <int SUMS> void finish(const Tile& tile, float (&sums)[TILES][SUMS], const Outputs (&outputs)[TILES], float unit) {
     const Batch& batch = tile.batch;
-    if (!first_half.completes(shared, tile, sums) || !completed(tile, sums)) return;
+    if (!completed(tile, sums)) return;
     auto slots_of = [&](int octet) { return int2{batch.slot(octet * 8 + lane % 4 * 2), batch.slot(octet * 8 + lane % 4 * 2 + 1)}; };
     Results<2> residuals[SHARE][TILES][2] = {};
 #pragma unroll

@@ -71,7 +71,8 @@ struct Producer {
     constexpr int SHARE = ceil_div(SLABS, WEIGHT_WARPS), PART = HEAD_BYTES / WEIGHT_MULTICAST;
     constexpr auto copy_head = WEIGHT_MULTICAST > 1 ? multicast_bytes : READ_ONCE ? stream_bytes : copy_bytes;
     const int mine = multicast_rank() % WEIGHT_MULTICAST * PART;
-    const int first = warp * SHARE, count = SLABS % WEIGHT_WARPS ? min(SHARE, SLABS - first) : SHARE;
+    const int share = tile.is_short ? SHARE / 2 : SHARE, first = warp * share;
+    const int count = SLABS % WEIGHT_WARPS ? min(share, SLABS - first) : share;
     const Weights& weights = tile.batch.weights;
     Barrier& full = shared.full[at.stage];
     full.arrive_expecting(count * (PLAIN ? HEAD_BYTES : RECORD_BYTES));

@@ -9,6 +9,7 @@ constexpr int SPLIT = QL_SPLIT;               // The blocks of a cluster that sp
 constexpr int K_GROUPS = QL_K_GROUPS;         // A block has so many sets of consumers, which take its steps in turns.
 constexpr bool STREAM_K = QL_STREAM_K;        // Blocks share the steps of the last tiles evenly.
 constexpr bool HALVES = QL_HALVES;            // A block sums each half of K apart, and so gets the bits of a SPLIT of 2.
+constexpr bool SHORT_TAIL = QL_SHORT_TAIL;    // The tiles of a last round that would leave half the blocks idle are cut in two, by rows.
 constexpr bool INBOX_APART = QL_INBOX_APART;  // Otherwise the sums of a split K overwrite the ring.
 constexpr int MULTICAST = QL_MULTICAST;       // 2 for a pair of blocks with the same B operand, of which each fetches half for both.
 constexpr bool TOKENS_A = QL_TOKENS_A;        // Tokens are wgmma's A operand, and not the weights.
@@ -26,6 +27,7 @@ constexpr int X_MULTICAST = TOKENS_A ? 1 : MULTICAST, WEIGHT_MULTICAST = MULTICA
 constexpr int CLUSTER = MULTICAST * SPLIT;
 static_assert((K_PARTS > 1) + STREAM_K + HALVES <= 1 && (MULTICAST == 1 || K_PARTS == 1));
 static_assert(!MAPPED || !(STREAM_K || WEIGHT_MULTICAST > 1));
+static_assert(!SHORT_TAIL || (TOKENS_A && TILES == 2 && !STREAM_K));
 // A set of consumers has stages of its own, and takes one before it lets go of another.
 static_assert(STAGES % K_GROUPS == 0 && STAGES >= 2 * K_GROUPS);
 inline int multicast_rank() { return blockIdx.x % MULTICAST; }
@@ -34,8 +36,8 @@ inline int split_rank() { return blockIdx.x % SPLIT; }
 // Codes that wgmma reads in place must follow each other, so their scales are copied apart.
 constexpr int HEAD_BYTES = SWIZZLED ? SCALES_AT : RECORD_BYTES, TAIL_BYTES = RECORD_BYTES - HEAD_BYTES;
 
-// A scale that spans a token of codes is used once, and so comes with a tile's last step.
-constexpr bool SCALES_LAST = EIGHT_BIT && X_BLOCK_ROWS && !X_BLOCK_COLUMNS && !TOKENS_A;
+// A scale that spans a token is used once, and so comes with a tile's last step.
+constexpr bool SCALES_LAST = X_BLOCK_ROWS && !X_BLOCK_COLUMNS && !TOKENS_A;
 
 struct Ring {
   Activation::Bits x[STAGES][STEP / BOX][TOKENS][BOX];

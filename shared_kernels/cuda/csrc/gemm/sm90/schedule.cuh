@@ -6,11 +6,13 @@
 struct Tile {
   Batch batch;
   int first_slab, first_step, end_step;
-  int share;  // Under stream-K, the steps that each block takes of the tiles that are shared.
+  int share;      // Under stream-K, the steps that each block takes of the tiles that are shared.
+  bool is_short;  // It has half the rows.
 };
 
 struct Place {
   int first_slab, batch, expert, first_step, end_step;  // There is no such tile if the first is negative.
+  bool is_short;
 };
 
 // A worker is a block or a cluster. It takes a tile in each round.
@@ -34,7 +36,14 @@ struct Schedule {
   }
 
   Place in_round(u32 round) const {
-    if (!STREAM_K || round < whole_rounds) return place(worker + round * workers, 0, steps);
+    const u32 index = worker + round * workers, tail = tiles % workers;
+    if (SHORT_TAIL && 2 * tail <= workers && index >= tiles - tail) {
+      const u32 half = index - (tiles - tail);
+      Place cut = place(tiles - tail + half / 2, 0, steps);
+      if (half < 2 * tail) cut.first_slab += half % 2 * SLABS / 2, cut.is_short = true;
+      return cut;
+    }
+    if (!STREAM_K || round < whole_rounds) return place(index, 0, steps);
     // From its last tile backwards: what a worker hands on is then ready early, and it waits only for lower ones.
     const int begin = worker * share, end = min(begin + share, shared_steps);
     const int tile = (end - 1) / steps - (round - whole_rounds), start = tile * steps;
@@ -49,17 +58,15 @@ template <class Work> void for_each_tile(const Problem& problem, Work work) {
   const Schedule schedule{problem};
   Place mine;
 #pragma unroll 1
-  for (u32 turn = 0;; turn++) {
-    constexpr u32 TURNS = HALVES ? 2 : 1, PARTS = SPLIT * TURNS;
-    const u32 round = turn / TURNS, part = HALVES ? turn % 2 : split_rank();
-    if (turn % (32 * TURNS) == 0) mine = schedule.in_round(K_PARTS > 1 ? 0 : round + threadIdx.x % 32);
+  for (u32 round = 0;; round++) {
+    if (round % 32 == 0) mine = schedule.in_round(K_PARTS > 1 ? 0 : round + threadIdx.x % 32);
     auto current = [&](int field) { return __shfl_sync(~0u, field, round % 32); };
     const int first_slab = current(mine.first_slab);
     if (first_slab < 0) break;
     const Batch batch(problem, current(mine.batch), MAPPED ? current(mine.expert) : 0);
-    const int first_step = STREAM_K ? current(mine.first_step) : (schedule.steps * part + PARTS - 1) / PARTS;
-    const int end_step = STREAM_K ? current(mine.end_step) : (schedule.steps * (part + 1) + PARTS - 1) / PARTS;
-    work(Tile{batch, first_slab, first_step, end_step, int(schedule.share)});
+    const int first_step = STREAM_K ? current(mine.first_step) : (schedule.steps * split_rank() + SPLIT - 1) / SPLIT;
+    const int end_step = STREAM_K ? current(mine.end_step) : (schedule.steps * (split_rank() + 1) + SPLIT - 1) / SPLIT;
+    work(Tile{batch, first_slab, first_step, end_step, int(schedule.share), SHORT_TAIL && current(mine.is_short)});
     if (K_PARTS > 1) break;  // The inbox serves once.
   }
 }

@@ -58,7 +58,7 @@ struct Epilogue {
     for (int i = 0; i < 2; i++) units[i] = tile.batch.token_scale(first_token(consumer) + 8 * i);
   }
 
-  void store(const Consumer& consumer, const Batch& batch, const Sums (&sums)[TILES]) const {
+  template <int BLOCKS> void store(const Consumer& consumer, const Batch& batch, const Sums (&sums)[BLOCKS]) const {
     const int warpgroup = warpgroup_of(consumer);
     float4* terms = consumer.shared.row_terms[warpgroup];
     sync_warpgroup(warpgroup);  // the last tile's have been read
@@ -76,7 +76,7 @@ struct Epilogue {
                         {mine[0], mine[1]});
     };
 #pragma unroll
-    for (int tile = 0; tile < ROWS / TILE_ROWS; tile += 2) {
+    for (int tile = 0; tile < BLOCKS * BLOCK_TILES; tile += 2) {
       const Results<4> both[2][2] = {{results(tile, 0), results(tile + 1, 0)}, {results(tile, 1), results(tile + 1, 1)}};
 #pragma unroll
       for (int i = 0; i < 2; i++) lines[i].store(tile * TILE_ROWS, both[i][0], both[i][1]);
