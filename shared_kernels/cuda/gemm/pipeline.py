@@ -110,7 +110,7 @@ class Pipeline(Tiling):
         filled, outputs = self.blocks(problem, tokens) / room, self.rows * self.tokens
         rounds = filled if self.stream_k else ceil(filled)
         if self.short_tail and filled > 1 and 0 < filled % 1 <= 0.5:
-            rounds -= 0.4  # Half a tile takes more than half the time.
+            rounds -= 1 / 3  # Half a tile takes more than half the time.
         if self.tokens >= 64 and (filled >= 4 or tokens * problem.n * problem.k > 25e9):
             # A long run is short of power. Small tiles waste it, and idle SMs leave theirs to the others.
             rounds = (rounds if filled < 4 else (filled + rounds) / 2) * (1 + 1070 / outputs)
