@@ -1,7 +1,7 @@
 """Runs a back end's kernels on a framework's tensors: it allocates, and they compute."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from math import prod
 from typing import NamedTuple
 
@@ -181,11 +181,14 @@ class KernelEngine(Engine):
             self._shortcuts[key] = shortcut_for(framework, self.device, self._backend, self.matrix, *operands)
         return y
 
+    @cached_property
+    def _quantizing_tokens(self) -> Callable[[str], int]:
+        """By dtype. Every call on the floor asks, as it has no shortcut."""
+        return cache(partial(self._backend.quantizing_tokens, self.matrix))
+
     def _quantized_apart(self, tokens: int, dtype: str) -> Format | None:
         """The format of x, unless it has none or the GEMM quantizes it."""
-        return (
-            self.matrix.activations if tokens > self._backend.quantizing_tokens(self.matrix, dtype) else None
-        )
+        return self.matrix.activations if tokens > self._quantizing_tokens(dtype) else None
 
     def quantized_linear(
         self,
