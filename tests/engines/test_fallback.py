@@ -1,6 +1,7 @@
 """The `framework` back end against the CPU's quantizer and the float64 reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,11 +16,19 @@ from qlayers._framework.protocol import Device
 from shared_kernels import cpu
 from shared_kernels.backend import FLOOR_ROWS, Matrix
 from shared_kernels.dlpack import pointer
-from shared_kernels.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT4, INT8, WHOLE, Format, QuantTensors
+from shared_kernels.formats import E4M3, E8M0, WHOLE, Format
 from tests import reference
 from tests.checks import DTYPES, assert_product
 from tests.kernels import test_cpu_decode
-from tests.kernels.test_cpu_decode import NVFP4, WINT4, assert_same_floats, name
+from tests.kernels.test_cpu_decode import (
+    NVFP4,
+    WINT4,
+    check_codes,
+    check_every_scale,
+    every_element,
+    every_scale_dtype,
+    name,
+)
 from tests.kernels.test_cpu_quantize import assert_same_bytes, poisoned, quantize, weights
 from tests.kits import random, same_bytes
 from tests.reference import dtype, random_planes
@@ -35,7 +44,6 @@ FORMATS = {
 }
 METHOD = Method("framework", "it is under test")
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-every_element = pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3, E2M1], ids=lambda e: e.name)
 
 
 @pytest.fixture(autouse=True)
@@ -155,20 +163,12 @@ def test_empty_matrices(kit, format, n, k):
 
 @every_element
 def test_every_code_decodes(kit, element):
-    fields = ((np.arange(256)[:, None] + 5 * np.arange(7)) % 2**element.bits).astype(np.uint8)
-    tensors = QuantTensors(reference.pack(element, fields), np.ones((1, 1), np.float32))
-    values = dequantized(kit, Format(element, (WHOLE, WHOLE), "float32"), tensors, 7)
-    assert_same_floats(values, reference.decode(element, fields))
+    check_codes(partial(dequantized, kit), element, np.arange(256)[:, None] + 5 * np.arange(7))
 
 
-@pytest.mark.parametrize("scale_dtype", ["bfloat16", "float16", E8M0, E4M3.name])
+@every_scale_dtype
 def test_every_scale_decodes(kit, scale_dtype):
-    size = dtype(scale_dtype).itemsize
-    scales = np.arange(256**size, dtype=f"u{size}").view(dtype(scale_dtype)).reshape(-1, 64)
-    tensors = QuantTensors(
-        np.ones(scales.shape, np.int8), scales.view(np.uint8) if scale_dtype == E8M0 else scales
-    )
-    assert_same_floats(dequantized(kit, Format(INT8, (1, 1), scale_dtype), tensors, 64), scales)
+    check_every_scale(partial(dequantized, kit), scale_dtype, 64)
 
 
 @every_format

@@ -51,6 +51,8 @@ def name(format: Format) -> str:
 
 
 every_format = pytest.mark.parametrize("format", FORMATS, ids=name)
+every_element = pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3, E2M1], ids=lambda e: e.name)
+every_scale_dtype = pytest.mark.parametrize("scale_dtype", ["bfloat16", "float16", E8M0, E4M3.name])
 
 
 @pytest.fixture
@@ -92,23 +94,32 @@ def assert_same_floats(actual: np.ndarray, expected: np.ndarray) -> None:
     assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
 
 
-@pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3, E2M1], ids=lambda element: element.name)
-def test_every_code_decodes_in_every_lane(element: Element) -> None:
-    fields = ((np.arange(256)[:, None] + 5 * np.arange(35)) % 2**element.bits).astype(np.uint8)
+def check_codes(decode, element, counts):
+    """`counts` wrap around to the element's codes. `decode` takes what `dequantize` does."""
+    fields = (counts % 2**element.bits).astype(np.uint8)
     tensors = QuantTensors(reference.pack(element, fields), np.ones((1, 1), np.float32))
-    out = dequantize(Format(element, (WHOLE, WHOLE), "float32"), tensors, 35)
+    out = decode(Format(element, (WHOLE, WHOLE), "float32"), tensors, fields.shape[1])
     assert_same_floats(out, reference.decode(element, fields))
 
 
-@pytest.mark.parametrize("scale_dtype", ["bfloat16", "float16", E8M0, E4M3.name])
-@pytest.mark.parametrize("order", "CF")
-def test_every_scale_decodes(scale_dtype: str, order: Literal["C", "F"]) -> None:
+def check_every_scale(decode, scale_dtype, k, order="C"):
     size = dtype(scale_dtype).itemsize
-    scales = np.arange(256**size, dtype=f"u{size}").view(dtype(scale_dtype)).reshape(-1, 64).copy(order)
+    scales = np.arange(256**size, dtype=f"u{size}").view(dtype(scale_dtype)).reshape(-1, k).copy(order)
     tensors = QuantTensors(
         np.ones(scales.shape, np.int8), scales.view(np.uint8) if scale_dtype == E8M0 else scales
     )
-    assert_same_floats(dequantize(Format(INT8, (1, 1), scale_dtype), tensors, 64), scales)
+    assert_same_floats(decode(Format(INT8, (1, 1), scale_dtype), tensors, k), scales)
+
+
+@every_element
+def test_every_code_decodes_in_every_lane(element: Element) -> None:
+    check_codes(dequantize, element, np.arange(256)[:, None] + 5 * np.arange(35))
+
+
+@every_scale_dtype
+@pytest.mark.parametrize("order", "CF")
+def test_every_scale_decodes(scale_dtype: str, order: Literal["C", "F"]) -> None:
+    check_every_scale(dequantize, scale_dtype, 64, order)
 
 
 @pytest.mark.parametrize("out_dtype", ["bfloat16", "float16"])

@@ -1,6 +1,7 @@
 """Triton's quantizers, prepack and copies under its interpreter, against the CPU's."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,21 +11,29 @@ from shared_kernels import cpu
 from shared_kernels.backend import FLOOR_ROWS, SCRATCH_FLOATS, Matrix, Values, decode
 from shared_kernels.formats import (
     E2M1,
-    E2M3,
     E3M2,
     E4M3,
     E8M0,
     FLOAT_DTYPES,
     INT4,
-    INT8,
     WHOLE,
     Format,
-    QuantTensors,
     unquantized_format,
 )
 from tests import reference
 from tests.kernels import triton_interpreter
-from tests.kernels.test_cpu_decode import FORMATS, NVFP4, WINT4, assert_same_floats, every_format, name
+from tests.kernels.test_cpu_decode import (
+    FORMATS,
+    NVFP4,
+    WINT4,
+    assert_same_floats,
+    check_codes,
+    check_every_scale,
+    every_element,
+    every_format,
+    every_scale_dtype,
+    name,
+)
 from tests.kernels.test_cpu_quantize import assert_same_bytes, poisoned, quantize, weights
 from tests.kernels.triton_interpreter import prepacked, view
 from tests.reference import dtype, random_planes
@@ -38,7 +47,6 @@ ROUNDED = [
 every_rule = pytest.mark.parametrize(
     "format", [*FORMATS, *ROUNDED, replace(NVFP4, outer_scale=False)], ids=name
 )
-every_element = pytest.mark.parametrize("element", [INT8, INT4, E4M3, E3M2, E2M3, E2M1], ids=lambda e: e.name)
 
 
 def assert_quantizes_as_the_cpu(backend, format, source, start=None, **options):
@@ -105,20 +113,12 @@ def dequantize(backend, format, tensors, k, out_dtype="float32", order="C"):
 
 @every_element
 def test_every_code_decodes_in_every_lane(backend, element):
-    fields = ((np.arange(5)[:, None] + np.arange(259)) % 2**element.bits).astype(np.uint8)
-    tensors = QuantTensors(reference.pack(element, fields), np.ones((1, 1), np.float32))
-    out = dequantize(backend, Format(element, (WHOLE, WHOLE), "float32"), tensors, 259)
-    assert_same_floats(out, reference.decode(element, fields))
+    check_codes(partial(dequantize, backend), element, np.arange(5)[:, None] + np.arange(259))
 
 
-@pytest.mark.parametrize("scale_dtype", ["bfloat16", "float16", E8M0, E4M3.name])
+@every_scale_dtype
 def test_every_scale_decodes(backend, scale_dtype):
-    size = dtype(scale_dtype).itemsize
-    scales = np.arange(256**size, dtype=f"u{size}").view(dtype(scale_dtype)).reshape(-1, 256)
-    tensors = QuantTensors(
-        np.ones(scales.shape, np.int8), scales.view(np.uint8) if scale_dtype == E8M0 else scales
-    )
-    assert_same_floats(dequantize(backend, Format(INT8, (1, 1), scale_dtype), tensors, 256), scales)
+    check_every_scale(partial(dequantize, backend), scale_dtype, 256)
 
 
 @every_format
